@@ -1,0 +1,1 @@
+"""Real servers for the tests and benchmarks, each on loopback and in a temporary folder."""
