@@ -23,7 +23,9 @@ def find(name):
         *sorted(TOOLS.glob("*/bin")),
         *TOOLS.glob("restate/node_modules/@restatedev/*/bin"),
         *os.get_exec_path(),
-        "/usr/sbin",  # Debian keeps pgbouncer here, off an ordinary user's PATH.
+        # Debian keeps pgbouncer and Postgres off an ordinary user's PATH.
+        "/usr/sbin",
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
     ]
     if shutil.which("pg_config"):
         bindir = subprocess.run(["pg_config", "--bindir"], capture_output=True, text=True)
