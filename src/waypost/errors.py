@@ -53,10 +53,13 @@ class WorkflowTimeoutError(WaypostError):
 class WorkflowStepError(WaypostError):
     """A failure that was read from a record, so that the original exception is not at hand."""
 
-    def __init__(self, message: str, *, type: str = "Exception", traceback: str | None = None) -> None:
+    def __init__(
+        self, message: str, *, type: str = "Exception", traceback: str | None = None, permanent: bool = False
+    ) -> None:
         super().__init__(message)
         self.type = type
         self.traceback = traceback
+        self.permanent = permanent
 
 
 class WorkflowRunError(WaypostError):
@@ -66,3 +69,7 @@ class WorkflowRunError(WaypostError):
         super().__init__(message)
         self.run_id = run_id
         self.status = status
+
+
+class WorkflowEngineError(WaypostError):
+    """The engine that runs the steps cannot be reached. The run is left ready to continue."""

@@ -154,7 +154,11 @@ def _plain(value: Any) -> object:
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if hasattr(value, "__pydantic_serializer__"):
             return _dumped(value)
-    hints = {set: "Use a sorted list.", frozenset: "Use a sorted list.", bytes: "Decode it, or use base64."}
+    hints: dict[type, str] = {
+        set: "Use a sorted list.",
+        frozenset: "Use a sorted list.",
+        bytes: "Decode it, or use base64.",
+    }
     raise _Unfit(f"{type(value).__name__} is not JSON. {hints.get(type(value), 'Use a dict or a dataclass.')}")
 
 

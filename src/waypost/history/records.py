@@ -1,0 +1,155 @@
+"""The small, immutable records that a run is made of. Their fields are the stored format."""
+
+import traceback
+from typing import Literal
+
+from msgspec import Struct, field
+
+from waypost.errors import ValidationError, WorkflowStepError
+from waypost.history.checkpoint import WorkflowNodeStatus
+from waypost.history.usage import WorkflowUsage
+from waypost.history.values import JsonObject, JsonValue, printable
+
+_MAX_ERROR_CHARS = 20_000
+
+
+class WorkflowFailure(Struct, frozen=True, omit_defaults=True):
+    """An error as it is stored."""
+
+    message: str
+    type: str = "Exception"
+    traceback: str | None = None
+    permanent: bool = False  # Another attempt would fail in the same way.
+
+    def __str__(self) -> str:
+        return self.message
+
+    @classmethod
+    def of(cls, error: BaseException) -> "WorkflowFailure":
+        if isinstance(error, WorkflowStepError):
+            return cls(_storable(str(error)), error.type, error.traceback, error.permanent)
+        described = traceback.TracebackException.from_exception(error)  # Survives a broken __str__.
+        name = type(error).__name__
+        trace = _storable("".join(described.format())) if error.__traceback__ else None
+        return cls(_storable(str(described)) or name, name, trace, isinstance(error, ValidationError))
+
+    def to_exception(self) -> WorkflowStepError:
+        return WorkflowStepError(self.message, type=self.type, traceback=self.traceback, permanent=self.permanent)
+
+
+def _storable(text: str) -> str:
+    if len(text) > _MAX_ERROR_CHARS:
+        text = f"{text[: _MAX_ERROR_CHARS // 2]} [...] {text[-_MAX_ERROR_CHARS // 2 :]}"
+    return printable(text)
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """What a suspended step waits for. It ends when the step has a record of this name and hash."""
+
+    kind: Literal["question", "budget", "suspension", "sleep", "signal"]
+    name: str
+    hash: str = ""
+    due_at_ms: int | None = None
+    interrupt_id: str | None = None
+    signal: str | None = None
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    """Something that happened inside a step, kept so that the step can run again without repeating it."""
+
+    hash: str = ""
+    value: JsonValue = None
+    failure: WorkflowFailure | None = None
+    raised: str | None = None  # The failure's class, as `module:name`.
+    per_attempt: bool = False  # The next attempt starts without it.
+    refusal: Literal["rejected", "expired"] | None = None
+    reason: str | None = None
+    by: str | None = None
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    """What an agent gave beside its output."""
+
+    agent_name: str | None = None
+    text: str | None = None  # None where the output says the same.
+
+
+class Node(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One step at one place in a run: a lap or an item has its own."""
+
+    status: WorkflowNodeStatus = "pending"
+    attempt: int = 0
+    key: str | None = None
+    turn: int = 0  # The sequence of its latest start or end, so that a result from an earlier one is dropped.
+    started_at_ms: int | None = field(default=None, name="from")
+    finished_at_ms: int | None = field(default=None, name="to")
+    output_key: str | None = None  # The state key whose value the output shares.
+    failure: WorkflowFailure | None = None
+    handled: bool = False
+    due_at_ms: int | None = None  # The end of a backoff, or a nested workflow's deadline.
+    spent_ms: int = 0  # Of this attempt's timeout, before it was suspended.
+    waits: tuple[Wait, ...] = ()
+    child_run_id: str | None = None
+    reply: Reply | None = None
+    metadata: JsonObject | None = None
+    input: JsonValue = None  # A nested workflow's, for its steps that have none of their own.
+
+    @property
+    def done(self) -> bool:
+        """Whether a retry or a fork leaves it as it is."""
+        return self.status == "completed" or self.handled
+
+
+PENDING = Node()
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    interrupt_id: str
+    path: str
+    approved: bool = True
+    expired: bool = False
+    value: JsonValue = None
+    reason: str | None = None
+    by: str | None = None
+
+
+class Signal(Struct, frozen=True, omit_defaults=True):
+    name: str
+    at_ms: int
+    value: JsonValue = None
+    key: str | None = None
+
+
+class Owner(Struct, frozen=True):
+    """The public half of a lease."""
+
+    owner_id: str
+    fencing_token: int
+
+
+class Header(Struct, frozen=True, omit_defaults=True):
+    """What a run is given when it starts."""
+
+    run_id: str
+    workflow_name: str
+    definition_version: str
+    definition_digest: str
+    created_at_ms: int | None = None
+    steps: tuple[str, ...] = ()
+    prompt: str | None = None
+    first_state: str | None = None  # A fingerprint, to tell a repeated start from another.
+    session_id: str | None = None
+    parent_run_id: str | None = None
+    idempotency_key: str | None = None
+    thread_id: str | None = None
+    forked_from_run_id: str | None = None
+    forked_from_checkpoint_id: str | None = None
+    metadata: JsonObject = {}
+
+
+class Effect(Struct, frozen=True, omit_defaults=True):
+    """A record on its way into a run, with what it consumed."""
+
+    name: str
+    record: Record
+    usage: WorkflowUsage | None = None

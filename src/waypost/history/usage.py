@@ -1,0 +1,70 @@
+"""What model requests consumed, and how much a run may consume."""
+
+import math
+from dataclasses import dataclass
+
+from waypost.errors import ValidationError
+from waypost.history.values import check_count
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowUsage:
+    """Tokens and cost. `cost_usd` is None once any request's price is unknown."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "WorkflowUsage") -> "WorkflowUsage":
+        return WorkflowUsage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd,
+        )
+
+
+NO_USAGE = WorkflowUsage(cost_usd=0.0)
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowBudget:
+    """A run that reaches a limit suspends before its next model request, and asks whether to raise it."""
+
+    max_tokens: int | None = None
+    max_cost_usd: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_count(self.max_tokens, "max_tokens")
+        cost = self.max_cost_usd
+        if cost is not None and not (isinstance(cost, int | float) and 0 < cost < math.inf):
+            raise ValidationError(f"max_cost_usd must be a number above 0; got {cost!r}.")
+
+    def reached(self, usage: WorkflowUsage) -> str | None:
+        """Why `usage` leaves no room for another request, if it does not."""
+        if self.max_tokens is not None and usage.total_tokens >= self.max_tokens:
+            return f"The run has used {usage.total_tokens:,} tokens of its budget of {self.max_tokens:,}."
+        if self.max_cost_usd is None:
+            return None
+        if usage.cost_usd is None:
+            return f"A model's price is unknown, so the budget of ${self.max_cost_usd:g} cannot be kept."
+        if usage.cost_usd >= self.max_cost_usd:
+            return f"The run has cost ${usage.cost_usd:.4g} of its budget of ${self.max_cost_usd:g}."
+        return None
+
+    def raised(self, usage: WorkflowUsage) -> "WorkflowBudget":
+        """What a plain approval grants: each limit that was reached, once more. An unknown price lifts its limit."""
+        tokens, cost = self.max_tokens, self.max_cost_usd
+        if tokens is not None and usage.total_tokens >= tokens:
+            tokens += usage.total_tokens
+        if usage.cost_usd is None:
+            cost = None
+        elif cost is not None and usage.cost_usd >= cost:
+            cost += usage.cost_usd
+        return WorkflowBudget(tokens, cost)
