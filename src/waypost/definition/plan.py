@@ -1,0 +1,227 @@
+"""A checked definition, in the form that the scheduler reads. Every kind of workflow is one of these."""
+
+import difflib
+import graphlib
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from waypost.definition.shape import EdgeShape, Shape, StepShape
+from waypost.definition.steps import (
+    WorkflowEdge,
+    WorkflowFunctionExecutor,
+    WorkflowGate,
+    WorkflowReducer,
+    WorkflowStep,
+    WorkflowStopCondition,
+    check_callable,
+)
+from waypost.errors import ValidationError
+from waypost.history.values import check_count, check_name
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    max_iterations: int
+    stop_condition: WorkflowStopCondition | None = None
+    on_exhausted: Literal["complete", "fail"] = "complete"
+
+    def __post_init__(self) -> None:
+        check_count(self.max_iterations, "max_iterations")
+        check_callable(self.stop_condition, "stop_condition")
+        if self.on_exhausted not in ("complete", "fail"):
+            raise ValidationError(f"on_exhausted is 'complete' or 'fail'; got {self.on_exhausted!r}.")
+
+
+@dataclass(slots=True, eq=False)
+class Vertex:
+    """A step with its place in the graph."""
+
+    step: WorkflowStep
+    function: WorkflowFunctionExecutor | None
+    plan: "Plan | None"  # The workflow that it nests.
+    incoming: list[WorkflowEdge] = field(default_factory=list)
+    outgoing: list[WorkflowEdge] = field(default_factory=list)
+    before: WorkflowGate | None = None
+    after: WorkflowGate | None = None
+
+    @property
+    def has_handler(self) -> bool:
+        return any(edge.on_error for edge in self.outgoing)
+
+
+class Plan:
+    def __init__(
+        self,
+        name: str,
+        steps: Sequence[WorkflowStep],
+        edges: Sequence[WorkflowEdge],
+        *,
+        version: str,
+        entrypoints: Sequence[str] | None = None,
+        before: Mapping[str, WorkflowGate],
+        after: Mapping[str, WorkflowGate],
+        max_concurrency: int | None = None,
+        reducers: Mapping[str, WorkflowReducer],
+        loop: Loop | None = None,
+    ) -> None:
+        self.name = check_name(name, "A workflow's name")
+        self.version = check_name(version, "definition_version")
+        self.edges = tuple(edges)
+        self.loop = loop
+        self.max_concurrency = max_concurrency
+        if max_concurrency is not None:
+            check_count(max_concurrency, "max_concurrency")
+        self.vertices: dict[str, Vertex] = {}
+        self._add_steps(steps)
+        self.names = tuple(self.vertices)
+        self._add_edges()
+        for step_name, gate in before.items():
+            self._vertex(step_name, "interrupt_before").before = gate
+        for step_name, gate in after.items():
+            self._vertex(step_name, "interrupt_after").after = gate
+        self.order = self._sorted()
+        self.entrypoints = self._entrypoints(entrypoints)
+        self.reducers = self._merged(reducers)
+
+    def _refusal(self, problem: str) -> ValidationError:
+        return ValidationError(f"Workflow {self.name!r} {problem}")
+
+    def _add_steps(self, steps: Sequence[WorkflowStep]) -> None:
+        if not steps:
+            raise self._refusal("has no steps. Add one, and keep the result: builder = builder.add_step(...).")
+        key_names: set[str] = set()
+        for step in steps:
+            if step.name in self.vertices:
+                raise self._refusal(f"has two steps named {step.name!r}. Rename one.")
+            if (key_name := step.idempotency_key or step.name) in key_names:
+                raise self._refusal(f"has two steps whose idempotency_key is {key_name!r}. Change one.")
+            key_names.add(key_name)
+            self.vertices[step.name] = Vertex(step, step.function, step.agent.plan if step.nested else None)
+
+    def _add_edges(self) -> None:
+        ids: set[str] = set()
+        for edge in self.edges:
+            if not isinstance(edge, WorkflowEdge):
+                raise self._refusal(f"has {edge!r} among its edges. Use WorkflowEdge(source, target).")
+            if edge.id in ids:
+                raise self._refusal(f"has edge {edge.id!r} twice. Remove one, or give each a name= of its own.")
+            ids.add(edge.id)
+            self._vertex(edge.source, f"edge {edge.id!r}").outgoing.append(edge)
+            self._vertex(edge.target, f"edge {edge.id!r}").incoming.append(edge)
+
+    def _vertex(self, name: str, used_by: str) -> Vertex:
+        if name in self.vertices:
+            return self.vertices[name]
+        close = difflib.get_close_matches(str(name), self.vertices, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else "Add the step."
+        raise self._refusal(f"has no step {name!r}, which {used_by} names. {advice}")
+
+    def _sorted(self) -> tuple[str, ...]:
+        sources = {name: [edge.source for edge in vertex.incoming] for name, vertex in self.vertices.items()}
+        try:
+            return tuple(graphlib.TopologicalSorter(sources).static_order())
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(error.args[1])
+            raise self._refusal(f"has a cycle: {cycle}. To repeat steps, put them in a LoopAgent.") from None
+
+    def _entrypoints(self, named: Sequence[str] | None) -> tuple[str, ...]:
+        roots = tuple(name for name, vertex in self.vertices.items() if not vertex.incoming)
+        if not named:
+            return roots
+        chosen = dict.fromkeys([named] if isinstance(named, str) else named)
+        for name in chosen:
+            if edges := self._vertex(name, "entrypoints").incoming:
+                raise self._refusal(
+                    f"starts at {name!r}, yet edge {edges[0].id!r} leads there, so {edges[0].source!r} "
+                    "is unreachable or would come too late. Remove the edge or the entrypoint."
+                )
+        if unreachable := [name for name in roots if name not in chosen]:
+            raise self._refusal(f"has the unreachable step {unreachable[0]!r}. Add an edge, or make it an entrypoint.")
+        return tuple(chosen)
+
+    def _merged(self, reducers: Mapping[str, WorkflowReducer]) -> dict[str, WorkflowReducer]:
+        """Nested workflows write the same state, so their reducers are this one's too."""
+        merged = dict(reducers)
+        for key, reducer in merged.items():
+            check_name(key, "A reducer's key")
+            if not callable(reducer) or inspect.iscoroutinefunction(reducer):
+                raise self._refusal(f"needs a plain function (current, written) -> new as the reducer of {key!r}.")
+        for vertex in self.vertices.values():
+            if vertex.plan and not vertex.step.for_each:
+                for key, reducer in vertex.plan.reducers.items():
+                    if merged.setdefault(key, reducer) != reducer:
+                        raise self._refusal(
+                            f"and its step {vertex.step.name!r} have different reducers for {key!r}. Use one function."
+                        )
+        return merged
+
+    def keys_of(self, name: str) -> Iterator[str]:
+        """The keys of this workflow's state that a step is known to write."""
+        vertex = self.vertices[name]
+        yield from vertex.step.keys
+        if vertex.plan and not vertex.step.for_each:
+            for inner in vertex.plan.names:
+                yield from vertex.plan.keys_of(inner)
+
+    def leaves(self, prefix: str = "") -> Iterable[tuple[str, Vertex]]:
+        """The steps that execute, by their static paths."""
+        for name, vertex in self.vertices.items():
+            if vertex.plan:
+                yield from vertex.plan.leaves(f"{prefix}{name}/")
+            else:
+                yield prefix + name, vertex
+
+    def first_gate(self) -> WorkflowGate | None:
+        for vertex in self.vertices.values():
+            if gate := vertex.before or vertex.after or (vertex.plan and vertex.plan.first_gate()):
+                return gate
+        return None
+
+    def ordered(self, one: str, other: str) -> bool:
+        """Whether either step leads to the other."""
+        (bit, behind), (other_bit, other_behind) = self._ancestry[one], self._ancestry[other]
+        return bool(behind >> other_bit & 1 or other_behind >> bit & 1)
+
+    @cached_property
+    def _ancestry(self) -> dict[str, tuple[int, int]]:
+        """Each step's number, and the numbers of itself and all before it as the bits of an integer."""
+        ancestry: dict[str, tuple[int, int]] = {}
+        for bit, name in enumerate(self.order):
+            behind = 1 << bit
+            for edge in self.vertices[name].incoming:
+                behind |= ancestry[edge.source][1]
+            ancestry[name] = bit, behind
+        return ancestry
+
+    @cached_property
+    def shape(self) -> Shape:
+        steps = tuple(
+            StepShape(
+                name,
+                vertex.step.output_key,
+                vertex.step.metadata_key,
+                vertex.step.history_key,
+                vertex.step.for_each,
+                vertex.step.executor_ref,
+                vertex.step.definition_revision,
+                gate_before=vertex.before is not None,
+                gate_after=vertex.after is not None,
+                workflow=vertex.plan.shape if vertex.plan else None,
+            )
+            for name, vertex in self.vertices.items()
+        )
+        edges = tuple(
+            EdgeShape(e.source, e.target, e.name, e.on_error, e.definition_revision, e.condition is not None)
+            for e in self.edges
+        )
+        return Shape(self.name, self.version, steps, edges, self.loop is not None, tuple(sorted(self.reducers)))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(dict(self.shape.facts()), order="sorted")).hexdigest()

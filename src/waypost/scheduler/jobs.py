@@ -1,0 +1,99 @@
+"""What the scheduler asks its driver to do, and what the driver reports back."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from waypost.history.records import Effect, Node, Reply, Wait, WorkflowFailure
+from waypost.history.usage import WorkflowUsage
+from waypost.history.values import JsonObject, JsonValue
+from waypost.scheduler.tree import Place, Scope
+
+# What kind of job, at which path, and which time round. It is the same after a reload.
+JobKey: TypeAlias = tuple[Literal["step", "route", "stop", "retry"], str, int]
+
+
+class Execute(Struct):
+    """Run a step's function or agent."""
+
+    key: JobKey
+    place: Place
+    node: Node
+    state: JsonObject
+    input: JsonValue
+
+
+class Route(Struct):
+    """Ask the conditions of these edges into a step. The verdict has a bool for each."""
+
+    key: JobKey
+    place: Place
+    state: JsonObject
+    edge_ids: list[str]
+
+
+class CheckStop(Struct):
+    """Ask a loop's stop condition about the lap that just ended."""
+
+    key: JobKey
+    scope: Scope
+    state: JsonObject
+
+
+class CheckRetry(Struct):
+    """Ask a nested workflow's `retry_if` about its failure."""
+
+    key: JobKey
+    place: Place
+    failure: WorkflowFailure
+
+
+Job: TypeAlias = Execute | Route | CheckStop | CheckRetry
+
+
+class Completed(Struct):
+    output: JsonValue = None
+    writes: JsonObject | None = None  # A value may be wrapped in `Replace`.
+    replace_output: bool = False
+    messages: list[JsonValue] | None = None  # New ones, for its history key.
+    metadata: JsonObject | None = None
+    usage: WorkflowUsage | None = None
+    child_run_id: str | None = None
+    reply: Reply | None = None
+    skipped: bool = False  # Only an adapter says so.
+
+
+class Failed(Struct):
+    failure: WorkflowFailure
+    retry: bool = False
+
+
+class Refused(Struct):
+    """A question of the step's was refused or expired, and the step did not catch that."""
+
+    failure: WorkflowFailure
+
+
+class Ask(Struct, omit_defaults=True):
+    """A wait as a step asks for it. The scheduler gives it a deadline and an interrupt."""
+
+    wait: Wait
+    timeout_ms: int | None = None
+    reason: str | None = None
+    payload: JsonValue = None
+    metadata: JsonObject = {}
+
+
+class Waiting(Struct):
+    asks: list[Ask]
+    spent_ms: int = 0
+
+
+class Verdict(Struct):
+    values: list[bool]
+
+
+Outcome: TypeAlias = Completed | Failed | Refused | Waiting
+
+# An `Effect` may come many times from one job; anything else ends it.
+Report: TypeAlias = tuple[JobKey, Outcome | Verdict | Effect]

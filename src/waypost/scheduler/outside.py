@@ -1,0 +1,148 @@
+"""The changes that need no plan, so that any process can make them: answers, signals, cancelling, ownership."""
+
+import msgspec
+from msgspec.structs import replace
+
+from waypost.errors import WorkflowConflictError, WorkflowInterruptError
+from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.patch import diff_member
+from waypost.history.records import Answer, Owner, Signal, WorkflowFailure
+from waypost.history.run import Change, Run
+from waypost.history.usage import WorkflowBudget
+from waypost.history.values import JsonObject, JsonValue, as_text
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.waits import answered
+
+MAX_TAKEOVERS = 10
+
+
+def take_over(ledger: Ledger, owner: Owner, span: str | None = None) -> None:
+    run = ledger.run
+    change = Change("workflow-recovered" if run.owned else "workflow-claimed", owner=owner, span=span, status="running")
+    # The time that nobody ran it counts against no nested workflow's timeout.
+    gap_ms = max(0, ledger.now_ms - (run.updated_at_ms or 0))
+    running = {path: node for path, node in run.nodes.items() if node.status == "running"}
+    change.nodes = {
+        path: replace(node, due_at_ms=node.due_at_ms + gap_ms) for path, node in running.items() if node.due_at_ms
+    } or None
+    if run.owned:
+        change.takeovers = run.takeovers + 1
+        if change.takeovers >= MAX_TAKEOVERS and all(each.kind != "crashes" for each in run.interrupts.values()):
+            reason = f"The run's process has died {change.takeovers} times in a row without progress. Go on?"
+            steps = [path for path in running if path in run.views]
+            interrupt = ledger.interrupt(next(iter(steps), ""), reason, {"steps": steps}, {"kind": "crashes"})
+            change.interrupts = {interrupt.interrupt_id: interrupt}
+    ledger.add(change)
+
+
+def hand_back(ledger: Ledger) -> None:
+    ledger.add(Change("workflow-released", released=True))
+
+
+def ending(
+    ledger: Ledger, kind: str, status: WorkflowRunStatus, failure: WorkflowFailure | None, detail: JsonObject | None
+) -> Change:
+    """The change that finishes a run, and with it every step and question that is still open."""
+    change = Change(kind, detail=detail, status=status, failure=failure, released=True)
+    if status != "completed":
+        change.nodes = {
+            path: replace(node, status="cancelled", finished_at_ms=ledger.now_ms, waits=(), due_at_ms=None)
+            for path, node in ledger.run.nodes.items()
+            if node.status in ("running", "suspended") or (node.status == "pending" and node.attempt)
+        }
+        change.interrupts = dict.fromkeys(ledger.run.interrupts)
+    return change
+
+
+def cancel(ledger: Ledger, reason: str | None) -> None:
+    """A run that has finished stays as it is."""
+    if ledger.run.status not in FINISHED:
+        failure = WorkflowFailure(reason, "Cancelled") if reason else None
+        ledger.add(ending(ledger, "workflow-cancelled", "cancelled", failure, {"reason": reason}))
+
+
+def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) -> bool:
+    """Return False for a signal that the run has had before."""
+    run = ledger.run
+    if key is not None and key in run.signal_keys:
+        return False
+    if run.status in FINISHED:
+        raise WorkflowConflictError(f"Run {run.run_id} is {run.status}, and takes no more signals.", run_id=run.run_id)
+    change = Change("workflow-signal", detail={"name": name}, signal=Signal(name, ledger.now_ms, value, key))
+    if run.status == "suspended" and any(wait.signal == name for node in run.nodes.values() for wait in node.waits):
+        change.status = "running"
+    ledger.add(change)
+    return True
+
+
+def find_interrupt(run: Run, interrupt_id: str | None, node_name: str | None = None) -> WorkflowInterrupt:
+    """The open interrupt that a caller means. An id may also be that of a tool call."""
+    if earlier := run.answers.get(interrupt_id or ""):
+        verdict = (
+            "expired" if earlier.expired else "was already approved" if earlier.approved else "was already refused"
+        )
+        by = f" by {earlier.by}" if earlier.by else ""
+        raise WorkflowInterruptError(
+            f"Interrupt {interrupt_id} of run {run.run_id} {verdict}{by}. An answer counts once."
+        )
+    found = [
+        interrupt
+        for interrupt in run.interrupts.values()
+        if (interrupt_id is None or interrupt_id in (interrupt.interrupt_id, interrupt.metadata.get("approval_id")))
+        and node_name in (None, interrupt.node_name)
+    ]
+    if len(found) == 1 and (interrupt_id or node_name):
+        return found[0]
+    if not run.interrupts:
+        raise WorkflowInterruptError(f"Run {run.run_id} is {run.status} and has no open interrupt to answer.")
+    listed = ", ".join(f"{each.interrupt_id} (step {each.node_name!r})" for each in list(run.interrupts.values())[:10])
+    if found:
+        raise WorkflowInterruptError(f"An answer to run {run.run_id} must name its interrupt_id. Open: {listed}.")
+    wanted = " ".join([repr(interrupt_id)] * bool(interrupt_id) + [f"at step {node_name!r}"] * bool(node_name))
+    raise WorkflowInterruptError(f"Run {run.run_id} has no open interrupt {wanted}. Open: {listed}.")
+
+
+def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, state_updates: JsonObject) -> None:
+    run = ledger.run
+    where = f"Interrupt {interrupt.interrupt_id} of run {run.run_id}"
+    if interrupt.deadline_ms is not None and interrupt.deadline_ms <= ledger.now_ms:
+        raise WorkflowInterruptError(f"{where} expired before this answer came.")
+    change = answered(interrupt, answer)
+    if answer.approved:
+        if answer.value is False and interrupt.metadata.get("approval", interrupt.kind in ("gate", "crashes")):
+            raise WorkflowInterruptError(f"{where} was answered False, yet approved. To refuse, pass approved=False.")
+        if interrupt.schema is not None:
+            _check_schema(interrupt.schema, answer.value, where)
+        if interrupt.kind == "budget":
+            change.budget = _new_budget(run, interrupt, answer.value)
+    change.space = run.space_of(interrupt.node_name)
+    state = run.space(change.space)
+    change.state = {key: diff_member(state, key, value) for key, value in state_updates.items()} or None
+    if run.status == "suspended":
+        change.status = "running"
+    ledger.add(change)
+    if interrupt.kind == "crashes" and not answer.approved:
+        cancel(ledger, answer.reason)
+
+
+def _check_schema(schema: JsonObject, value: JsonValue, where: str) -> None:
+    # Imported here: it takes longer than all of Waypost, and most runs never need it.
+    import jsonschema
+    import referencing
+
+    # An empty registry, so that a stored `$ref` can never make the reader fetch a URL.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
+        raise WorkflowInterruptError(
+            f"{where} is still open, since the answer does not fit at {error.json_path}: {error.message[:500]}"
+        )
+
+
+def _new_budget(run: Run, interrupt: WorkflowInterrupt, value: JsonValue) -> WorkflowBudget:
+    limits = msgspec.to_builtins(run.budget) if run.budget else (interrupt.payload or {})["budget"]
+    if value is None:
+        return WorkflowBudget(**limits).raised(run.usage)
+    budget = WorkflowBudget(**limits | value)
+    if reason := budget.reached(run.usage):
+        raise WorkflowInterruptError(f"The budget {as_text(value)} leaves no room. {reason} Give a higher one.")
+    return budget

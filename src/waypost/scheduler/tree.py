@@ -1,0 +1,134 @@
+"""The open parts of a run, as a tree. It is only an index: all of it is rebuilt from the run when that is loaded."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from waypost.definition.plan import Plan, Vertex
+from waypost.definition.steps import WorkflowReducer
+from waypost.history.paths import indexed, prefix_of
+
+
+@dataclass(slots=True, eq=False)
+class Limit:
+    """At most `size` holders at a time. A holder is a leaf step, or an item with all the steps inside it."""
+
+    size: int
+    fan: "Fan | None" = None
+    holders: "dict[Place, int]" = field(default_factory=dict)
+    queue: "deque[tuple[Place, Place]]" = field(default_factory=deque)  # Who waits, and as which holder.
+
+    def admits(self, holder: "Place") -> bool:
+        return len(self.holders) < self.size or holder in self.holders
+
+    def take(self, holder: "Place") -> None:
+        self.holders[holder] = self.holders.get(holder, 0) + 1
+
+    def give_back(self, holder: "Place") -> None:
+        if (count := self.holders.pop(holder) - 1) > 0:
+            self.holders[holder] = count
+
+
+# Innermost first: taking them in one order rules out a deadlock. No holder means the leaf itself.
+Limits = tuple[tuple[Limit, "Place | None"], ...]
+
+
+@dataclass(slots=True, eq=False)
+class Place:
+    """One step at one path. A step with `for_each` has a place for itself, and one for each item."""
+
+    path: str
+    vertex: Vertex
+    scope: "Scope"
+    limits: Limits
+    fan: "Fan | None" = None  # The one that it is an item of.
+    index: int | None = None
+    unsettled_sources: int = 0
+    blocked: bool = False  # Behind a refusal.
+    admitted: bool = False  # Its edges and its gate have let it through.
+    queued: bool = False
+    held: int = 0  # How many of its limits it has taken.
+    settled: bool = False
+    body: "Scope | Fan | None" = None
+
+    @property
+    def maps(self) -> bool:
+        return self.fan is None and self.vertex.step.for_each is not None
+
+    @property
+    def parent(self) -> "Place | None":
+        return self.fan.place if self.fan else self.scope.holder
+
+    def lineage(self) -> "Iterator[Place]":
+        """Itself, then all that contain it."""
+        place: Place | None = self
+        while place:
+            yield place
+            place = place.parent
+
+    def contents(self) -> "Iterator[Place]":
+        """The unsettled places inside it, at any depth."""
+        for place in self.body.places.values() if self.body else ():
+            if not place.settled:
+                yield place
+                yield from place.contents()
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """One pass through a graph: the run's own, a nested workflow's, or one lap of a loop."""
+
+    plan: Plan
+    holder: Place | None
+    lap: int | None
+    space: str
+    reducers: Mapping[str, WorkflowReducer]
+    limits: Limits
+    prefix: str = ""
+    places: dict[str, Place] = field(default_factory=dict)
+    unsettled: int = 0
+    refused: bool = False
+    closed: bool = False
+
+    @classmethod
+    def open(cls, plan: Plan, holder: Place | None, lap: int | None) -> "Scope":
+        limits = holder.limits if holder else ()
+        if plan.max_concurrency:
+            limits = ((Limit(plan.max_concurrency), None), *limits)
+        if holder is None:
+            scope = cls(plan, None, lap, "", plan.reducers, limits)
+        elif holder.fan:
+            scope = cls(plan, holder, lap, holder.path, {**holder.scope.reducers, **plan.reducers}, limits)
+        else:
+            scope = cls(plan, holder, lap, holder.scope.space, holder.scope.reducers, limits)
+        scope.prefix = prefix_of(indexed(scope.path, lap) if lap else scope.path)
+        scope.unsettled = len(plan.vertices)
+        scope.places = {
+            name: Place(scope.prefix + name, vertex, scope, limits, None, None, len(vertex.incoming))
+            for name, vertex in plan.vertices.items()
+        }
+        return scope
+
+    @property
+    def path(self) -> str:
+        return self.holder.path if self.holder else ""
+
+
+@dataclass(slots=True, eq=False)
+class Fan:
+    """The items of a `for_each`. They get their places as there is room, so a long list costs little."""
+
+    place: Place
+    limit: Limit
+    unopened: deque[int] = field(default_factory=deque)
+    places: dict[int, Place] = field(default_factory=dict)
+    failures: int = 0
+    refused: bool = False
+    closed: bool = False
+
+    def open_item(self, index: int) -> Place:
+        place = self.place
+        item = self.places[index] = Place(indexed(place.path, index), place.vertex, place.scope, (), self, index)
+        item.limits = ((self.limit, item), *place.limits)
+        item.admitted = True
+        return item

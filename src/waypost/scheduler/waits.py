@@ -1,0 +1,116 @@
+"""Gates, and the waits inside a step: opening them, and telling when they are over."""
+
+import msgspec
+from msgspec.structs import replace
+
+from waypost.definition.steps import WorkflowGate
+from waypost.history.checkpoint import WorkflowInterrupt, WorkflowInterruptPhase
+from waypost.history.records import Answer, Effect, Node, Record, Wait
+from waypost.history.run import Change, Run
+from waypost.history.usage import WorkflowBudget
+from waypost.history.values import fingerprint
+from waypost.scheduler.jobs import Waiting
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.tree import Place
+
+_ASKS_A_PERSON = ("question", "budget", "suspension")
+
+
+def consult_gate(
+    ledger: Ledger, place: Place, phase: WorkflowInterruptPhase, gate: WorkflowGate
+) -> Answer | WorkflowInterrupt:
+    """The gate's answer, or its open interrupt. It asks if it has not yet."""
+    run = ledger.run
+    interrupt_id = run.gates.get(f"{phase}:{place.path}", "")
+    if interrupt := run.interrupts.get(interrupt_id):
+        _expire_if_due(ledger, interrupt)
+    elif interrupt_id not in run.answers:
+        state = run.space(place.scope.space)
+        shown = {key: state.get(key) for key in gate.show} or None
+        interrupt = ledger.interrupt(place.path, gate.reason, shown, {"kind": "gate"}, gate.timeout_ms, phase)
+        interrupt_id = interrupt.interrupt_id
+        detail = {"interrupt_id": interrupt_id, "phase": phase}
+        ledger.add(Change("workflow-interrupt", place.path, detail=detail, interrupts={interrupt_id: interrupt}))
+    return run.answers.get(interrupt_id) or run.interrupts[interrupt_id]
+
+
+def answered(interrupt: WorkflowInterrupt, answer: Answer) -> Change:
+    """The change that closes an interrupt. A step's own question gets a record for the step to replay."""
+    detail = {
+        "interrupt_id": answer.interrupt_id,
+        "approved": answer.approved,
+        "by": answer.by,
+        "reason": answer.reason,
+    }
+    change = Change(
+        "workflow-resume", answer.path, detail=detail, answer=answer, interrupts={answer.interrupt_id: None}
+    )
+    if name := interrupt.metadata.get("record"):
+        record = Record(interrupt.metadata["hash"], answer.value, reason=answer.reason, by=answer.by)
+        if not answer.approved:
+            record = replace(record, refusal="expired" if answer.expired else "rejected")
+        change.effect = Effect(name, record)
+    return change
+
+
+def _expire_if_due(ledger: Ledger, interrupt: WorkflowInterrupt) -> None:
+    if interrupt.deadline_ms is not None and interrupt.deadline_ms <= ledger.now_ms:
+        answer = Answer(interrupt.interrupt_id, interrupt.node_name, False, True, reason="The deadline passed.")
+        ledger.add(answered(interrupt, answer))
+
+
+def suspend_step(ledger: Ledger, path: str, node: Node, waiting: Waiting) -> None:
+    """A wait that the step had before keeps its interrupt and its deadline, unless it has changed."""
+    waits = {wait.name: wait for wait in node.waits}
+    interrupts: dict[str, WorkflowInterrupt | None] = {}
+    for ask in waiting.asks:
+        wait, earlier = ask.wait, waits.get(ask.wait.name)
+        if earlier and earlier.hash == wait.hash:
+            continue
+        if earlier and earlier.interrupt_id:
+            interrupts[earlier.interrupt_id] = None
+        if ask.timeout_ms is not None:
+            wait = replace(wait, due_at_ms=ledger.now_ms + ask.timeout_ms)
+        if wait.kind in _ASKS_A_PERSON:
+            metadata = {**ask.metadata, "kind": wait.kind, "record": wait.name, "hash": wait.hash}
+            interrupt = ledger.interrupt(path, ask.reason, ask.payload, metadata, ask.timeout_ms)
+            interrupts[interrupt.interrupt_id] = interrupt
+            wait = replace(wait, interrupt_id=interrupt.interrupt_id)
+        waits[wait.name] = wait
+    node = replace(node, status="suspended", waits=tuple(waits.values()), spent_ms=node.spent_ms + waiting.spent_ms)
+    kind = "workflow-interrupt" if any(interrupts.values()) else "workflow-step-suspended"
+    ledger.add(Change(kind, path, node=node, interrupts=interrupts or None))
+
+
+def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
+    """Deliver the signals and deadlines that are due. Return whether the step has a reason to run again."""
+    run = ledger.run
+    for wait in node.waits:
+        if is_over(run, path, wait):
+            continue
+        signals = run.signals.get(wait.signal) if wait.signal else None
+        if signals and (wait.due_at_ms is None or signals[0].at_ms <= wait.due_at_ms):
+            effect = Effect(wait.name, Record(wait.hash, signals[0].value))
+            ledger.add(Change("workflow-signal-received", path, effect=effect, consumed=wait.signal))
+        elif wait.interrupt_id:
+            _expire_if_due(ledger, run.interrupts[wait.interrupt_id])
+        elif wait.due_at_ms is not None and wait.due_at_ms <= ledger.now_ms:
+            record = Record(wait.hash, refusal="expired" if wait.signal else None)
+            ledger.add(Change("workflow-timer", path, effect=Effect(wait.name, record)))
+    return not node.waits or any(is_over(run, path, wait) for wait in node.waits)
+
+
+def is_over(run: Run, path: str, wait: Wait) -> bool:
+    if wait.kind == "budget" and run.budget and budget_hash(run.budget) != wait.hash:
+        return True  # Raised in answer to any step, it is raised for all.
+    record = run.records.get(path, {}).get(wait.name)
+    return record is not None and record.hash == wait.hash
+
+
+def budget_hash(budget: WorkflowBudget) -> str:
+    return fingerprint(msgspec.to_builtins(budget))
+
+
+def withdrawn(run: Run, waits: tuple[Wait, ...]) -> dict[str, WorkflowInterrupt | None] | None:
+    """The entries that close whichever interrupts of these waits are still open."""
+    return {wait.interrupt_id: None for wait in waits if wait.interrupt_id in run.interrupts} or None

@@ -1,0 +1,95 @@
+"""From a step's result to patches of the state."""
+
+import re
+from typing import Literal
+
+from waypost.definition.plan import Plan
+from waypost.definition.steps import Replace
+from waypost.errors import ValidationError
+from waypost.history.patch import Patch, Splice, diff_member
+from waypost.history.run import Run
+from waypost.history.values import JsonObject, JsonValue, same
+from waypost.scheduler.reducers import Reducing
+from waypost.scheduler.tree import Place
+
+_SEGMENT = re.compile(r"[^/\[]+|\[\d+\]")
+
+
+class RacingWrites(ValidationError):
+    """Two steps write a key in no definite order. No error policy passes over this."""
+
+
+class Appended(Replace):
+    """Messages for the end of a history key."""
+
+
+class Writer:
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self._plan = plan
+        self._run = run
+        self.reducing = Reducing()
+
+    def patches(self, place: Place, writes: JsonObject) -> dict[str, Patch | None]:
+        space = place.scope.space
+        state = self._run.space(space)
+        patches: dict[str, Patch | None] = {}
+        for key, value in writes.items():
+            reducer = place.scope.reducers.get(key)
+            if reducer is None:
+                self._check_order(space, key, place.path)
+            if type(value) is Appended and type(state.get(key)) is list:
+                patches[key] = Splice(len(state[key]), len(state[key]), value.value)
+            elif isinstance(value, Replace):
+                patches[key] = diff_member(state, key, value.value)
+            elif reducer is None or key not in state:
+                patches[key] = diff_member(state, key, value)
+            else:
+                patches[key] = self.reducing.patch(reducer, space, key, state[key], value)
+        return patches
+
+    def _check_order(self, space: str, key: str, path: str) -> None:
+        # The last writer stands for all earlier ones: each was checked against the one before it.
+        writers = self._run.writers.get(space)
+        if writers and (other := writers.get(key)) and not _ordered(self._plan, other, path):
+            first, second = sorted((other, path))
+            raise RacingWrites(
+                f"Steps {first!r} and {second!r} both write {key!r}, and neither leads to the other, so the "
+                f"result would depend on timing. Use two keys, add an edge, or add reducers={{{key!r}: ...}}."
+            )
+
+
+def _ordered(root: Plan, one: str, other: str) -> bool:
+    """Whether one path comes before the other. It is settled where they part."""
+    plan: Plan | None = root
+    items_next = False
+    for a, b in zip(_SEGMENT.findall(one), _SEGMENT.findall(other), strict=False):
+        if a.startswith("["):
+            if a != b:
+                return not items_next  # Laps are ordered, and items are not.
+            items_next = False
+        elif plan is None or a not in plan.vertices:
+            break  # An upgrade has removed that step.
+        elif a != b:
+            return plan.ordered(a, b)
+        else:
+            items_next, plan = plan.vertices[a].step.for_each is not None, plan.vertices[a].plan
+    return True
+
+
+def shared_with_state(
+    output: JsonValue, writes: JsonObject, patches: dict[str, Patch | None], place: Place, state: JsonObject
+) -> tuple[str, Literal["whole", "added", "last"]] | None:
+    """Where the output will stand in the state once the patches apply, so that it need not be stored twice."""
+    if not isinstance(output, str | list | dict):
+        return None
+    for key, value in writes.items():
+        as_written = type(value) is Replace or key not in state or key not in place.scope.reducers
+        if as_written and same(value.value if type(value) is Replace else value, output):
+            return key, "whole"
+        patch = patches[key]
+        if isinstance(patch, Splice) and patch.start == len(state[key]):
+            if same(patch.added, output):
+                return key, "added"
+            if type(patch.added) is list and patch.added and same(patch.added[-1], output):
+                return key, "last"
+    return None
