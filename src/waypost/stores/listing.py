@@ -1,0 +1,144 @@
+"""Pages of runs and of open questions, from indexes alone: no run is folded, so none can spoil a list."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+
+from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.stores.database import Row, Transaction
+
+T = TypeVar("T")
+
+_AFTER_ALL_TEXT = "\U0010ffff"
+
+
+class Page(list[T], Generic[T]):
+    """A list. Pass its `next` as `after=` for the page that follows; it is None on the last."""
+
+    next: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    run_id: str
+    workflow_name: str
+    definition_digest: str
+    status: WorkflowRunStatus
+    sequence: int
+    created_at_ms: int
+    updated_at_ms: int
+    due_at_ms: int | None
+    idempotency_key: str | None
+    thread_id: str | None
+    forked_from_run_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class InboxItem:
+    run_id: str
+    workflow_name: str
+    definition_digest: str
+    interrupt: WorkflowInterrupt
+
+
+_RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
+    CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from FROM waypost_runs"""
+
+
+class _Where:
+    """Conditions with `?` for their argument. Only those given reach the planner, which can then pick an index."""
+
+    def __init__(self, namespace: str) -> None:
+        self.args: list[object] = [namespace]
+        self.sql = ""
+
+    def add(self, condition: str, value: object) -> None:
+        if value is not None:
+            self.args.append(value)
+            self.sql += " AND " + condition.replace("?", f"${len(self.args)}")
+
+
+async def runs(
+    tx: Transaction,
+    namespace: str,
+    *,
+    workflow: str | None = None,
+    statuses: Sequence[str],
+    thread_id: str | None = None,
+    search: str | None = None,
+    since_ms: int | None = None,
+    until_ms: int | None = None,
+    after: int | None = None,
+    limit: int,
+) -> Page[RunSummary]:
+    """Newest first. One query for each status, or for each searched column, lets every one walk an index."""
+    rows: list[Row] = []
+    for column in ("run_id", "idempotency_key") if search else statuses:
+        where = _Where(namespace)
+        if search:
+            where.add(f"{column} >= ?", search)
+            where.add(f"{column} < ?", search + _AFTER_ALL_TEXT)
+            where.add("status || '' = ANY(?)", tx.array(statuses))
+        else:
+            where.add("status = ?", column)
+        where.add("workflow_name = ?", workflow)
+        where.add("thread_id = ?", thread_id)
+        where.add("created_at_ms >= ?", since_ms)
+        where.add("created_at_ms < ?", until_ms)
+        where.add("position < ?", after)
+        order = "position + 0" if search else "position"
+        sql = f"{_RUNS} WHERE namespace = $1{where.sql} ORDER BY {order} DESC LIMIT {limit + 1}"
+        rows += await tx.rows(sql, *where.args)
+    newest = sorted({row[0]: row for row in rows}.items(), reverse=True)
+    page = Page(RunSummary(*row[1:]) for _, row in newest[:limit])
+    page.next = newest[limit - 1][0] if len(newest) > limit else None
+    return page
+
+
+async def summary(tx: Transaction, namespace: str, run_id: str) -> RunSummary | None:
+    rows = await tx.rows(f"{_RUNS} WHERE namespace = $1 AND run_id = $2", namespace, run_id)
+    return RunSummary(*rows[0][1:]) if rows else None
+
+
+async def ids_starting(tx: Transaction, namespace: str, prefix: str, limit: int) -> list[str]:
+    sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND run_id >= $2 AND run_id < $3
+             ORDER BY run_id LIMIT $4"""
+    return [row[0] for row in await tx.rows(sql, namespace, prefix, prefix + _AFTER_ALL_TEXT, limit)]
+
+
+async def workflow_names(tx: Transaction, namespace: str) -> list[str]:
+    names = [""]
+    sql = """SELECT workflow_name FROM waypost_runs WHERE namespace = $1 AND workflow_name > $2
+             ORDER BY workflow_name LIMIT 1"""
+    while rows := await tx.rows(sql, namespace, names[-1]):
+        names.append(rows[0][0])
+    return names[1:]
+
+
+async def inbox(
+    tx: Transaction, namespace: str, *, workflow: str | None, after: int | None, limit: int
+) -> Page[InboxItem]:
+    """Oldest first."""
+    where = _Where(namespace)
+    where.add("r.workflow_name = ?", workflow)
+    where.add("i.position > ?", after)
+    rows = await tx.rows(
+        f"""SELECT i.position, r.run_id, r.workflow_name, r.digest, i.data
+            FROM waypost_interrupts i CROSS JOIN waypost_runs r
+            WHERE i.namespace = $1 AND r.namespace = $1 AND r.run_id = i.run_id{where.sql}
+            ORDER BY i.position LIMIT {limit + 1}""",
+        *where.args,
+    )
+    page: Page[InboxItem] = Page()
+    for _, run_id, name, digest, data in rows[:limit]:
+        try:
+            interrupt = msgspec.json.decode(data, type=WorkflowInterrupt)
+        except msgspec.DecodeError:
+            interrupt = WorkflowInterrupt(
+                "", "", "The inbox's copy of this question is damaged. Open the run to see it."
+            )
+        page.append(InboxItem(run_id, name, digest, interrupt))
+    page.next = rows[limit - 1][0] if len(rows) > limit else None
+    return page

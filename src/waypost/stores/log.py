@@ -1,0 +1,156 @@
+"""Reading a run's log. Rows are fetched in a transaction, and checked and folded outside it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from waypost.errors import ValidationError, WorkflowStoreError
+from waypost.history.replay import Replay, decode_changes
+from waypost.history.run import Change, Run
+from waypost.history.values import JsonObject
+from waypost.stores.database import Row, Transaction
+from waypost.stores.journal import checksum
+
+
+class Entry(NamedTuple):
+    previous: int
+    sequence: int
+    checksum: int
+    data: bytes
+    position: int = 0
+
+
+@dataclass(slots=True)
+class Log:
+    """A run's entries after `start`, up to its head."""
+
+    run_id: str
+    head: int
+    entries: Sequence[Entry]
+    start: int = -1
+    snapshot: Entry | None = None
+    ancestors: "list[Log]" = field(default_factory=list)  # The runs whose state it inherits, oldest first.
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (msgspec.DecodeError, ValidationError, LookupError, TypeError, ValueError) as error:
+            raise WorkflowStoreError(
+                f"Run {self.run_id} is damaged in the store: {error}. Restore it from a backup, or delete it."
+            ) from error
+
+    def changes(self) -> Iterator[tuple[Entry, list[Change]]]:
+        sequence = self.start
+        for entry in self.entries:
+            if entry.previous != sequence:
+                raise LookupError(f"the record after sequence {sequence} is missing")
+            yield entry, _decoded(entry)
+            sequence = entry.sequence
+        if sequence != self.head:
+            raise LookupError(f"the record after sequence {sequence} is missing")
+
+    def inherited(self) -> JsonObject | None:
+        state = None
+        for ancestor in self.ancestors:
+            state = ancestor.replay(Replay(inherited=state)).run().state
+        return state
+
+    def steps(self, replay: Replay | None = None) -> Iterator[tuple[Entry, Change, Replay]]:
+        """Each change, with the one replay as it stands after that change."""
+        replay = replay or Replay(inherited=self.inherited())
+        with self.reading():
+            if self.snapshot:
+                replay.apply(*_decoded(self.snapshot))
+            for entry, changes in self.changes():
+                for change in changes:
+                    replay.apply(change)
+                    yield entry, change, replay
+
+    def replay(self, replay: Replay | None = None) -> Replay:
+        replay = replay or Replay(inherited=self.inherited())
+        for _ in self.steps(replay):
+            pass
+        return replay
+
+    def run(self, known: Run | None = None) -> Run:
+        """The run at its head. `known`, the run at `start`, is brought up to date in place."""
+        log_bytes = known.log_bytes if known else 0
+        replay = self.replay(Replay(known, self.inherited()))
+        with self.reading():
+            run = replay.run()
+        run.log_bytes = log_bytes + self.size
+        return run
+
+    @property
+    def size(self) -> int:
+        return sum(len(entry.data) for entry in self.entries)
+
+
+def _decoded(entry: Entry) -> list[Change]:
+    if not isinstance(entry.data, bytes) or checksum(entry.data) != entry.checksum:
+        raise ValueError(f"the record at sequence {entry.sequence} does not match its checksum")
+    return decode_changes(entry.data)
+
+
+async def fetch_log(
+    tx: Transaction, namespace: str, run_id: str, *, after: Run | None = None, whole: bool = False
+) -> Log | None:
+    """From the latest snapshot; or from the run `after`; or the `whole` history."""
+    sql = "SELECT sequence, inherits FROM waypost_runs WHERE namespace = $1 AND run_id = $2"
+    heads = await tx.rows(sql, namespace, run_id)
+    if not heads:
+        return None
+    log = Log(run_id, heads[0][0], [], after.sequence if after else -1)
+    if not after and not whole:
+        sql = "SELECT sequence, checksum, data FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
+        for row in await tx.rows(sql, namespace, run_id):
+            log.start, log.snapshot = row[0], Entry(-1, *row)
+    log.entries = await fetch_entries(tx, namespace, run_id, log.start)
+    if after and log.entries and log.entries[0].previous != log.start:
+        return await fetch_log(tx, namespace, run_id)  # It was compacted meanwhile.
+    if heads[0][1] is not None and not (after and after.joined_thread):
+        log.ancestors = await _fetch_ancestors(tx, namespace, heads[0][1])
+    return log
+
+
+async def fetch_entries(tx: Transaction, namespace: str, run_id: str, after: int) -> list[Entry]:
+    sql = """SELECT previous, sequence, checksum, data, position FROM waypost_entries
+             WHERE namespace = $1 AND run_id = $2 AND sequence > $3 ORDER BY sequence"""
+    return [Entry(*row) for row in await tx.rows(sql, namespace, run_id, after)]
+
+
+async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list[Log]:
+    rows: Sequence[Row] = await tx.rows(
+        """WITH RECURSIVE line (depth, run_id, head, inherits) AS (
+               SELECT 0, run_id, sequence, inherits FROM waypost_runs WHERE namespace = $1 AND run_id = $2
+               UNION ALL
+               SELECT depth + 1, r.run_id, r.sequence, r.inherits
+               FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits)
+           SELECT line.run_id, head, previous, sequence, checksum, data
+           FROM line CROSS JOIN waypost_entries e WHERE e.namespace = $1 AND e.run_id = line.run_id
+           ORDER BY depth DESC, sequence""",
+        namespace,
+        parent,
+    )
+    entries: dict[tuple[str, int], list[Entry]] = {}
+    for run_id, head, *entry in rows:
+        entries.setdefault((run_id, head), []).append(Entry(*entry))
+    return [Log(run_id, head, each) for (run_id, head), each in entries.items()]
+
+
+async def locate(tx: Transaction, namespace: str, checkpoint_id: str) -> tuple[str, int] | None:
+    """The run and the sequence that a checkpoint id would mean. That sequence may have been deleted."""
+    sql = "SELECT run_id, sequence FROM waypost_entries WHERE namespace = $1 AND checkpoint_id = $2"
+    for row in await tx.rows(sql, namespace, checkpoint_id):
+        return row[0], row[1]
+    run_id, _, number = checkpoint_id.rpartition("@")
+    if not (number.isascii() and number.isdigit() and len(number) < 16 and str(int(number)) == number):
+        return None
+    sql = """SELECT checkpoint_id FROM waypost_entries
+             WHERE namespace = $1 AND run_id = $2 AND sequence >= $3 ORDER BY sequence LIMIT 1"""
+    rows = await tx.rows(sql, namespace, run_id, int(number))
+    return (run_id, int(number)) if rows and rows[0][0] is None else None

@@ -1,0 +1,183 @@
+"""The only code that removes or rewrites history."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from waypost.errors import WorkflowConflictError
+from waypost.history.checkpoint import FINISHED
+from waypost.history.replay import Replay, decode_changes, encode_changes
+from waypost.history.run import Change
+from waypost.stores import leases
+from waypost.stores.database import Transaction
+from waypost.stores.journal import checksum, lock_head
+from waypost.stores.log import Entry, fetch_log, locate
+
+_TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions")
+
+# Of the run `r`: whether it is its thread's last completed one, from which the next will start.
+_HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT EXISTS (
+    SELECT 1 FROM waypost_runs later WHERE later.namespace = r.namespace AND later.thread_id = r.thread_id
+    AND later.status = 'completed' AND later.position > r.position))"""
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """What was removed, or in a dry run would be."""
+
+    run_ids: list[str]
+    bytes: int
+    dry_run: bool = False
+
+
+async def delete_run(tx: Transaction, namespace: str, run_id: str, *, force: bool, dry_run: bool) -> Removal:
+    sql = f"""SELECT status, thread_id, {_HOLDS_THREAD} FROM waypost_runs r
+              WHERE namespace = $1 AND run_id = $2 FOR UPDATE"""
+    rows = await tx.rows(sql, namespace, run_id)
+    if not rows:
+        return Removal([], 0, dry_run)
+    status, thread_id, holds_thread = rows[0]
+    if not force and status not in FINISHED:
+        raise WorkflowConflictError(f"Run {run_id} is {status}. Cancel it first, or force the deletion.", run_id=run_id)
+    if not force and holds_thread:
+        message = f"Run {run_id} holds the state of thread {thread_id!r}. To delete it even so, force the deletion."
+        raise WorkflowConflictError(message, run_id=run_id)
+    return await _remove(tx, namespace, [run_id], dry_run)
+
+
+async def prune(
+    tx: Transaction,
+    namespace: str,
+    *,
+    before_ms: int,
+    statuses: Sequence[str],
+    workflow: str | None,
+    threads: bool,
+    dry_run: bool,
+) -> Removal:
+    rows = await tx.rows(
+        f"""SELECT run_id FROM waypost_runs r
+            WHERE namespace = $1 AND status = ANY($2) AND updated_at_ms <= $3
+            AND workflow_name = COALESCE($4, workflow_name) {"" if threads else f"AND NOT {_HOLDS_THREAD}"}
+            ORDER BY run_id FOR UPDATE""",
+        *(namespace, tx.array(statuses), before_ms, workflow),
+    )
+    return await _remove(tx, namespace, [row[0] for row in rows], dry_run)
+
+
+async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: bool) -> Removal:
+    doomed = tx.array(run_ids)
+    removal = Removal(run_ids, await _size(tx, namespace, doomed), dry_run)
+    if not dry_run:
+        sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND inherits = ANY($2) FOR UPDATE"
+        for heir in sorted({row[0] for row in await tx.rows(sql, namespace, doomed)}.difference(run_ids)):
+            await _hand_over_state(tx, namespace, heir)
+        for table in _TABLES:
+            await tx.execute(
+                f"DELETE FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)", namespace, doomed
+            )
+    return removal
+
+
+async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:
+    size = 0
+    for table in ("entries", "snapshots"):
+        sql = f"SELECT SUM(LENGTH(data)) FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)"
+        size += int((await tx.rows(sql, namespace, run_ids))[0][0] or 0)
+    return size
+
+
+async def _hand_over_state(tx: Transaction, namespace: str, run_id: str) -> None:
+    """Write into a run the state that it has so far read from its thread's previous one."""
+    log = await fetch_log(tx, namespace, run_id, whole=True)
+    assert log is not None
+    with log.reading():
+        for entry, changes in log.changes():
+            if any(change.inherits for change in changes):
+                state = log.inherited()
+                await _rewrite(
+                    tx, entry, [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes]
+                )
+    await _stand_alone(tx, namespace, run_id)
+
+
+async def _stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
+    await tx.execute("UPDATE waypost_runs SET inherits = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id)
+
+
+async def _rewrite(tx: Transaction, entry: Entry, changes: list[Change], *, previous: int | None = None) -> None:
+    data = encode_changes(changes)
+    await tx.execute(
+        "UPDATE waypost_entries SET previous = $2, sequence = $3, checksum = $4, data = $5 WHERE position = $1",
+        *(entry.position, entry.previous if previous is None else previous, changes[-1].sequence, checksum(data), data),
+    )
+
+
+async def _drop_snapshot(tx: Transaction, namespace: str, run_id: str) -> None:
+    await tx.execute("DELETE FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2", namespace, run_id)
+
+
+async def compact(tx: Transaction, namespace: str, run_id: str, *, force: bool, dry_run: bool) -> Removal:
+    """Leave only the run's latest checkpoint."""
+    head = await lock_head(tx, namespace, run_id)
+    log = await fetch_log(tx, namespace, run_id, whole=True)
+    if head is None or log is None:
+        return Removal([], 0, dry_run)
+    if not force and head[1] not in FINISHED:
+        raise WorkflowConflictError(f"Run {run_id} is {head[1]}. To compact it even so, force it.", run_id=run_id)
+    whole = [log.replay().whole()]
+    saved = await _size(tx, namespace, tx.array([run_id])) - len(encode_changes(whole))
+    if not dry_run:
+        sql = "DELETE FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence < $3"
+        await tx.execute(sql, namespace, run_id, log.head)
+        await tx.execute("DELETE FROM waypost_emissions WHERE namespace = $1 AND run_id = $2", namespace, run_id)
+        await _rewrite(tx, log.entries[-1], whole, previous=-1)
+        await _drop_snapshot(tx, namespace, run_id)
+        await _stand_alone(tx, namespace, run_id)
+    return Removal([run_id], max(saved, 0), dry_run)
+
+
+async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str) -> bool:
+    found = await locate(tx, namespace, checkpoint_id)
+    if not found:
+        return False
+    run_id, sequence = found
+    await lock_head(tx, namespace, run_id)
+    log = await fetch_log(tx, namespace, run_id, whole=True)
+    if log is None:
+        return False
+    with log.reading():
+        history = [(entry, change.sequence) for entry, changes in log.changes() for change in changes]
+    index = next((index for index, (_, each) in enumerate(history) if each == sequence), None)
+    if index is None:
+        return False
+    if sequence == log.head:
+        if index or await leases.is_owned(tx, namespace, run_id):
+            obstacle = "older checkpoints remain" if index else "the run has a live owner"
+            message = f"Checkpoint {checkpoint_id} is its run's newest, and {obstacle}: it cannot be deleted."
+            raise WorkflowConflictError(message, run_id=run_id)
+        await _remove(tx, namespace, [run_id], dry_run=False)
+        return True
+
+    # The next checkpoint is stored anew, against the one before.
+    (entry, _), (next_entry, next_sequence) = history[index : index + 2]
+    before = Replay()
+    for _, change, replay in log.steps():
+        if index and change.sequence == history[index - 1][1]:
+            before.apply(replay.whole())
+        elif change.sequence == next_sequence:
+            bridge = before.change_to(replay.document())
+            break
+    earlier = [change for change in decode_changes(entry.data) if change.sequence < sequence]
+    later = [bridge, *(change for change in decode_changes(next_entry.data) if change.sequence > next_sequence)]
+    if entry is next_entry:
+        await _rewrite(tx, entry, earlier + later)
+    else:
+        if earlier:
+            await _rewrite(tx, entry, earlier)
+        else:
+            await tx.execute("DELETE FROM waypost_entries WHERE position = $1", entry.position)
+        await _rewrite(tx, next_entry, later, previous=before.sequence)
+    await _drop_snapshot(tx, namespace, run_id)
+    return True

@@ -1,0 +1,165 @@
+"""The journal as the runtime uses it: whole runs out, commits in."""
+
+from collections.abc import Awaitable, Callable, Collection
+from typing import Protocol
+
+import msgspec
+
+from waypost.definition.shape import Shape
+from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError, WorkflowStoreError
+from waypost.history.records import Header
+from waypost.history.run import Change, Run
+from waypost.history.snapshot import clone
+from waypost.history.values import JsonObject, check_name
+from waypost.stores import journal
+from waypost.stores.database import Database, Transaction
+from waypost.stores.journal import Commit
+from waypost.stores.log import Log, fetch_log, locate
+
+_THREAD_FLOOR_BYTES = 16 * 1024
+_THREAD_GAIN = 6
+
+# Applies changes to the run that it is given, and returns them. It may be called again, or on another thread.
+Decision = Callable[[Run], list[Change]]
+
+
+class Journal(Protocol):
+    async def load(self, run_id: str) -> Run:
+        """Raises `WorkflowRunNotFoundError`, as do the others."""
+
+    async def load_at(self, checkpoint_id: str) -> Run: ...
+
+    async def find(self, idempotency_key: str) -> str | None: ...
+
+    def commit(self, commit: Commit) -> Awaitable[None]:
+        """Raises `Outdated`, `KeyTaken` or `WorkflowLeaseLostError`, and then has stored nothing."""
+
+    async def amend(self, run: Run, decide: Decision) -> Run:
+        """Without the lease, add changes that are decided on the very latest state. Return the run after them."""
+
+    async def sequences(self, run_ids: Collection[str]) -> dict[str, int]: ...
+
+    async def shape(self, digest: str) -> Shape | None: ...
+
+    async def define(self, digest: str, shape: Shape) -> None: ...
+
+    async def check_thread_unmoved(self, header: Header) -> None:
+        """Raise if a later run of the thread has completed."""
+
+    async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
+        """The state of the thread's last completed run, and that run's id if the state need not be stored again."""
+
+
+def no_such_run(run_id: str, store: object) -> WorkflowRunNotFoundError:
+    return WorkflowRunNotFoundError(f"There is no run {run_id!r} in {store}. Check the id and the store.")
+
+
+def no_such_checkpoint(checkpoint_id: str) -> WorkflowRunNotFoundError:
+    return WorkflowRunNotFoundError(f"There is no checkpoint {checkpoint_id!r}. List the run's to see their ids.")
+
+
+class SqlJournal:
+    def __init__(self, database: Database, namespace: str) -> None:
+        self.database = database
+        self.namespace = namespace
+        self._stored_shapes: set[str] = set()
+
+    async def log(self, run_id: str, *, whole: bool = False) -> Log:
+        check_name(run_id, "run_id")
+        log = await self.database.read(lambda tx: fetch_log(tx, self.namespace, run_id, whole=whole))
+        if log is None:
+            raise no_such_run(run_id, self.database.label)
+        return log
+
+    async def load(self, run_id: str) -> Run:
+        return (await self.log(run_id)).run()
+
+    async def load_at(self, checkpoint_id: str) -> Run:
+        check_name(checkpoint_id, "checkpoint_id")
+        if found := await self.database.read(lambda tx: locate(tx, self.namespace, checkpoint_id)):
+            for _, change, replay in (await self.log(found[0], whole=True)).steps():
+                if change.sequence == found[1]:
+                    return replay.run()
+        raise no_such_checkpoint(checkpoint_id)
+
+    async def find(self, idempotency_key: str) -> str | None:
+        check_name(idempotency_key, "idempotency_key")
+        return await self.database.read(lambda tx: journal.run_with_key(tx, self.namespace, idempotency_key))
+
+    def commit(self, commit: Commit) -> Awaitable[None]:
+        if commit.definition and commit.definition[0] in self._stored_shapes:
+            commit.definition = None
+        return self._commit_with_shape(commit) if commit.definition else self.database.commit(self.namespace, commit)
+
+    async def _commit_with_shape(self, commit: Commit) -> None:
+        await self.database.commit(self.namespace, commit)
+        self._stored_shapes.add(commit.header.definition_digest)
+
+    async def amend(self, run: Run, decide: Decision) -> Run:
+        tried: list[tuple[Run, Commit]] = []
+
+        async def amend(tx: Transaction) -> Run:
+            for after, commit in tried:
+                if await journal.has_landed(tx, self.namespace, commit):
+                    return after
+            await journal.lock_head(tx, self.namespace, run.run_id)
+            log = await fetch_log(tx, self.namespace, run.run_id, after=run)
+            if log is None:
+                raise no_such_run(run.run_id, self.database.label)
+            latest = log.run(clone(run) if log.start == run.sequence and not log.snapshot else None)
+            if changes := decide(latest):
+                tried.append((latest, Commit.of(latest, changes)))
+                await journal.write_commit(tx, self.namespace, tried[-1][1])
+            return latest
+
+        return await self.database.write(amend)
+
+    async def sequences(self, run_ids: Collection[str]) -> dict[str, int]:
+        sql = "SELECT run_id, sequence FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2)"
+        rows = await self.database.read(lambda tx: tx.rows(sql, self.namespace, tx.array(run_ids)))
+        return {row[0]: row[1] for row in rows}
+
+    async def shape(self, digest: str) -> Shape | None:
+        sql = "SELECT shape FROM waypost_definitions WHERE namespace = $1 AND digest = $2"
+        rows = await self.database.read(lambda tx: tx.rows(sql, self.namespace, digest))
+        try:
+            return msgspec.json.decode(rows[0][0], type=Shape) if rows else None
+        except msgspec.DecodeError as error:
+            raise WorkflowStoreError(f"The definition {digest} is damaged in the store: {error}") from None
+
+    async def define(self, digest: str, shape: Shape) -> None:
+        await self.database.write(lambda tx: journal.write_definition(tx, self.namespace, digest, shape))
+
+    async def check_thread_unmoved(self, header: Header) -> None:
+        sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2 AND status = 'completed'
+                 AND position > (SELECT position FROM waypost_runs WHERE namespace = $1 AND run_id = $3) LIMIT 1"""
+        for row in await self.database.read(lambda tx: tx.rows(sql, self.namespace, header.thread_id, header.run_id)):
+            raise WorkflowConflictError(
+                f"Thread {header.thread_id!r} has moved on with run {row[0]}, whose turn a retry of "
+                f"{header.run_id} would overwrite. Start a new run on the thread.",
+                run_id=row[0],
+            )
+
+    async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
+        thread_id = header.thread_id or ""
+
+        async def fetch(tx: Transaction) -> Log | None:
+            first = await journal.first_unfinished(tx, self.namespace, thread_id)
+            if first not in (None, header.run_id):
+                raise journal.thread_is_busy(header, first or "")
+            last = await last_completed(tx, self.namespace, thread_id)
+            return await fetch_log(tx, self.namespace, last, whole=True) if last else None
+
+        log = await self.database.read(fetch)
+        if log is None:
+            return None, {}
+        state = log.run().state
+        replayed = sum(each.size for each in (log, *log.ancestors))
+        worth_storing = replayed > _THREAD_FLOOR_BYTES + _THREAD_GAIN * len(msgspec.json.encode(state))
+        return None if worth_storing else log.run_id, state
+
+
+async def last_completed(tx: Transaction, namespace: str, thread_id: str) -> str | None:
+    sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2 AND status = 'completed'
+             ORDER BY position DESC LIMIT 1"""
+    return next((row[0] for row in await tx.rows(sql, namespace, thread_id)), None)

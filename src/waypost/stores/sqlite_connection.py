@@ -1,0 +1,97 @@
+"""Running the shared SQL on one `sqlite3` connection, for the file store and the in-memory one."""
+
+import functools
+import json
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from waypost.errors import WorkflowConflictError
+from waypost.stores.database import Operation, Row, schema
+
+T = TypeVar("T")
+
+Outcome = tuple[Any, BaseException | None]
+
+
+@functools.lru_cache(maxsize=512)
+def _translated(sql: str) -> str:
+    sql = re.sub(r"\s+FOR (UPDATE|SHARE)( OF \w+)?( SKIP LOCKED)?", "", sql)  # One writer at a time needs no row locks.
+    sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    return re.sub(r"\$(\d+)", r"?\1", sql).replace("BIGSERIAL", "INTEGER").replace("BYTEA", "BLOB")
+
+
+class Connection:
+    """A `Transaction` whose methods never wait, so that a plain thread can run an operation to its end."""
+
+    repeated = False
+
+    def __init__(self, connection: sqlite3.Connection, owner_is_gone: Callable[[str], bool]) -> None:
+        self.raw = connection
+        self.notified = False
+        self._cursor = connection.cursor()
+        # One answer a transaction, as a server's clock would give.
+        self._now_ms = now_ms = [0]
+        self._gone = functools.cache(owner_is_gone)
+        connection.create_function("now_ms", 0, lambda: now_ms[0])
+        connection.create_function("owner_is_gone", 1, self._gone)
+
+    async def rows(self, sql: str, *args: object) -> Sequence[Row]:
+        return self._cursor.execute(_translated(sql), args).fetchall()
+
+    async def execute(self, sql: str, *args: object) -> int:
+        return self._cursor.execute(_translated(sql), args).rowcount
+
+    async def lock(self, name: str) -> None:
+        """The transaction already holds the whole database."""
+
+    async def notify(self) -> None:
+        self.notified = True
+
+    def array(self, values: Iterable[str]) -> object:
+        return json.dumps(list(values))
+
+    def create_tables(self) -> None:
+        for statement in schema():
+            self.raw.execute(_translated(statement))
+
+    def transact(self, operations: Sequence[tuple[Operation[Any], bool]], *, write: bool) -> list[Outcome]:
+        """Run operations in one transaction. One that raises is undone alone; a database error undoes all.
+
+        An operation that comes with True raises a conflict only before it writes, and so needs no savepoint.
+        """
+        execute = self._cursor.execute
+        outcomes: list[Outcome] = []
+        try:
+            execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            self._now_ms[0] = time.time_ns() // 1_000_000
+            self._gone.cache_clear()
+            for operation, guarded in operations:
+                savepoint = write and not guarded
+                if savepoint:
+                    execute("SAVEPOINT operation")
+                try:
+                    outcomes.append((self._complete(operation), None))
+                except Exception as error:
+                    if isinstance(error, sqlite3.Error) or (guarded and not isinstance(error, WorkflowConflictError)):
+                        raise
+                    if savepoint:
+                        execute("ROLLBACK TO operation")
+                    outcomes.append((None, error))
+                if savepoint:
+                    execute("RELEASE operation")
+            execute("COMMIT")
+        except BaseException:
+            self.raw.rollback()
+            raise
+        return outcomes
+
+    def _complete(self, operation: Operation[T]) -> T:
+        try:
+            next(operation(self).__await__())
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        raise RuntimeError("A store operation may await nothing but its transaction.")

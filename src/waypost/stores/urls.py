@@ -1,0 +1,56 @@
+"""Choosing a store by URL, and the default one."""
+
+import os
+import re
+import threading
+import weakref
+
+from waypost.errors import ValidationError
+from waypost.stores.memory import InMemoryWorkflowCheckpointStore
+from waypost.stores.sqlite import SQLiteDatabase
+from waypost.stores.sqlite_file import DEFAULT_FOLDER
+from waypost.stores.store import Store
+
+STORE_VARIABLE = "WAYPOST_STORE"
+DEFAULT_PATH = f"{DEFAULT_FOLDER}/waypost.db"
+
+_shared: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()
+_sharing = threading.Lock()
+
+
+def default_url() -> str:
+    return os.environ.get(STORE_VARIABLE) or DEFAULT_PATH
+
+
+def open_store(url: str | os.PathLike[str] | None = None, *, create: bool = True) -> Store:
+    """Open `memory://`, `postgresql://...`, `sqlite:///path` or a bare path; without a URL, the default store.
+
+    Nothing is touched until first use. With `create=False`, a store that is not there is then an error.
+    """
+    text = default_url() if url is None else os.fspath(url)
+    if re.search(r"(^|\s)(host|dbname|password)\s*=", text) and "://" not in text:
+        raise ValidationError("A Postgres store is named by a URL: postgresql://user:password@host/database.")
+    found = re.match(r"\s*([A-Za-z][\w+.-]+):(//|/?(?=.*@))", text)
+    if not found:
+        return Store(SQLiteDatabase(text, create=create))
+    scheme, rest = found[1].lower(), text[found.end() :]
+    if scheme == "memory":
+        return InMemoryWorkflowCheckpointStore()
+    if scheme == "sqlite" and rest.startswith("/"):
+        return Store(SQLiteDatabase(rest[1:], create=create))
+    if scheme in ("postgres", "postgresql") and found[2] == "//":
+        from waypost.stores.postgres import open_postgres
+
+        return open_postgres(text.strip(), create=create)
+    # The rest of the URL may hold a password, so only its scheme is named.
+    raise ValidationError(
+        f"The store URL that starts with '{scheme}:' is not understood. Use a path, sqlite:///relative/path, "
+        "sqlite:////absolute/path, memory:// or postgresql://user:password@host/database."
+    )
+
+
+def default_store() -> Store:
+    """Workflows share it, so that their commits share transactions. With `memory://` each gets its own."""
+    store = open_store()
+    with _sharing:
+        return _shared.setdefault((store.database.identity, store.namespace), store)
