@@ -1,0 +1,1 @@
+"""Running workflows: executing steps, committing changes, keeping leases."""

@@ -1,0 +1,83 @@
+"""Changing a run from outside, without its lease or its code."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from waypost import clock
+from waypost.errors import ValidationError
+from waypost.history.records import Answer
+from waypost.history.run import Change, Run
+from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
+from waypost.scheduler import outside
+from waypost.scheduler.ledger import Ledger
+from waypost.stores.runs import Journal
+
+
+async def amend(journal: Journal, run: Run, change: Callable[[Ledger], object]) -> Run:
+    def decide(latest: Run) -> list[Change]:
+        ledger = Ledger(latest, clock.now_ms())
+        change(ledger)
+        return ledger.changes
+
+    return await journal.amend(run, decide)
+
+
+def optional_text(value: object, what: str) -> str | None:
+    text = to_json(value, what)
+    if not isinstance(text, str | None):
+        raise ValidationError(f"{what} must be a string; got {type(value).__name__}.")
+    return text
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """An answer as a caller gives it, checked but not yet matched to its interrupt."""
+
+    interrupt_id: str | None
+    node_name: str | None
+    value: JsonValue
+    approved: bool
+    reason: str | None
+    by: str | None
+    state_updates: JsonObject
+
+    @classmethod
+    def of(
+        cls,
+        interrupt_id: str | None,
+        value: object,
+        *,
+        approved: bool,
+        reason: str | None,
+        by: str | None,
+        node_name: str | None = None,
+        state_updates: Mapping[str, object] | None = None,
+    ) -> "Response":
+        if not isinstance(approved, bool):
+            raise ValidationError(f"approved must be True or False; got {approved!r}.")
+        return cls(
+            optional_text(interrupt_id, "interrupt_id"),
+            optional_text(node_name, "node_name"),
+            to_json(value, "The answer"),
+            approved,
+            optional_text(reason, "reason"),
+            optional_text(by, "by"),
+            to_json_object(state_updates or {}, "state_updates"),
+        )
+
+    @property
+    def given(self) -> bool:
+        named = (self.interrupt_id, self.node_name, self.value, self.reason)
+        return any(part is not None for part in named) or not self.approved or bool(self.state_updates)
+
+    def record(self, ledger: Ledger, interrupt_id: str | None = None) -> None:
+        interrupt = outside.find_interrupt(ledger.run, interrupt_id or self.interrupt_id, self.node_name)
+        answer = Answer(
+            interrupt.interrupt_id, interrupt.node_name, self.approved, False, self.value, self.reason, self.by
+        )
+        outside.give_answer(ledger, interrupt, answer, self.state_updates)
+
+    async def send(self, journal: Journal, run: Run) -> Run:
+        # Pinned to the interrupt that the caller could have seen, whatever the run has asked since.
+        interrupt_id = outside.find_interrupt(run, self.interrupt_id, self.node_name).interrupt_id
+        return await amend(journal, run, lambda ledger: self.record(ledger, interrupt_id))

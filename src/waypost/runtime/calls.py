@@ -1,0 +1,55 @@
+"""Calling user code, which may be plain or async."""
+
+import asyncio
+import collections
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from waypost.threads import in_thread
+
+# A thread cannot be stopped. These count, by step key, the ones that are still at work in this process.
+_threads: collections.Counter[str] = collections.Counter()
+_counting = threading.Lock()
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def call(function: Callable[..., Any], *args: object, key: str = "") -> Any:
+    """A plain function gets a thread, so that it holds up nothing else."""
+    if is_async(function):
+        return await function(*args)
+
+    def counted() -> Any:
+        try:
+            return function(*args)
+        finally:
+            _count(key, -1)
+
+    _count(key, 1)
+    try:
+        running = in_thread(counted)
+    except RuntimeError:  # The system has no more threads.
+        _count(key, -1)
+        raise
+    result = await running
+    return await result if inspect.isawaitable(result) else result
+
+
+def _count(key: str, change: int) -> None:
+    with _counting:
+        _threads[key] += change
+        if not _threads[key]:
+            del _threads[key]
+
+
+def has_threads(key: str) -> bool:
+    return key in _threads
+
+
+async def outlast_threads(key: str) -> None:
+    while key in _threads:
+        await asyncio.sleep(0.005)

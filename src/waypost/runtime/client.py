@@ -1,0 +1,298 @@
+"""Seeing and steering runs from any process, with nothing but their store."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from typing import Self, get_args
+
+import msgspec
+
+from waypost import clock
+from waypost.definition.shape import Shape
+from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
+from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
+from waypost.history.values import check_count, check_name, to_json
+from waypost.runtime.answers import Response, amend, optional_text
+from waypost.runtime.events import WorkflowEvent
+from waypost.runtime.results import LazyResult, WorkflowRunResult
+from waypost.scheduler import outside
+from waypost.scheduler.ledger import Ledger
+from waypost.stores import leases, listing, queue, retention
+from waypost.stores.database import Operation, Transaction
+from waypost.stores.listing import InboxItem, Page, RunSummary
+from waypost.stores.log import Log, fetch_entries
+from waypost.stores.retention import Removal
+from waypost.stores.runs import no_such_run
+from waypost.stores.store import Store
+from waypost.stores.urls import open_store
+
+_POLL_SECONDS = 0.025
+_MAX_PAGE = 10_000
+_STATUSES = get_args(WorkflowRunStatus)
+
+
+class WorkflowClient:
+    def __init__(self, store: Store | str | os.PathLike[str] | None = None) -> None:
+        """`store` is a built-in store or its URL; without one, the default store."""
+        if not isinstance(store, Store | str | os.PathLike | None):
+            raise ValidationError(
+                f"WorkflowClient needs a built-in store, since a {type(store).__name__} cannot list runs."
+            )
+        self.store = store if isinstance(store, Store) else open_store(store)
+        self._database, self._namespace, self._journal = (self.store.database, self.store.namespace, self.store.journal)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.store.close()
+
+    # Seeing
+
+    async def runs(
+        self,
+        *,
+        workflow: str | None = None,
+        status: str | Sequence[str] | None = None,
+        thread_id: str | None = None,
+        search: str | None = None,
+        since_ms: int | None = None,
+        until_ms: int | None = None,
+        after: int | None = None,
+        limit: int = 50,
+    ) -> Page[RunSummary]:
+        """Newest first. `search` is the beginning of a run id or of an idempotency key."""
+        _check_filters(
+            {"workflow": workflow, "thread_id": thread_id, "search": search}, [since_ms, until_ms, after], limit
+        )
+        statuses = _statuses(status, _STATUSES)
+        return await self._database.read(
+            lambda tx: listing.runs(
+                tx,
+                self._namespace,
+                workflow=workflow,
+                statuses=statuses,
+                thread_id=thread_id,
+                search=search,
+                since_ms=since_ms,
+                until_ms=until_ms,
+                after=after,
+                limit=limit,
+            )
+        )
+
+    async def inbox(self, *, workflow: str | None = None, after: int | None = None, limit: int = 50) -> Page[InboxItem]:
+        """The open interrupts of all runs, oldest first."""
+        _check_filters({"workflow": workflow}, [after], limit)
+        return await self._database.read(
+            lambda tx: listing.inbox(tx, self._namespace, workflow=workflow, after=after, limit=limit)
+        )
+
+    async def workflows(self) -> list[str]:
+        """The names of the workflows that have runs."""
+        return await self._database.read(lambda tx: listing.workflow_names(tx, self._namespace))
+
+    async def resolve(self, prefix: str) -> str:
+        """The id of the one run that begins with `prefix`, with or without its `wf_`."""
+        check_name(prefix, "A run's id")
+        for start in (prefix, f"wf_{prefix}"):
+            ids = await self._database.read(lambda tx: listing.ids_starting(tx, self._namespace, start, 3))  # noqa: B023
+            if len(ids) == 1 or start in ids:
+                return ids[0]
+            if ids:
+                raise WorkflowRunNotFoundError(
+                    f"{prefix!r} begins more than one run's id: {', '.join(ids)}. Give more of it."
+                )
+        raise no_such_run(prefix, self._database.label)
+
+    async def summary(self, run_id: str) -> RunSummary:
+        check_name(run_id, "run_id")
+        if summary := await self._database.read(lambda tx: listing.summary(tx, self._namespace, run_id)):
+            return summary
+        raise no_such_run(run_id, self._database.label)
+
+    async def get(self, run_id: str) -> WorkflowRunResult:
+        return LazyResult(await self._journal.load(run_id))
+
+    async def shape(self, digest: str) -> Shape | None:
+        """The steps and edges of a definition that has had a run."""
+        return await self._journal.shape(check_name(digest, "digest"))
+
+    async def is_served(self, digest: str) -> bool:
+        """Whether a live worker has this definition."""
+        check_name(digest, "digest")
+        return await self._database.read(lambda tx: queue.is_served(tx, self._namespace, digest))
+
+    async def is_stranded(self, run_id: str) -> bool:
+        """Whether the run is unfinished, with neither a live owner nor a live worker that could continue it."""
+        summary = await self.summary(run_id)
+        if summary.status in FINISHED or await self.is_served(summary.definition_digest):
+            return False
+        return not await self._database.read(lambda tx: leases.is_owned(tx, self._namespace, run_id))
+
+    async def wait(
+        self, run_id: str, *, timeout_ms: int | None = None, until_finished: bool = False
+    ) -> WorkflowRunResult:
+        """Return when the run has finished, or, unless `until_finished`, is suspended with a question open."""
+        seen = -1
+        try:
+            async with asyncio.timeout(None if timeout_ms is None else timeout_ms / 1000):
+                while True:
+                    head = await self.summary(run_id)
+                    if head.status in FINISHED or (
+                        head.status == "suspended" and not until_finished and head.sequence != seen
+                    ):
+                        result, seen = await self.get(run_id), head.sequence
+                        if result.status in FINISHED or (result.status == "suspended" and result.interrupts):
+                            return result
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            raise WorkflowTimeoutError(
+                f"Run {run_id} has not stopped within {timeout_ms} ms. Is a worker running?"
+            ) from None
+
+    async def follow(
+        self, run_id: str, after: int | None = None, *, until_finished: bool = True
+    ) -> AsyncIterator[WorkflowEvent]:
+        """Every transition after the position `after`, once and in order, until the run finishes.
+
+        Tokens and data that a worker emits while it follows come between them, as best they can.
+        Without `until_finished`, it also ends when the run is suspended.
+        """
+        check_name(run_id, "run_id")
+        position = -1 if after is None else after
+        check_count(position, "after", least=-1)
+        emitted: int | None = None
+
+        async def fetch(tx: Transaction) -> tuple[RunSummary | None, Log, list[tuple[int, bytes]]]:
+            head = await listing.summary(tx, self._namespace, run_id)
+            entries = await fetch_entries(tx, self._namespace, run_id, position)
+            log = Log(run_id, entries[-1].sequence if entries else -1, entries, entries[0].previous if entries else -1)
+            return head, log, await queue.emissions(tx, self._namespace, run_id, emitted or 0)
+
+        while True:
+            head, log, batches = await self._database.read(fetch)
+            if head is None:
+                raise no_such_run(run_id, self._database.label)
+            with log.reading():
+                found = [
+                    WorkflowEvent.of(run_id, each)
+                    for _, changes in log.changes()
+                    for each in changes
+                    if each.sequence > position
+                ]
+                sent = [event for _, data in batches for event in msgspec.json.decode(data, type=list[WorkflowEvent])]
+            if emitted is None and after is not None:  # A reconnecting follower may have had some of these.
+                sent = [event for event in sent if event.position > after]
+            emitted = batches[-1][0] if batches else emitted or 0
+            for event in sorted(found + sent, key=lambda event: (event.position, event.kind != "transition")):
+                yield event
+            position = max(position, head.sequence)
+            if head.status in FINISHED or (head.status == "suspended" and not until_finished):
+                return
+            await asyncio.sleep(_POLL_SECONDS * 2)
+
+    # Steering
+
+    async def answer(
+        self,
+        run_id: str,
+        interrupt_id: str,
+        value: object = None,
+        *,
+        approved: bool = True,
+        reason: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """Record the answer. A worker, or the next call that drives the run, continues it."""
+        response = Response.of(interrupt_id, value, approved=approved, reason=reason, by=by)
+        await response.send(self._journal, await self._journal.load(run_id))
+
+    async def signal(self, run_id: str, name: str, value: object = None, *, idempotency_key: str | None = None) -> bool:
+        """Send a signal, which is kept until a step waits for it. Return False if its key was sent before."""
+        check_name(name, "A signal's name")
+        key = None if idempotency_key is None else check_name(idempotency_key, "idempotency_key")
+        sent, fresh = to_json(value, "The signal's value"), False
+
+        def send(ledger: Ledger) -> None:
+            nonlocal fresh
+            fresh = outside.send_signal(ledger, name, sent, key)
+
+        await amend(self._journal, await self._journal.load(run_id), send)
+        return fresh
+
+    async def cancel(self, run_id: str, *, reason: str | None = None) -> WorkflowRunResult:
+        reason = optional_text(reason, "reason")
+        run = await self._journal.load(run_id)
+        return LazyResult(await amend(self._journal, run, lambda ledger: outside.cancel(ledger, reason)))
+
+    # Retention
+
+    async def delete(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
+        """Without `force`, it refuses an unfinished run, and one that holds its thread's state."""
+        await self.summary(run_id)
+        return await self._remove(
+            lambda tx: retention.delete_run(tx, self._namespace, run_id, force=force, dry_run=dry_run)
+        )
+
+    async def prune(
+        self,
+        *,
+        older_than_ms: int | None = None,
+        status: str | Sequence[str] | None = None,
+        workflow: str | None = None,
+        threads: bool = False,
+        dry_run: bool = False,
+    ) -> Removal:
+        """Delete the finished runs that match. An unfinished `status`, or `threads`, includes what it would spare."""
+        if older_than_ms is None and status is None:
+            raise ValidationError(
+                "prune needs older_than_ms or a status. For every finished run, pass older_than_ms=0."
+            )
+        _check_filters({"workflow": workflow}, [older_than_ms], 1)
+        statuses = _statuses(status, tuple(FINISHED))
+        before_ms = 2**62 if older_than_ms is None else clock.now_ms() - older_than_ms
+        return await self._remove(
+            lambda tx: retention.prune(
+                tx,
+                self._namespace,
+                before_ms=before_ms,
+                statuses=statuses,
+                workflow=workflow,
+                threads=threads,
+                dry_run=dry_run,
+            )
+        )
+
+    async def compact(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
+        """Keep only the run's latest checkpoint. Without `force`, it refuses an unfinished run."""
+        await self.summary(run_id)
+        return await self._remove(
+            lambda tx: retention.compact(tx, self._namespace, run_id, force=force, dry_run=dry_run)
+        )
+
+    async def _remove(self, operation: Operation[Removal]) -> Removal:
+        removal = await self._database.write(operation)
+        if removal.run_ids and not removal.dry_run:
+            await self._database.reclaim()
+        return removal
+
+
+def _statuses(given: str | Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
+    statuses = default if given is None else [given] if isinstance(given, str) else given
+    for status in statuses:
+        if status not in _STATUSES:
+            raise ValidationError(f"A run's status is one of {', '.join(_STATUSES)}; got {status!r}.")
+    return statuses
+
+
+def _check_filters(names: dict[str, str | None], numbers: list[int | None], limit: int) -> None:
+    for what, name in names.items():
+        if name is not None:
+            check_name(name, what)
+    for number in numbers:
+        if number is not None:
+            check_count(number, "A time or a position", least=0)
+    check_count(limit, "limit")
+    if limit > _MAX_PAGE:
+        raise ValidationError(f"A page holds at most {_MAX_PAGE:,}. Ask for the rest with after=page.next.")

@@ -1,0 +1,137 @@
+"""What a step is given."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from waypost.errors import ValidationError
+from waypost.history.records import WorkflowFailure
+from waypost.history.values import JsonValue, check_count, to_json
+from waypost.runtime import schemas
+from waypost.runtime.calls import call
+from waypost.runtime.execution import EmissionKind, Execution
+
+running_step: "contextvars.ContextVar[WorkflowFunctionContext | None]" = contextvars.ContextVar(
+    "waypost_step", default=None
+)
+
+
+def current_step() -> "WorkflowFunctionContext":
+    """The context of the step that the caller runs in, for a tool or a helper that is not handed it."""
+    if context := running_step.get():
+        return context
+    raise ValidationError("current_step() was called outside a workflow step.")
+
+
+@dataclass(slots=True)
+class WorkflowFunctionContext:
+    """`once`, `interrupt`, `sleep` and `wait_for_signal` are awaited in async code, and block in a plain function.
+
+    A step that has waited runs again from its top, with all that it has recorded replayed.
+    """
+
+    run_id: str
+    workflow_name: str
+    step_name: str
+    attempt: int
+    idempotency_key: str
+    input: JsonValue
+    state: Mapping[str, JsonValue]
+    resume_values: Mapping[str, JsonValue] = field(default_factory=dict)
+    deps: Any = field(default=None, repr=False)
+    iteration: int | None = None  # The lap of the nearest loop, from 1.
+    item_index: int | None = None  # Of the nearest for_each, from 0.
+    errors: Mapping[str, WorkflowFailure] = field(default_factory=dict)  # Of the failed steps that lead here.
+    _execution: Execution | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def execution(self) -> Execution:
+        """The machinery behind the methods below, for integrations."""
+        if self._execution is None:
+            raise ValidationError(
+                "This context belongs to no run. To call a step alone, use waypost.testing.step_context."
+            )
+        return self._execution
+
+    @property
+    def effect_key(self) -> str:
+        """Inside `once`, an idempotency key for that effect alone; elsewhere, the step's."""
+        return self.execution.effect_key
+
+    def once(self, name: str, function: Callable[..., Any], *args: object, per_attempt: bool = False) -> Any:
+        """Call `function(*args)` and record its result, so that no crash, wait or retry calls it again."""
+        execution = self.execution
+        if not callable(function):
+            raise ValidationError(
+                f"ctx.once({name!r}, ...) takes a function and its arguments, not the result of a call."
+            )
+        try:
+            arguments = to_json(args, f"ctx.once({name!r}) argument")
+        except ValidationError as error:
+            raise ValidationError(f"{error} Reach a client or the like through a closure instead.") from None
+        return self._dispatch(
+            execution.effect(name, lambda: call(function, *args, key=execution.key), arguments, per_attempt=per_attempt)
+        )
+
+    def interrupt(
+        self,
+        name: str,
+        payload: object = None,
+        *,
+        reason: str | None = None,
+        schema: Any = None,
+        timeout_ms: int | None = None,
+    ) -> Any:
+        """Ask a person, and return the answer. `schema` is a Python type or a JSON Schema that it must fit."""
+        shown = to_json(payload, f"The payload of question {name!r}")
+        if not isinstance(to_json(reason, "The reason"), str | None):
+            raise ValidationError(f"The reason of question {name!r} must be a string.")
+        described = None if schema is None else schemas.json_schema(schema)
+
+        async def ask() -> Any:
+            asked_for = reason
+            while True:
+                answer = await self.execution.question(
+                    name, shown, reason=asked_for, schema=described, timeout_ms=timeout_ms
+                )
+                try:
+                    return answer if schema is None else schemas.typed(answer, schema)
+                except ValueError as error:  # A type can be stricter than its JSON Schema.
+                    asked_for = f"{reason or ''} The last answer did not fit: {error}".strip()
+
+        return self._dispatch(ask())
+
+    def sleep(self, name: str, duration_ms: int) -> Any:
+        """Wait, for minutes or for months, without holding a process."""
+        check_count(duration_ms, "duration_ms", least=0)
+        return self._dispatch(self.execution.sleep(name, duration_ms))
+
+    def wait_for_signal(self, name: str, *, timeout_ms: int | None = None) -> Any:
+        """Return the value of the oldest unconsumed signal of this name, waiting for one if need be."""
+        return self._dispatch(self.execution.signal(name, timeout_ms))
+
+    def emit(self, data: object, *, kind: EmissionKind = "data") -> None:
+        """Send progress or a token to whoever is streaming the run. It is no part of the run's history."""
+        self.execution.emit(kind, data)
+
+    def _dispatch(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Run it on the run's event loop, wherever the caller is."""
+        execution = self.execution
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            loop = None
+        if loop is execution.loop:
+            return coroutine
+        if execution.closed:
+            coroutine.close()
+            execution.check_open()
+        if loop is None:
+            return asyncio.run_coroutine_threadsafe(coroutine, execution.loop).result()
+
+        async def from_another_loop() -> Any:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, execution.loop))
+
+        return from_another_loop()

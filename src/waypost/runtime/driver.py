@@ -1,0 +1,397 @@
+"""The driver owns one run: it asks the scheduler, commits what that decided, and only then does it.
+
+While a commit is on its way, reports gather, and share the next. If someone else has written to the run
+meanwhile, the commit is refused; the driver loads the run again and gives the new scheduler the same reports.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from waypost import clock
+from waypost.errors import WaypostError, WorkflowLeaseLostError, WorkflowRunNotFoundError
+from waypost.history.checkpoint import FINISHED
+from waypost.history.records import Effect, Owner, WorkflowFailure
+from waypost.history.run import Change, Run
+from waypost.history.snapshot import take_snapshot
+from waypost.history.usage import WorkflowBudget, WorkflowUsage
+from waypost.history.values import JsonValue
+from waypost.runtime import events
+from waypost.runtime.calls import has_threads
+from waypost.runtime.events import WorkflowEvent
+from waypost.runtime.execution import EmissionKind, Execution
+from waypost.runtime.keeper import Holding
+from waypost.runtime.setup import Setup
+from waypost.runtime.spans import Spans
+from waypost.runtime.steps import PassThrough
+from waypost.runtime.work import Work
+from waypost.scheduler import outside
+from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Report
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.scheduler import Scheduler
+from waypost.stores.journal import Commit, Outdated, lease_lost
+from waypost.stores.protocols import WorkflowExecutionLease
+from waypost.threads import call_soon
+
+SHORT_WAIT_MS = 60_000  # A caller sits out a sleep or a backoff up to this long.
+_LONGEST_NAP_SECONDS = 0.25  # The time of day can jump.
+_UNWIND_SECONDS = 5
+
+
+def can_move(run: Run) -> bool:
+    return run.status == "running" or (run.due_at_ms is not None and run.due_at_ms <= clock.now_ms())
+
+
+def opening(run: Run, kind: str, **more: Any) -> Ledger:
+    """The first change of a new run, which holds all of it."""
+    ledger = Ledger(run, run.header.created_at_ms or 0)
+    ledger.add(Change(kind, base=take_snapshot(run), **more))
+    return ledger
+
+
+class Driver:
+    def __init__(
+        self, setup: Setup, lease: WorkflowExecutionLease, deps: Any, *, patience_ms: int = SHORT_WAIT_MS
+    ) -> None:
+        self.setup = setup
+        self.work = Work(setup.adapter, deps)
+        self.listener = events.listener.get()
+        self._lease = lease
+        self._owner = Owner(lease.owner_id, lease.fencing_token)
+        self._patience_ms = patience_ms
+        self._loop = asyncio.get_running_loop()
+
+        self._main: asyncio.Task[Any] | None = None
+        self._ledger: Ledger
+        self._scheduler: Scheduler | None = None  # None when the run must be loaded.
+        self._holding: Holding | None = None
+        self._committed = -1
+        self._established = False  # The run's log names this owner.
+        self._released = False
+        self._changed = False
+
+        self._tasks: dict[JobKey, tuple[asyncio.Task[None], Execution | None]] = {}
+        self._reports: list[Report] = []  # Until they are committed.
+        self._receipts: dict[int, asyncio.Future[None]] = {}  # By the id of an effect that waits for its commit.
+        self._unwinding: list[asyncio.Task[None]] = []
+        self._stragglers: set[str] = set()  # Keys of steps that may have left a thread behind.
+        self._error: BaseException | None = None
+        self._leave_at: float | None = None
+        self._woken = False
+        self._waker: asyncio.Future[None] | None = None
+
+    @property
+    def run(self) -> Run:
+        return self._ledger.run
+
+    async def drive(self, new: Run | None = None, kind: str = "workflow-start") -> Run:
+        """Create the run `new`, or else take over the leased one, and work on it until it stops."""
+        self._main = asyncio.current_task()
+        error: BaseException | None = None
+        try:
+            try:
+                await (self._create(new, kind) if new else self._hold())
+                await self._go_on()
+            except asyncio.CancelledError:
+                self.leave(0)
+                self._scheduler = None  # A commit may have been on its way.
+                with contextlib.suppress(WaypostError):
+                    await self._go_on()
+                raise
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if not isinstance(error, GeneratorExit):
+                await self._clean_up(error)
+        return self.run
+
+    def leave(self, grace_seconds: float) -> None:
+        """Start no more steps, stop the running ones after the grace period, and hand the run back."""
+        leave_at = self._loop.time() + grace_seconds
+        self._leave_at = min(self._leave_at or leave_at, leave_at)
+        self._wake()
+
+    # Beginning
+
+    async def _create(self, run: Run, kind: str) -> None:
+        self._ledger = opening(run, kind, owner=self._owner, span=self._open_spans(run))
+        if run.header.thread_id is not None and not run.joined_thread:
+            await self._commit()  # Whose state it starts from is known only once it has the thread.
+            await self._join_thread()
+        self._scheduler = Scheduler(self.setup.plan, self._ledger)
+
+    async def _hold(self) -> None:
+        setup = self.setup
+        self._holding = Holding(
+            self._lease,
+            setup.lease_ttl_ms,
+            setup.lease_heartbeat_ms,
+            self._loop,
+            lambda: self.run.sequence if self._established else 2**62,
+            self._on_change,
+            self._on_loss,
+        )
+        setup.keeper.hold(self._holding)
+
+    async def _load(self) -> Scheduler | None:
+        """None if there is nothing, or nothing more, for this owner to do."""
+        run_id, self._changed = self._lease.run_id, False
+        try:
+            run = await self.setup.keeper.journal.load(run_id)
+        except WorkflowRunNotFoundError:
+            if self._established:
+                raise lease_lost(run_id) from None
+            raise
+        self._ledger = ledger = Ledger(run, clock.now_ms())
+        self._tell_missed()
+        self._committed = run.sequence
+        if run.owner == self._owner:
+            self._established = True
+        elif self._established:
+            raise lease_lost(run_id)
+        elif can_move(run) and self._leave_at is None and run.header.definition_digest == self.setup.plan.digest:
+            outside.take_over(ledger, self._owner, self._open_spans(run))
+        else:
+            return None
+        if run.status in FINISHED or not run.owned:
+            return None
+        if run.header.thread_id is not None and not run.joined_thread:
+            await self._join_thread()
+        return Scheduler(self.setup.plan, ledger)
+
+    async def _join_thread(self) -> None:
+        previous, state = await self.setup.keeper.journal.thread_state(self.run.header)
+        self._ledger.add(Change("workflow-thread-joined", inherits=previous, inherited=state))
+
+    def _open_spans(self, run: Run) -> str | None:
+        if self.setup.observer is not None and self.work.spans is None:
+            self.work.spans = Spans(self.setup.observer, run, self.work.exceptions)
+        return self.work.spans.link if self.work.spans else None
+
+    # The round
+
+    async def _go_on(self) -> None:
+        while True:
+            self._woken = False
+            if self._error is not None:
+                raise self._error
+            if loaded := (self._scheduler is None or self._changed):
+                self._scheduler = await self._load()
+            if (scheduler := self._scheduler) is None:
+                if self._tasks and self.run.status in FINISHED:
+                    self._stop_unwanted({})
+                return
+            if leaving := self._leave_at is not None:
+                scheduler.draining = True
+                self._wind_down()
+            reports = self._reports.copy()
+            jobs = scheduler.advance(reports, clock.now_ms())
+            if self.run.owned and (leaving or not scheduler.jobs):
+                self._let_go_if_idle(scheduler, reports)
+            if self._ledger.changes:
+                try:
+                    await self._commit()
+                except Outdated:
+                    self._scheduler = None
+                    continue
+            self._acknowledge(reports)
+            if loaded or scheduler.aborted:
+                scheduler.aborted = False
+                self._stop_unwanted(scheduler.jobs)
+            if not self.run.owned:
+                return
+            if self._leave_at is None:
+                for job in jobs:
+                    if job.key not in self._tasks:
+                        self._launch(job)
+            if not self._woken:
+                await self._nap(scheduler)
+
+    def _let_go_if_idle(self, scheduler: Scheduler, reports: list[Report]) -> None:
+        """The lease goes only when nothing of this owner's can still be at work."""
+        self._unwinding = [task for task in self._unwinding if not task.done()]
+        self._stragglers = set(filter(has_threads, self._stragglers))
+        ended = {key for key, report in reports if not isinstance(report, Effect)}
+        if self._unwinding or self._stragglers or self._tasks.keys() - ended:
+            self._loop.call_later(0.01, self._wake)
+        elif self._leave_at is not None:
+            outside.hand_back(self._ledger)
+        elif (due_at_ms := scheduler.pauses.next()) is None or due_at_ms - self._ledger.now_ms > self._patience_ms:
+            scheduler.suspend()
+
+    async def _commit(self) -> None:
+        keeper, run, changes = self.setup.keeper, self.run, self._ledger.take()
+        commit = Commit.of(run, changes)
+        if commit.previous < 0:
+            commit.definition = self.setup.plan.digest, self.setup.plan.shape
+        if keeper.fenced:
+            commit.lease, commit.releases = self._lease, not run.owned
+        elif not await keeper.holds(self._lease):
+            raise lease_lost(run.run_id)
+        await keeper.journal.commit(commit)
+        self._committed, self._established, self._released = commit.sequence, True, commit.releases
+        if self._holding is None and run.owned:
+            await self._hold()
+        if self.work.spans:
+            self.work.spans.committed(run, changes)
+        if self.listener:
+            for change in changes:
+                self.listener(WorkflowEvent.of(run.run_id, change))
+
+    def _tell_missed(self) -> None:
+        """Tell the listener of the changes that others made."""
+        run = self.run
+        if self.listener and self._committed >= 0 and (missed := run.sequence - self._committed) > 0:
+            for back, event in reversed(list(enumerate(reversed(run.trace[-missed:])))):
+                position = run.sequence - back
+                self.listener(
+                    WorkflowEvent("transition", run.run_id, position, event.path, None, {}, event.type, event.status)
+                )
+
+    def _acknowledge(self, reports: list[Report]) -> None:
+        del self._reports[: len(reports)]
+        for key, report in reports:
+            if not isinstance(report, Effect):
+                self._tasks.pop(key, None)
+            elif not (receipt := self._receipts.pop(id(report))).done():
+                receipt.set_result(None)
+
+    async def _nap(self, scheduler: Scheduler) -> None:
+        self._waker = self._loop.create_future()
+        timer = None
+        if (due_at_ms := scheduler.next_due()) is not None:
+            timer = self._loop.call_later(min((due_at_ms - clock.now_ms()) / 1000, _LONGEST_NAP_SECONDS), self._wake)
+        try:
+            await self._waker
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _wake(self) -> None:
+        self._woken = True
+        if self._waker and not self._waker.done():
+            self._waker.set_result(None)
+
+    def _on_change(self) -> None:
+        self._changed = True
+        self._wake()
+
+    def _on_loss(self) -> None:
+        self._error = self._error or lease_lost(self._lease.run_id)
+        self._wake()
+
+    # Jobs
+
+    def _launch(self, job: Job) -> None:
+        execution = None
+        if isinstance(job, Execute):
+            path, node = job.place.path, job.node
+            execution = Execution(self, path, node.key or "", node.attempt, node.turn, self.run.records.get(path) or {})
+        self._tasks[job.key] = self._loop.create_task(self._do(job, execution)), execution
+
+    async def _do(self, job: Job, execution: Execution | None) -> None:
+        if self.listener:
+            events.listener.set(None)  # A workflow that a step runs is not the one being streamed.
+        try:
+            if isinstance(job, Execute):
+                assert execution is not None
+                report: Any = await self.work.execute(self.run, job, execution)
+            else:
+                report = await self.work.consult(self.run, job)
+        except asyncio.CancelledError as error:
+            if self._main and self._main.cancelling():
+                self.leave(0)  # The whole event loop is shutting down.
+            report = Failed(WorkflowFailure.of(error))
+        except BaseException as error:  # As good as a crash: the step stays in flight, for the next owner.
+            self._error = error.__cause__ if isinstance(error, PassThrough) else error
+            self._wake()
+            return
+        if not self._is_current(job.key):
+            return  # It was stopped, and what it has to say comes too late.
+        if execution and not isinstance(report, Completed):
+            self._stragglers.add(execution.key)
+        if self._past_grace() and not isinstance(report, Completed):
+            self._drop(job.key)  # Being stopped is likely why it did not complete.
+        else:
+            self._reports.append((job.key, report))
+        self._wake()
+
+    def _is_current(self, key: JobKey) -> bool:
+        return key in self._tasks and self._tasks[key][0] is asyncio.current_task()
+
+    def _past_grace(self) -> bool:
+        return self._leave_at is not None and self._leave_at <= self._loop.time()
+
+    def _wind_down(self) -> None:
+        if not self._past_grace():
+            return
+        for key, (task, execution) in list(self._tasks.items()):
+            if task.done() and not task.cancelled():
+                continue
+            if execution and execution.on_thread and has_threads(execution.key) and not task.done():
+                execution.closed = True  # It must be waited for anyway, so its result may as well be kept.
+            else:
+                self._drop(key)
+
+    def _stop_unwanted(self, wanted: dict[JobKey, Job]) -> None:
+        for key in [key for key in self._tasks if key not in wanted]:
+            self._drop(key, for_good=True)
+
+    def _drop(self, key: JobKey, *, for_good: bool = False) -> None:
+        if key not in self._tasks:
+            return
+        task, execution = self._tasks.pop(key)
+        if execution:
+            execution.withdrawn = for_good
+            execution.close()
+            self._stragglers.add(execution.key)
+        if task is not asyncio.current_task():
+            task.cancel()
+            self._unwinding.append(task)
+        self._wake()
+
+    async def _clean_up(self, error: BaseException | None) -> None:
+        keeper = self.setup.keeper
+        try:
+            for key in list(self._tasks):
+                self._drop(key)
+            if unwinding := [task for task in self._unwinding if not task.done()]:
+                await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
+            if error and not isinstance(error, WorkflowLeaseLostError | KeyboardInterrupt | asyncio.CancelledError):
+                while any(map(has_threads, self._stragglers)):
+                    await asyncio.sleep(0.01)
+        finally:
+            if self._holding:
+                keeper.drop(self._holding)
+            if self.work.spans:
+                self.work.spans.close(self.run, error)
+        if not self._released:
+            await keeper.release(self._lease)
+
+    # The host of this run's executions
+
+    @property
+    def usage(self) -> WorkflowUsage:
+        return self.run.usage
+
+    @property
+    def budget(self) -> WorkflowBudget | None:
+        return self.run.budget or self.setup.budget
+
+    async def save(self, execution: Execution, effect: Effect) -> None:
+        receipt = self._receipts[id(effect)] = self._loop.create_future()
+        self._reports.append((("step", execution.path, execution.turn), effect))
+        self._wake()
+        await receipt
+
+    def emit(self, execution: Execution, kind: EmissionKind, data: JsonValue) -> None:
+        if self.listener:
+            call_soon(self._loop, self._tell_emission, execution, kind, data)
+
+    def _tell_emission(self, execution: Execution, kind: EmissionKind, data: JsonValue) -> None:
+        assert self.listener is not None
+        run_id, now_ms = self._lease.run_id, clock.now_ms()
+        self.listener(
+            WorkflowEvent(kind, run_id, self._committed, execution.path, execution.attempt, data, at_ms=now_ms)
+        )

@@ -1,0 +1,295 @@
+"""Starting, continuing, forking and cancelling runs. All of them end in the same driver."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from waypost import clock
+from waypost.definition.agents import AgentSession, new_session_id
+from waypost.definition.shape import differences
+from waypost.errors import (
+    ValidationError,
+    WorkflowConflictError,
+    WorkflowDefinitionMismatchError,
+    WorkflowRunNotFoundError,
+    WorkflowStoreError,
+)
+from waypost.history.checkpoint import FINISHED, RESERVED, WorkflowRunStatus
+from waypost.history.records import Header
+from waypost.history.run import Change, Run
+from waypost.history.snapshot import LEASE, checkpoint_id, take_snapshot
+from waypost.history.values import JsonObject, check_count, check_name, fingerprint, to_json_object
+from waypost.runtime.answers import Response, amend, optional_text
+from waypost.runtime.driver import Driver, can_move, opening
+from waypost.runtime.results import Exceptions, LazyResult, WorkflowRunResult
+from waypost.runtime.setup import Setup
+from waypost.scheduler import outside, rewind
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.upgrade import upgraded
+from waypost.stores.journal import Commit, KeyTaken
+from waypost.stores.protocols import WorkflowExecutionLease
+
+_POLL_SECONDS = 0.05
+
+
+def _new_run_id() -> str:
+    return f"wf_{secrets.token_hex(16)}"
+
+
+def _optional_name(value: str | None, what: str) -> str | None:
+    return None if value is None else check_name(value, what)
+
+
+def new_run(
+    setup: Setup,
+    *,
+    session: AgentSession | None,
+    prompt: str | None,
+    parent_run_id: str | None,
+    idempotency_key: str | None,
+    metadata: Mapping[str, object] | None,
+    state: Mapping[str, object] | None,
+    thread_id: str | None,
+) -> Run:
+    plan = setup.plan
+    if not isinstance(session, AgentSession | None):
+        raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
+    first = to_json_object(session.state, "session.state") if session else {}
+    if state is not None:
+        first |= to_json_object(state, "state")
+    about = {} if metadata is None else to_json_object(metadata, "metadata")
+    if reserved := about.keys() & {RESERVED, LEASE}:
+        raise ValidationError(f"The metadata key {reserved.pop()!r} is Waypost's own. Choose another.")
+    header = Header(
+        _new_run_id(),
+        plan.name,
+        plan.version,
+        plan.digest,
+        clock.now_ms(),
+        plan.names,
+        optional_text(prompt, "prompt"),
+        fingerprint(first) if first and idempotency_key is not None else None,
+        check_name(session.id, "session.id") if session else new_session_id(),
+        _optional_name(parent_run_id, "parent_run_id"),
+        _optional_name(idempotency_key, "idempotency_key"),
+        _optional_name(thread_id, "thread_id"),
+        metadata=about,
+    )
+    if plan.loop:
+        return Run(header, state=first, laps={"": 1})
+    return Run(header, state=first, ready=dict.fromkeys(plan.entrypoints))
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One caller's dealings with one workflow."""
+
+    setup: Setup
+    deps: Any = None
+    session: AgentSession | None = None
+
+    async def run(self, new: Run, kind: str = "workflow-start", *, recover: bool = True) -> WorkflowRunResult:
+        """Drive a new run, or the one that already has its idempotency key."""
+        setup, key = self.setup, new.header.idempotency_key
+        known = await setup.keeper.journal.find(key) if key is not None else None
+        if known is None:
+            try:
+                return await self._drive(await setup.keeper.first_lease(new.run_id, setup.lease_ttl_ms), new, kind)
+            except KeyTaken as taken:
+                known = taken.run_id or ""
+        run = await self._same_run(known, new.header)
+        if not can_move(run):
+            return await self.result(run)
+        await self.check_definition(run)
+        if run.status == "running" and not recover:
+            raise WorkflowConflictError(f"Run {known} is unfinished, and recover_running is False.", run_id=known)
+        return await self._drive(await self._lease(known))
+
+    async def enqueue(self, new: Run, start_at_ms: int | None) -> str:
+        if start_at_ms is not None:
+            check_count(start_at_ms, "start_at_ms", least=0)
+        later = start_at_ms is not None and start_at_ms > clock.now_ms()
+        ledger = opening(
+            new, "workflow-start", status="suspended" if later else None, due_at_ms=start_at_ms if later else None
+        )
+        commit = Commit.of(new, ledger.changes)
+        commit.definition, commit.queues = (self.setup.plan.digest, self.setup.plan.shape), True
+        try:
+            await self.setup.keeper.journal.commit(commit)
+        except KeyTaken as taken:
+            return (await self._same_run(taken.run_id or "", new.header)).run_id
+        return new.run_id
+
+    async def _same_run(self, run_id: str, wanted: Header) -> Run:
+        """What a repeated call leaves out, it does not contradict."""
+        run = await self.setup.keeper.journal.load(run_id)
+        for name, label in (
+            ("workflow_name", "another workflow"),
+            ("forked_from_run_id", "another source"),
+            ("prompt", "another prompt"),
+            ("first_state", "another first state"),
+            ("thread_id", "another thread"),
+        ):
+            if getattr(wanted, name) not in (None, getattr(run.header, name)):
+                raise WorkflowConflictError(
+                    f"The idempotency key {wanted.idempotency_key!r} belongs to run {run_id}, which has {label}. "
+                    "Use a new key for new work.",
+                    run_id=run_id,
+                )
+        return run
+
+    async def resume(self, run_id: str, response: Response) -> WorkflowRunResult:
+        keeper, ttl_ms = self.setup.keeper, self.setup.lease_ttl_ms
+        run = await keeper.journal.load(run_id)
+        await self.check_definition(run)
+        if not response.given:
+            return await (self._drive(await self._lease(run_id)) if can_move(run) else self.result(run))
+        outside.find_interrupt(run, response.interrupt_id, response.node_name)
+        # The lease first, so that the caller, with its deps, continues the run rather than some worker.
+        lease = await keeper.acquire(run_id, ttl_ms)
+        try:
+            await response.send(keeper.journal, run)
+        except BaseException:
+            if lease:
+                await keeper.release(lease)
+            raise
+        while lease is None:  # The owner will see the answer. Its next stop, or its death, frees the lease.
+            await asyncio.sleep(_POLL_SECONDS)
+            lease = await keeper.acquire(run_id, ttl_ms)
+        return await self._drive(lease)
+
+    async def fork(
+        self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None
+    ) -> WorkflowRunResult:
+        journal = self.setup.keeper.journal
+        source = await (journal.load(run_id) if at is None else journal.load_at(at))
+        if source.run_id != run_id:
+            raise WorkflowRunNotFoundError(f"Checkpoint {at} belongs to run {source.run_id}, not to {run_id}.")
+        await self.check_definition(source)
+        header = replace(
+            self._offspring(source, at),
+            idempotency_key=_optional_name(idempotency_key, "idempotency_key"),
+            first_state=fingerprint([at, state_updates]),
+            thread_id=None,
+        )
+        new = rewind.forked(source, self.setup.plan, header, state_updates)
+        if source.header.thread_id is not None and not source.joined_thread:
+            raise ValidationError(
+                f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
+            )
+        return await self.run(new, "workflow-fork")
+
+    async def retry(self, run_id: str) -> WorkflowRunResult:
+        journal, key = self.setup.keeper.journal, f"waypost-retry:{run_id}"
+        source = await journal.load(run_id)
+        if source.status != "failed":
+            raise WorkflowConflictError(
+                f"Run {run_id} is {source.status}. Only a failed run can be retried.", run_id=run_id
+            )
+        await self.check_definition(source)
+        if source.header.thread_id is not None and not await journal.find(key):
+            await journal.check_thread_unmoved(source.header)
+        header = replace(self._offspring(source, None), idempotency_key=key)
+        return await self.run(rewind.retried(source, self.setup.plan, header), "workflow-retry")
+
+    def _offspring(self, source: Run, at: str | None) -> Header:
+        return replace(
+            source.header,
+            run_id=_new_run_id(),
+            created_at_ms=clock.now_ms(),
+            session_id=self.session.id if self.session else source.header.session_id,
+            forked_from_run_id=source.run_id,
+            forked_from_checkpoint_id=at or checkpoint_id(source.run_id, source.sequence),
+        )
+
+    async def cancel(self, run_id: str, reason: str | None) -> WorkflowRunResult:
+        journal, reason = self.setup.keeper.journal, optional_text(reason, "reason")
+        run = await journal.load(run_id)
+        self._check_name(run)
+        return await self.result(await amend(journal, run, lambda ledger: outside.cancel(ledger, reason)))
+
+    async def upgrade(self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject) -> WorkflowRunResult:
+        keeper, plan = self.setup.keeper, self.setup.plan
+        run = await keeper.journal.load(run_id)
+        self._check_name(run)
+        digest = run.header.definition_digest
+        if digest == plan.digest:
+            return await self.result(run)
+        old = await keeper.journal.shape(digest)
+
+        def move(ledger: Ledger) -> None:
+            latest = ledger.run
+            if latest.status in FINISHED or latest.header.definition_digest != digest:
+                raise WorkflowConflictError(
+                    f"Run {run_id} is {latest.status} or was just upgraded; it cannot be upgraded.", run_id=run_id
+                )
+            moved = upgraded(latest, old, plan, renamed, state_updates)
+            # A run that only waits for its start has nothing to reconsider.
+            status: WorkflowRunStatus | None = "running" if moved.nodes or moved.interrupts else None
+            detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}
+            change = Change("workflow-upgrade", detail=detail, base=take_snapshot(moved), status=status, released=True)
+            for name in Run.__struct_fields__:
+                setattr(latest, name, getattr(moved, name))
+            ledger.add(change)
+
+        lease = await self._lease(run_id)
+        try:
+            await keeper.journal.define(plan.digest, plan.shape)
+            return await self.result(await amend(keeper.journal, run, move))
+        finally:
+            await keeper.release(lease)
+
+    async def _lease(self, run_id: str) -> WorkflowExecutionLease:
+        if lease := await self.setup.keeper.acquire(run_id, self.setup.lease_ttl_ms):
+            return lease
+        raise WorkflowConflictError(
+            f"Run {run_id} is being run by a live owner. Wait for it with WorkflowClient.wait, or cancel it.",
+            run_id=run_id,
+        )
+
+    async def _drive(
+        self, lease: WorkflowExecutionLease, new: Run | None = None, kind: str = "workflow-start"
+    ) -> WorkflowRunResult:
+        driver = Driver(self.setup, lease, self.deps)
+        run = await driver.drive(new, kind)
+        if run.status == "running":
+            await self.check_definition(run)  # It was upgraded at the last moment.
+        return await self.result(run, driver.work.exceptions)
+
+    async def result(self, run: Run, exceptions: Exceptions | None = None) -> WorkflowRunResult:
+        result = LazyResult(run, exceptions, self.session)
+        if self.setup.run_store is not None and result.state_snapshot:
+            try:
+                await self.setup.run_store.save(result.state_snapshot)
+            except Exception as error:
+                raise WorkflowStoreError(
+                    f"Run {run.run_id} is {run.status}, but the run store failed: {error!r}"
+                ) from error
+        return result
+
+    def _check_name(self, run: Run) -> None:
+        if run.header.workflow_name != self.setup.plan.name:
+            raise WorkflowDefinitionMismatchError(
+                f"Run {run.run_id} belongs to workflow {run.header.workflow_name!r}, not to {self.setup.plan.name!r}."
+            )
+
+    async def check_definition(self, run: Run) -> None:
+        header, plan = run.header, self.setup.plan
+        if header.definition_digest == plan.digest:
+            return
+        self._check_name(run)
+        if old := await self.setup.keeper.journal.shape(header.definition_digest):
+            found = differences(old, plan.shape)
+        else:
+            found = [f"step {name!r} was removed" for name in header.steps if name not in plan.vertices]
+            found += [f"step {name!r} was added" for name in plan.names if name not in header.steps]
+            found += [f"its version was {header.definition_version!r}"] * (header.definition_version != plan.version)
+        raise WorkflowDefinitionMismatchError(
+            f"Workflow {plan.name!r} has changed since run {run.run_id} began: "
+            f"{'; '.join(found[:10]) or 'its edges, keys or gates differ'}. "
+            "Use the old definition, or move the run with upgrade_workflow."
+        )

@@ -1,0 +1,256 @@
+"""Running a step through an adapter: the calling side, and the `StepHost` on the other."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
+from waypost.definition.plan import Plan, Vertex
+from waypost.definition.steps import Nestable, Replace
+from waypost.errors import ValidationError, WorkflowEngineError, WorkflowRejectedError, WorkflowStepError
+from waypost.history.checkpoint import RESERVED
+from waypost.history.paths import static
+from waypost.history.records import Effect, Record, Reply, Wait, WorkflowFailure
+from waypost.history.run import Run
+from waypost.history.snapshot import checkpoint_id
+from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
+from waypost.history.values import JsonObject, JsonValue, copy, to_json, to_json_object
+from waypost.runtime.context import WorkflowFunctionContext
+from waypost.runtime.execution import EmissionKind, Execution
+from waypost.runtime.steps import PassThrough, attempt, run_here
+from waypost.runtime.views import AnswersView, StateView
+from waypost.scheduler.jobs import Ask, Completed, Execute, Failed, Refused, Waiting
+
+logger = logging.getLogger("waypost")
+
+_CANCEL_SECONDS = 10
+
+
+class _Sent(Struct, omit_defaults=True):
+    """What a Waypost step needs beyond the request's own fields."""
+
+    records: dict[str, Record] = {}
+    usage: WorkflowUsage = NO_USAGE
+    budget: WorkflowBudget | None = None
+    iteration: int | None = None
+    item_index: int | None = None
+    errors: dict[str, WorkflowFailure] = {}
+
+
+class _Returned(Struct, omit_defaults=True):
+    """What a Waypost step did beyond the outcome's own fields."""
+
+    effects: list[Effect] = []
+    asks: list[Ask] = []
+    replaced: list[str] = []
+    replace_output: bool = False
+    messages: list[JsonValue] | None = None
+    usage: WorkflowUsage | None = None
+    reply: Reply | None = None
+
+
+def goes_to(adapter: WorkflowAdapter | None, vertex: Vertex) -> bool:
+    return adapter is not None and bool(vertex.step.executor_ref or getattr(adapter, "takes_every_step", False))
+
+
+class Dispatch:
+    """One execution of a step, on the adapter."""
+
+    def __init__(self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext) -> None:
+        self._adapter = adapter
+        self._answered = False
+        header, path, step = run.header, job.place.path, job.place.vertex.step
+        host = context.execution.host
+        sent = _Sent(
+            run.records.get(path, {}),
+            host.usage,
+            host.budget,
+            context.iteration,
+            context.item_index,
+            dict(context.errors),
+        )
+        self._request = WorkflowStepRequest(
+            header.workflow_name,
+            header.definition_version,
+            header.definition_digest,
+            header.run_id,
+            path,
+            step.executor_ref or static(path),
+            attempt=job.node.attempt,
+            state_revision=job.node.turn,
+            input=context.input,
+            state=copy(job.state),
+            metadata={
+                **copy(step.metadata),
+                "workflow_idempotency_key": job.node.key,
+                "workflow_turn": job.node.turn,
+                "workflow_resume_values": copy(run.resume_values),
+                RESERVED: _plain(sent),
+            },
+            checkpoint_id=checkpoint_id(header.run_id, job.node.turn),
+        )
+
+    async def body(self, vertex: Vertex, context: WorkflowFunctionContext) -> Completed:
+        try:
+            outcome = await self._adapter.dispatch(self._request)
+        except WorkflowEngineError as error:
+            raise PassThrough from error
+        except Exception:
+            self._answered = True
+            raise
+        self._answered = True
+        if not isinstance(outcome, WorkflowStepOutcome):
+            raise ValidationError(
+                f"The adapter returned a {type(outcome).__name__}. Use WorkflowStepOutcome.for_request."
+            )
+        outcome.check_answers(self._request)
+        return await _unpack(outcome, context.execution)
+
+    async def cancel(self) -> None:
+        """Tell the engine that the step is cancelled or timed out."""
+        if not self._answered and (cancel := getattr(self._adapter, "cancel", None)):
+            try:
+                async with asyncio.timeout(_CANCEL_SECONDS):
+                    await cancel(self._request)
+            except Exception:
+                logger.exception("Step %r could not be cancelled on its engine.", self._request.node_id)
+
+
+async def _unpack(outcome: WorkflowStepOutcome, execution: Execution) -> Completed:
+    what = f"The outcome of step {execution.path!r}"
+    metadata = to_json_object(outcome.metadata, what)
+    try:
+        returned = msgspec.convert(metadata.pop(RESERVED, {}), _Returned)
+    except msgspec.ValidationError as malformed:
+        raise ValidationError(f"{what} is malformed: {malformed}") from None
+    await asyncio.gather(*(execution.host.save(execution, effect) for effect in returned.effects))
+    if outcome.status == "failed":
+        error = outcome.error or {}
+        trace = error.get("traceback")
+        raise WorkflowStepError(
+            str(error["message"]),
+            type=str(error.get("type", "Exception")),
+            traceback=trace if isinstance(trace, str) else None,
+            permanent=error.get("retryable") is False,
+        )
+    if outcome.status == "cancelled":
+        raise WorkflowRejectedError(
+            str(metadata.get("reason", f"Step {execution.path!r} was cancelled on its engine."))
+        )
+    if outcome.status == "suspended":
+        suspension = to_json_object(outcome.suspension, what)
+        reason = suspension.get("reason")
+        wait = Wait("suspension", "suspension", str(execution.turn))
+        execution.asks += returned.asks or [Ask(wait, None, reason if isinstance(reason, str) else None, suspension)]
+    patch = to_json_object(outcome.state_patch, what)
+    return Completed(
+        to_json(outcome.output, what),
+        {key: Replace(value) if key in returned.replaced else value for key, value in patch.items()},
+        returned.replace_output,
+        returned.messages,
+        metadata or None,
+        returned.usage,
+        outcome.child_run_id,
+        returned.reply,
+        skipped=outcome.status == "skipped",
+    )
+
+
+def _plain(struct: Struct) -> JsonObject:
+    plain: JsonObject = msgspec.json.decode(msgspec.json.encode(struct))
+    return plain
+
+
+class _Collector:
+    """A host that keeps an execution's records until its outcome takes them home."""
+
+    def __init__(self, sent: _Sent) -> None:
+        self.usage = sent.usage
+        self.budget = sent.budget
+        self.effects: list[Effect] = []
+
+    async def save(self, execution: Execution, effect: Effect) -> None:
+        self.effects.append(effect)
+        self.usage += effect.usage or NO_USAGE
+
+    def emit(self, execution: Execution, kind: EmissionKind, data: JsonValue) -> None:
+        """An engine has no channel for these."""
+
+
+class StepHost:
+    """Runs the steps of some workflows for callers elsewhere. Its `dispatch` is a `WorkflowStepExecutor`."""
+
+    def __init__(self, workflows: Iterable[Nestable], *, deps: Any = None) -> None:
+        plans: list[Plan] = [workflow.plan for workflow in workflows]
+        self._steps = {plan.digest: dict(plan.leaves()) for plan in plans}
+        self._deps = deps
+
+    async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
+        vertex = self._steps.get(request.definition_digest, {}).get(static(request.node_id))
+        if vertex is None:
+            message = (
+                f"This worker does not have step {request.node_id!r} of workflow {request.workflow_name!r} in "
+                f"definition {request.definition_digest[:12]}. Deploy the same workflow on both sides."
+            )
+            error = {"message": message, "type": "WorkflowDefinitionMismatchError", "retryable": False}
+            return WorkflowStepOutcome.for_request(request, status="failed", error=error)
+        sent = msgspec.convert(request.metadata.get(RESERVED, {}), _Sent)
+        collector = _Collector(sent)
+        key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
+        prefix = request.node_id[: request.node_id.rfind("/") + 1]
+        context = WorkflowFunctionContext(
+            request.workflow_run_id,
+            request.workflow_name,
+            vertex.step.name,
+            request.attempt,
+            key,
+            request.input,
+            StateView(request.state),
+            AnswersView(request.metadata.get("workflow_resume_values", {}), prefix),
+            self._deps,
+            sent.iteration,
+            sent.item_index,
+            sent.errors,
+            Execution(collector, request.node_id, key, request.attempt, request.state_revision, sent.records),
+        )
+        outcome, _ = await attempt(vertex, context, 0, run_here)
+        return _pack(request, outcome, _Returned(collector.effects))
+
+
+def _pack(
+    request: WorkflowStepRequest, outcome: Completed | Failed | Refused | Waiting, returned: _Returned
+) -> WorkflowStepOutcome:
+    fields: dict[str, Any]
+    metadata: JsonObject = {}
+    if isinstance(outcome, Completed):
+        writes = outcome.writes or {}
+        returned.replaced = [key for key, value in writes.items() if isinstance(value, Replace)]
+        returned.replace_output, returned.messages = outcome.replace_output, outcome.messages
+        returned.usage, returned.reply = outcome.usage, outcome.reply
+        patch = {key: value.value if isinstance(value, Replace) else value for key, value in writes.items()}
+        fields = {
+            "status": "completed",
+            "output": outcome.output,
+            "state_patch": patch,
+            "child_run_id": outcome.child_run_id,
+        }
+        metadata = outcome.metadata or {}
+    elif isinstance(outcome, Failed):
+        failure = outcome.failure
+        error = {
+            "message": failure.message,
+            "type": failure.type,
+            "traceback": failure.traceback,
+            "retryable": outcome.retry,
+        }
+        fields = {"status": "failed", "error": error}
+    elif isinstance(outcome, Refused):
+        fields, metadata = {"status": "cancelled"}, {"reason": outcome.failure.message}
+    else:
+        returned.asks = outcome.asks
+        fields = {"status": "suspended", "suspension": {"waits": [ask.wait.name for ask in outcome.asks]}}
+    return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: _plain(returned)}, **fields)

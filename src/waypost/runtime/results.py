@@ -1,0 +1,270 @@
+"""What a caller gets back. Each part is made from the run when it is first asked for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
+from waypost.errors import ValidationError, WorkflowRunError
+from waypost.history.checkpoint import (
+    WorkflowCheckpoint,
+    WorkflowInterrupt,
+    WorkflowRunStatus,
+    WorkflowState,
+    WorkflowStepStatus,
+)
+from waypost.history.paths import indexed, inside, prefix_of
+from waypost.history.records import PENDING, WorkflowFailure
+from waypost.history.run import Run
+from waypost.history.snapshot import copy_interrupt, to_checkpoint
+from waypost.history.usage import NO_USAGE, WorkflowUsage
+from waypost.history.values import JsonObject, copy
+from waypost.runtime.views import StateView
+from waypost.scheduler.reading import last_completed, text_of
+from waypost.scheduler.tree import Scope
+
+
+@dataclass
+class WorkflowStepResult:
+    name: str
+    status: WorkflowStepStatus
+    output: AgentRunResult | None = None
+    error: Exception | None = None
+    iteration: int | None = None
+    output_text: str = ""
+    agent_run_id: str | None = None
+    attempts: int = 1
+    usage: WorkflowUsage = NO_USAGE
+
+
+@dataclass(slots=True)
+class WorkflowTraceEvent:
+    type: str
+    workflow_name: str
+    step_name: str | None = None
+    status: str | None = None
+    iteration: int | None = None
+    run_id: str | None = None
+    error: str | None = None
+
+
+@dataclass
+class WorkflowRunResult:
+    run_id: str
+    name: str
+    session: AgentSession
+    state: WorkflowState
+    step_results: list[WorkflowStepResult]
+    text: str = ""
+    status: WorkflowRunStatus = "completed"
+    trace: list[WorkflowTraceEvent] = field(default_factory=list)
+    state_snapshot: AgentRunState | None = None
+    checkpoint: WorkflowCheckpoint | None = None
+    forked_from_run_id: str | None = None
+    interrupts: list[WorkflowInterrupt] = field(default_factory=list)
+    usage: WorkflowUsage = NO_USAGE
+    error: Exception | None = None  # Why it failed, or the reason that it was cancelled with.
+    due_at_ms: int | None = None  # When a suspended run can move without an answer.
+    stop_reason: str | None = None  # Of a loop: "stop_condition" or "max_iterations".
+
+    def raise_for_status(self) -> Self:
+        """Raise `WorkflowRunError` if the run failed or was cancelled; else return this result."""
+        if self.status not in ("failed", "cancelled"):
+            return self
+        culprit = next((step.name for step in self.step_results if step.status == self.status), None)
+        message = f"Run {self.run_id} of {self.name!r} {'failed' if self.status == 'failed' else 'was cancelled'}"
+        message += (f" at step {culprit!r}" if culprit else "") + (
+            f": {WorkflowFailure.of(self.error)}" if self.error else "."
+        )
+        raise WorkflowRunError(message, run_id=self.run_id, status=self.status) from self.error
+
+
+class Exceptions:
+    """The exceptions that this process saw, so that its caller gets them and not their records."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str | None, WorkflowFailure], Exception] = {}
+
+    def add(self, path: str, failure: WorkflowFailure, error: Exception) -> None:
+        self._seen[path, failure] = error
+        self._seen.setdefault((None, failure), error)  # For whatever contains the step, and fails with it.
+
+    def get(self, path: str | None, failure: WorkflowFailure) -> Exception:
+        seen = self._seen.get((path, failure), self._seen.get((None, failure)))
+        return failure.to_exception() if seen is None else seen
+
+
+class _StepResult(WorkflowStepResult):
+    def __init__(self, run: Run, path: str, name: str, iteration: int | None, exceptions: Exceptions) -> None:
+        node = self._node = run.nodes[path]
+        self._run, self._path = run, path
+        self.name, self.iteration, self.attempts, self.agent_run_id = (name, iteration, node.attempt, node.child_run_id)
+        self.status = "suspended" if node.status == "pending" or node.status == "running" else node.status
+        self.error = exceptions.get(path, node.failure) if node.failure else None
+
+    @cached_property
+    def output_text(self) -> str:  # type: ignore[override]
+        return text_of(self._run.outputs.get(self._path), self._node.reply)
+
+    @cached_property
+    def output(self) -> AgentRunResult | None:  # type: ignore[override]
+        if self.status != "completed":
+            return None
+        name = self._node.reply.agent_name if self._node.reply else None
+        return AgentRunResult(
+            self.output_text, copy(self._run.outputs[self._path]), self.agent_run_id, name, self.usage
+        )
+
+    @cached_property
+    def usage(self) -> WorkflowUsage:  # type: ignore[override]
+        used = self._run.step_usage
+        if self._path in used:
+            return used[self._path]
+        return sum((usage for path, usage in used.copy().items() if inside(path, self._path)), NO_USAGE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkflowStepResult, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+
+def _step_results(
+    run: Run, names: tuple[str, ...], path: str, lap: int | None, exceptions: Exceptions
+) -> Iterator[WorkflowStepResult]:
+    prefix = prefix_of(indexed(path, lap) if lap else path)
+    for name in names:
+        if run.nodes.get(prefix + name, PENDING).status not in ("pending", "running"):
+            yield _StepResult(run, prefix + name, name, lap, exceptions)
+
+
+class LazyResult(WorkflowRunResult):
+    """Of a run that nothing changes any more."""
+
+    def __init__(self, run: Run, exceptions: Exceptions | None = None, session: AgentSession | None = None) -> None:
+        header = run.header
+        self.run = run
+        self._exceptions = exceptions or Exceptions()
+        self._given_session = session
+        self.run_id, self.name, self.forked_from_run_id = (
+            header.run_id,
+            header.workflow_name,
+            header.forked_from_run_id,
+        )
+        self.status, self.usage, self.due_at_ms, self.stop_reason = (
+            run.status,
+            run.usage,
+            run.due_at_ms,
+            run.stop_reason,
+        )
+        self.error = self._exceptions.get(None, run.failure) if run.failure else None
+
+    def __repr__(self) -> str:
+        return f"WorkflowRunResult(run_id={self.run_id!r}, name={self.name!r}, status={self.status!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkflowRunResult, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    @cached_property
+    def state(self) -> WorkflowState:  # type: ignore[override]
+        return copy(self.run.state)
+
+    @cached_property
+    def session(self) -> AgentSession:  # type: ignore[override]
+        given = self._given_session or AgentSession(self.run.header.session_id or self.run_id)
+        return AgentSession(given.id, copy(self.run.state), dict(given.metadata))
+
+    @cached_property
+    def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
+        run = self.run
+        laps = range(1, run.laps[""] + 1) if "" in run.laps else [None]
+        return [each for lap in laps for each in _step_results(run, run.header.steps, "", lap, self._exceptions)]
+
+    @cached_property
+    def text(self) -> str:  # type: ignore[override]
+        path = next(reversed(self.run.outputs), None)
+        return "" if path is None else text_of(self.run.outputs[path])
+
+    @cached_property
+    def trace(self) -> list[WorkflowTraceEvent]:  # type: ignore[override]
+        events = []
+        for event in self.run.trace.copy():
+            name, lap = event.path, None
+            if name and name.startswith("["):
+                number, _, name = name[1:].partition("]/")
+                lap = int(number)
+            events.append(WorkflowTraceEvent(event.type, self.name, name, event.status, lap, self.run_id, event.error))
+        return events
+
+    @cached_property
+    def checkpoint(self) -> WorkflowCheckpoint | None:  # type: ignore[override]
+        return to_checkpoint(self.run)
+
+    @cached_property
+    def interrupts(self) -> list[WorkflowInterrupt]:  # type: ignore[override]
+        return [copy_interrupt(interrupt) for interrupt in self.run.interrupts.copy().values()]
+
+    @cached_property
+    def state_snapshot(self) -> AgentRunState | None:  # type: ignore[override]
+        run = self.run
+        steps: list[JsonObject] = [
+            {"name": step.name, "status": step.status, "iteration": step.iteration, "attempts": step.attempts}
+            for step in self.step_results
+        ]
+        children = [node.child_run_id for node in run.nodes.copy().values() if node.child_run_id]
+        about = {"workflow_name": self.name, "parent_run_id": run.header.parent_run_id}
+        error = run.failure.message if run.failure else None
+        return AgentRunState(
+            self.run_id, self.status, steps, children, self.text, error, about | copy(run.header.metadata)
+        )
+
+
+class ResultSoFar(LazyResult):
+    """What a loop's stop condition is given: that loop's steps, and its state as a read-only view."""
+
+    def __init__(
+        self, run: Run, scope: Scope, state: JsonObject, earlier: list[WorkflowStepResult], exceptions: Exceptions
+    ) -> None:
+        super().__init__(run, exceptions)
+        self._scope = scope
+        self._earlier = earlier  # Shared from lap to lap, so that reading the results does not make them all anew.
+        self.name = scope.plan.name
+        self.state = StateView(state)  # type: ignore[assignment]
+        self.checkpoint = None
+
+    @cached_property
+    def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
+        scope, results = self._scope, self._earlier
+        for lap in range((results[-1].iteration or 0) + 1 if results else 1, (scope.lap or 0) + 1):
+            results += _step_results(self.run, scope.plan.names, scope.path, lap, self._exceptions)
+        return results.copy()
+
+    @cached_property
+    def text(self) -> str:  # type: ignore[override]
+        path = last_completed(self.run, self._scope.plan, self._scope.prefix)
+        return "" if path is None else text_of(self.run.outputs[path])
+
+
+def validate_workflow_expectations(result: WorkflowRunResult, expectations: object) -> list[str]:
+    """One sentence for each way in which `result` misses the expectations."""
+    known = ("workflow_steps", "failed_steps", "state_contains", "state_equals")
+    if isinstance(expectations, Mapping):
+        expected = dict(expectations)
+    else:
+        expected = {name: getattr(expectations, name) for name in known if hasattr(expectations, name)}
+    if expected and not any(name in expected for name in known):
+        raise ValidationError(f"None of the expectations {list(expected)} is known. Use {', '.join(known)}.")
+    misses = []
+    for name, label, actual in (
+        ("workflow_steps", "steps", [step.name for step in result.step_results]),
+        ("failed_steps", "failed steps", [step.name for step in result.step_results if step.status == "failed"]),
+    ):
+        if expected.get(name) is not None and list(expected[name]) != actual:
+            misses.append(f"Expected the {label} {list(expected[name])}, but got {actual}.")
+    for key in expected.get("state_contains") or ():
+        if key not in result.state:
+            misses.append(f"Expected the state to contain {key!r}.")
+    for key, value in (expected.get("state_equals") or {}).items():
+        if key not in result.state:
+            misses.append(f"Expected state[{key!r}] to be {value!r}, but it is missing.")
+        elif result.state[key] != value:
+            misses.append(f"Expected state[{key!r}] to be {value!r}, but got {result.state[key]!r}.")
+    return misses

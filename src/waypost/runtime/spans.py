@@ -1,0 +1,82 @@
+"""A run's spans for an observer: one for each time that it is driven, for each step, and for each attempt.
+
+They carry names, ids and counts, but no prompt or state. An observer that raises is logged and passed over.
+"""
+
+import logging
+from typing import Any
+
+from waypost.definition.agents import AgentObserver, AgentSpan
+from waypost.history.checkpoint import FINISHED
+from waypost.history.run import Change, Run
+from waypost.history.usage import WorkflowUsage
+from waypost.runtime.results import Exceptions
+
+logger = logging.getLogger("waypost")
+
+
+class Spans:
+    def __init__(self, observer: AgentObserver, run: Run, exceptions: Exceptions) -> None:
+        header = run.header
+        self._observer = observer
+        self._exceptions = exceptions
+        self._common = {"waypost.workflow": header.workflow_name, "waypost.run_id": header.run_id}
+        self._steps: dict[str, AgentSpan | None] = {}
+        more = {
+            "waypost.previous_span": run.span,
+            "waypost.thread_id": header.thread_id,
+            "waypost.version": header.definition_version,
+        }
+        self._run = self._start("waypost.run", more)
+
+    @property
+    def link(self) -> str | None:
+        """If the run's span has a `link`, the next owner's span gets it as `waypost.previous_span`."""
+        link = getattr(self._run, "link", None)
+        return link if isinstance(link, str) else None
+
+    def start_attempt(self, path: str, attempt: int) -> AgentSpan | None:
+        """Called in the task that runs the step."""
+        if path not in self._steps:
+            self._steps[path] = self._start("waypost.step", {"waypost.step": path})
+        return self._start("waypost.attempt", {"waypost.step": path, "waypost.attempt": attempt})
+
+    def committed(self, run: Run, changes: list[Change]) -> None:
+        for change in changes:
+            if change.path in self._steps and change.node and change.node.status in FINISHED:
+                self._end_step(run, change.path)
+
+    def close(self, run: Run, error: BaseException | None) -> None:
+        for path in list(self._steps):
+            self._end_step(run, path)
+        if run.status == "failed" and run.failure:
+            error = self._exceptions.get(None, run.failure)
+        self.end(self._run, run.status, error, run.usage)
+
+    def _end_step(self, run: Run, path: str) -> None:
+        node = run.nodes[path]
+        error = self._exceptions.get(path, node.failure) if node.failure and node.status == "failed" else None
+        self.end(self._steps.pop(path), node.status, error, run.step_usage.get(path))
+
+    def _start(self, name: str, attributes: dict[str, Any]) -> AgentSpan | None:
+        try:
+            return self._observer.start_span(
+                name, self._common | {k: v for k, v in attributes.items() if v is not None}
+            )
+        except Exception:
+            logger.exception("The observer could not start a span.")
+            return None
+
+    def end(
+        self, span: AgentSpan | None, status: str, error: BaseException | None, usage: WorkflowUsage | None = None
+    ) -> None:
+        attributes: dict[str, Any] = {"waypost.status": status}
+        if usage and usage.total_tokens:
+            attributes |= {"waypost.input_tokens": usage.input_tokens, "waypost.output_tokens": usage.output_tokens}
+        if usage and usage.cost_usd:
+            attributes["waypost.cost_usd"] = usage.cost_usd
+        try:
+            if span is not None:
+                span.end(attributes=attributes, error=error)
+        except Exception:
+            logger.exception("The observer could not end a span.")

@@ -1,0 +1,190 @@
+"""Running one step in this process, and turning whatever it does into an outcome."""
+
+import asyncio
+import importlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from waypost.definition.agents import AgentRunResult, is_pydantic_ai_agent
+from waypost.definition.plan import Vertex
+from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
+from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowTimeoutError
+from waypost.history.records import Reply, WorkflowFailure
+from waypost.history.usage import WorkflowUsage
+from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
+from waypost.runtime.calls import call, has_threads, is_async, outlast_threads
+from waypost.runtime.context import WorkflowFunctionContext, running_step
+from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting
+from waypost.scheduler.reading import text_of, timed_out
+
+logger = logging.getLogger("waypost")
+
+Body = Callable[[Vertex, WorkflowFunctionContext], Awaitable[Completed]]
+
+
+class PassThrough(BaseException):
+    """Carries an error that is the driver's to raise, and no failure of the step's."""
+
+
+async def attempt(
+    vertex: Vertex, context: WorkflowFunctionContext, spent_ms: int, body: Body
+) -> tuple[Outcome, Exception | None]:
+    """Return the outcome, and the original exception if it is a failure or a refusal."""
+    execution, step = context.execution, vertex.step
+    if has_threads(execution.key):
+        await outlast_threads(execution.key)
+    running_step.set(context)
+    began = time.monotonic()
+    try:
+        if step.timeout_ms is None:
+            completed = await _to_the_end(vertex, context, body)
+        else:
+            completed = await _in_time(vertex, context, step.timeout_ms - spent_ms, body)
+    except Exception as error:
+        return await _failed(step, context, error), error
+    finally:
+        execution.close()
+    return completed or Waiting(execution.asks, int((time.monotonic() - began) * 1000)), None
+
+
+async def _in_time(vertex: Vertex, context: WorkflowFunctionContext, left_ms: int, body: Body) -> Completed | None:
+    limit = asyncio.timeout(left_ms / 1000)
+    try:
+        async with limit:
+            completed = await _to_the_end(vertex, context, body)
+    except Exception:
+        if not limit.expired():
+            raise
+    if limit.expired():  # Also if the step swallowed the cancellation.
+        raise TimeoutError(timed_out(context.execution.path, vertex.step.timeout_ms).message)
+    return completed
+
+
+async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Body) -> Completed | None:
+    """None if the step must wait. Unless it completes, its effects in flight are recorded first."""
+    execution = context.execution
+    try:
+        completed = await body(vertex, context)
+        if not execution.asks:
+            return completed
+    except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):
+        raise
+    except BaseException as error:
+        waiting = bool(execution.asks) and not _misuse(error)
+        if not waiting:
+            await execution.finish_effects()
+            raise
+    await execution.finish_effects()
+    return None
+
+
+def _misuse(error: BaseException) -> bool:
+    return isinstance(error, ValidationError) or (
+        isinstance(error, BaseExceptionGroup) and error.subgroup(ValidationError) is not None
+    )
+
+
+async def _failed(step: WorkflowStep, context: WorkflowFunctionContext, error: Exception) -> Failed | Refused:
+    context.execution.close()
+    failure = WorkflowFailure.of(error)
+    refusals = (WorkflowRejectedError, WorkflowTimeoutError)
+    if isinstance(error, refusals) or (isinstance(error, ExceptionGroup) and error.subgroup(refusals)):
+        return Refused(failure)
+    policy = step.retry_policy
+    retry = policy is not None and context.attempt < policy.max_attempts and not (failure.permanent or _misuse(error))
+    if retry and policy and policy.retry_if:
+        try:
+            retry = bool(await call(policy.retry_if, error))
+        except Exception:
+            logger.exception("The retry_if of step %r raised, so the step is not retried.", step.name)
+            retry = False
+    return Failed(failure, retry)
+
+
+async def run_here(vertex: Vertex, context: WorkflowFunctionContext) -> Completed:
+    step, execution = vertex.step, context.execution
+    if vertex.function:
+        if is_async(vertex.function):
+            returned = await vertex.function(context)
+        else:
+            execution.on_thread = True
+            returned = await call(vertex.function, context, key=execution.key)
+    elif is_pydantic_ai_agent(step.agent):
+        # By name, since the runtime does not depend on its integrations.
+        completed: Completed = await importlib.import_module("waypost.integrations.pydantic_ai").run_step(step, context)
+        return completed
+    elif step.agent is not None:
+        await execution.check_budget()
+        returned = await call(step.agent.respond, context, key=execution.key)
+    else:
+        raise ValidationError(f"Step {step.name!r} has only an executor_ref, so the workflow needs an adapter=.")
+    return Completed() if execution.asks else as_completed(step, context.input, returned)
+
+
+def as_completed(step: WorkflowStep, given: JsonValue, returned: object) -> Completed:
+    what = f"The output of step {step.name!r}"
+    if isinstance(returned, AgentRunResult):
+        completed = _from_agent(step, returned, what)
+    elif isinstance(returned, WorkflowFunctionResult):
+        completed = _from_output(returned.output, what)
+        completed.writes = _writes(step, returned)
+        completed.metadata = to_json_object(returned.metadata, f"The metadata of step {step.name!r}") or None
+    else:
+        completed = _from_output(returned, what)
+    if step.history_key:
+        asked = [] if given is None else [{"role": "user", "content": to_json(given)}]
+        completed.messages = [*asked, {"role": "assistant", "content": text_of(completed.output, completed.reply)}]
+    return completed
+
+
+def _from_output(output: object, what: str) -> Completed:
+    if isinstance(output, Replace):
+        return Completed(to_json(output.value, what), replace_output=True)
+    return Completed(to_json(output, what))
+
+
+def _writes(step: WorkflowStep, result: WorkflowFunctionResult) -> JsonObject:
+    what = f"The state_patch of step {step.name!r}"
+    if not isinstance(result.state_patch, Mapping):
+        raise ValidationError(f"{what} must be a mapping, not {type(result.state_patch).__name__}.")
+    bare = {key: value.value if isinstance(value, Replace) else value for key, value in result.state_patch.items()}
+    writes = to_json_object(bare, what)
+    return {
+        key: Replace(value) if isinstance(result.state_patch[key], Replace) else value for key, value in writes.items()
+    }
+
+
+def _from_agent(step: WorkflowStep, result: AgentRunResult, what: str) -> Completed:
+    text, run_id, name = to_json(
+        [result.text, result.run_id, result.agent_name or getattr(step.agent, "name", None)], what
+    )
+    if not all(isinstance(each, str | None) for each in (text, run_id, name)):
+        raise ValidationError(
+            f"{what} must have strings for text, run_id and agent_name. Structured data goes in output=."
+        )
+    completed = _from_output(text if result.output is None else result.output, what)
+    completed.reply = Reply(name, None if result.output is None else text)
+    completed.child_run_id, completed.usage = run_id, _usage(result.usage, what)
+    return completed
+
+
+def _usage(usage: Any, what: str) -> WorkflowUsage | None:
+    if usage is None:
+        return None
+    given = (
+        usage if isinstance(usage, Mapping) else {name: getattr(usage, name, None) for name in WorkflowUsage.__slots__}
+    )
+    try:
+        counted = msgspec.convert(
+            {key: value for key, value in given.items() if value is not None}, WorkflowUsage, strict=False
+        )
+    except msgspec.ValidationError as error:
+        raise ValidationError(f"{what} has a usage that is no WorkflowUsage: {error}") from None
+    if not math.isfinite(counted.cost_usd or 0):
+        raise ValidationError(f"{what} has a cost of {counted.cost_usd}. For an unknown price, use None.")
+    return counted

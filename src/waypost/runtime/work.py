@@ -1,0 +1,137 @@
+"""Doing the scheduler's jobs: calling a step or a condition, and saying what came of it."""
+
+import logging
+from typing import Any
+
+from waypost.adapters import WorkflowAdapter
+from waypost.definition.steps import WorkflowContext
+from waypost.history.records import WorkflowFailure
+from waypost.history.run import Run
+from waypost.history.values import copy
+from waypost.runtime import remote, steps
+from waypost.runtime.calls import call
+from waypost.runtime.context import WorkflowFunctionContext
+from waypost.runtime.execution import Execution
+from waypost.runtime.results import Exceptions, ResultSoFar, WorkflowStepResult
+from waypost.runtime.spans import Spans
+from waypost.runtime.views import AnswersView, StateView
+from waypost.scheduler.jobs import (
+    CheckRetry,
+    CheckStop,
+    Completed,
+    Execute,
+    Failed,
+    Outcome,
+    Refused,
+    Route,
+    Verdict,
+    Waiting,
+)
+
+logger = logging.getLogger("waypost")
+
+_STATUS = {Completed: "completed", Failed: "failed", Refused: "cancelled", Waiting: "suspended"}
+
+
+class Work:
+    """For one run, while one driver has it."""
+
+    def __init__(self, adapter: WorkflowAdapter | None, deps: Any) -> None:
+        self.exceptions = Exceptions()
+        self.spans: Spans | None = None
+        self._adapter = adapter
+        self._deps = deps
+        self._lap_results: dict[tuple[str, int], list[WorkflowStepResult]] = {}
+
+    async def execute(self, run: Run, job: Execute, execution: Execution) -> Outcome:
+        place, context = job.place, self._context(run, job, execution)
+        dispatch = None
+        if self._adapter and remote.goes_to(self._adapter, place.vertex):
+            dispatch = remote.Dispatch(self._adapter, run, job, context)
+        span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
+        outcome: Outcome | None = None
+        error = None
+        try:
+            outcome, error = await steps.attempt(
+                place.vertex, context, job.node.spent_ms, dispatch.body if dispatch else steps.run_here
+            )
+        finally:
+            if dispatch and (execution.withdrawn or error):
+                await dispatch.cancel()
+            if self.spans:
+                self.spans.end(span, _STATUS[type(outcome)] if outcome else "cancelled", error)
+        if error is not None and isinstance(outcome, Failed | Refused):
+            self.exceptions.add(place.path, outcome.failure, error)
+            if isinstance(outcome, Failed):
+                level = logging.WARNING if outcome.retry else logging.ERROR
+                message = "Step %r of run %s failed on attempt %d."
+                logger.log(level, message, place.path, run.run_id, job.node.attempt, exc_info=error)
+        return outcome
+
+    def _context(self, run: Run, job: Execute, execution: Execution) -> WorkflowFunctionContext:
+        place, scope = job.place, job.place.scope
+        context = WorkflowFunctionContext(
+            run.header.run_id,
+            scope.plan.name,
+            place.vertex.step.name,
+            job.node.attempt,
+            execution.key,
+            copy(job.input),
+            StateView(job.state),
+            AnswersView(run.resume_values, scope.prefix),
+            self._deps,
+            _execution=execution,
+        )
+        errors = {}
+        for outer in reversed(list(place.lineage())):  # The nearest wins.
+            context.iteration = outer.scope.lap or context.iteration
+            context.item_index = context.item_index if outer.index is None else outer.index
+            for edge in outer.vertex.incoming:
+                source = run.nodes[outer.scope.prefix + edge.source]
+                if source.failure and source.status == "failed":
+                    errors[edge.source] = source.failure
+        context.errors = errors
+        return context
+
+    async def consult(self, run: Run, job: Route | CheckStop | CheckRetry) -> Verdict | Failed:
+        try:
+            if isinstance(job, Route):
+                return Verdict(await self._route(run, job))
+            if isinstance(job, CheckStop):
+                return Verdict([await self._should_stop(run, job)])
+            policy = job.place.vertex.step.retry_policy
+            assert policy is not None and policy.retry_if is not None
+            return Verdict([bool(await call(policy.retry_if, self.exceptions.get(None, job.failure)))])
+        except Exception as error:
+            logger.exception("A condition at %r in run %s raised, which fails the run.", job.key[1], run.run_id)
+            failure = WorkflowFailure.of(error)
+            self.exceptions.add(job.key[1], failure, error)
+            return Failed(failure)
+
+    async def _route(self, run: Run, job: Route) -> list[bool]:
+        scope, verdicts = job.place.scope, []
+        edges = {edge.id: edge for edge in job.place.vertex.incoming}
+        for edge in map(edges.__getitem__, job.edge_ids):
+            source = scope.prefix + edge.source
+            context = WorkflowContext(
+                run.run_id,
+                scope.plan.name,
+                edge.source,
+                edge.target,
+                StateView(job.state),
+                run.nodes[source].status,
+                copy(run.outputs.get(source)),
+                AnswersView(run.resume_values, scope.prefix),
+            )
+            assert edge.condition is not None
+            verdicts.append(bool(await call(edge.condition, context)))
+        return verdicts
+
+    async def _should_stop(self, run: Run, job: CheckStop) -> bool:
+        scope = job.scope
+        assert scope.plan.loop is not None and scope.plan.loop.stop_condition is not None
+        # A new attempt of a nested loop may have mended earlier laps.
+        earlier = self._lap_results.setdefault((scope.path, run.nodes[scope.path].turn if scope.holder else 0), [])
+        return bool(
+            await call(scope.plan.loop.stop_condition, ResultSoFar(run, scope, job.state, earlier, self.exceptions))
+        )

@@ -1,0 +1,1 @@
+"""The workflows that users build, and the functions that act on their runs."""

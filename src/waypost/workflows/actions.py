@@ -1,0 +1,164 @@
+"""The functions that act on a workflow's runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from waypost import clock
+from waypost.definition.agents import AgentSession
+from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history.checkpoint import (
+    FINISHED,
+    WORKFLOW_CHECKPOINT_SCHEMA_VERSION,
+    WorkflowCheckpoint,
+    WorkflowTransition,
+)
+from waypost.history.migration import migrate_workflow_checkpoint
+from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
+from waypost.history.values import check_name, to_json_object
+from waypost.runtime.answers import Response
+from waypost.runtime.operations import Call, new_run
+from waypost.runtime.results import WorkflowRunResult
+from waypost.stores.protocols import WorkflowCheckpointStore
+from waypost.stores.runs import no_such_run
+from waypost.workflows.base import Workflow, WorkflowAgent
+
+
+def _call(workflow: Workflow, deps: Any = None, session: AgentSession | None = None) -> Call:
+    if not isinstance(workflow, Workflow):
+        raise ValidationError(f"The first argument must be a built workflow; got {type(workflow).__name__}.")
+    return Call(workflow.setup, deps, session)
+
+
+async def run_workflow(
+    workflow: WorkflowAgent,
+    *,
+    session: AgentSession | None = None,
+    prompt: str | None = None,
+    parent_run_id: str | None = None,
+) -> WorkflowRunResult:
+    return await workflow.run(session=session, prompt=prompt, parent_run_id=parent_run_id)
+
+
+async def start_workflow(
+    workflow: Workflow,
+    *,
+    start_at_ms: int | None = None,
+    session: AgentSession | None = None,
+    prompt: str | None = None,
+    parent_run_id: str | None = None,
+    idempotency_key: str | None = None,
+    metadata: Mapping[str, object] | None = None,
+    state: Mapping[str, object] | None = None,
+    thread_id: str | None = None,
+) -> str:
+    """Queue a run for a worker, and return its id."""
+    call = _call(workflow)
+    new = new_run(
+        call.setup,
+        session=session,
+        prompt=prompt,
+        parent_run_id=parent_run_id,
+        idempotency_key=idempotency_key,
+        metadata=metadata,
+        state=state,
+        thread_id=thread_id,
+    )
+    return await call.enqueue(new, start_at_ms)
+
+
+async def resume_workflow(
+    workflow: Workflow,
+    run_id: str,
+    *,
+    interrupt_id: str | None = None,
+    resume_value: object = None,
+    state_updates: Mapping[str, object] | None = None,
+    approval_id: str | None = None,
+    approved: bool = True,
+    reason: str | None = None,
+    node_name: str | None = None,
+    deps: Any = None,
+    session: AgentSession | None = None,
+    by: str | None = None,
+) -> WorkflowRunResult:
+    """Answer an interrupt and run on to the next stop. Without an answer, continue a run that can move."""
+    if interrupt_id is not None and approval_id not in (None, interrupt_id):
+        raise ValidationError("interrupt_id and approval_id both name the interrupt. Pass one of them.")
+    named = approval_id if interrupt_id is None else interrupt_id
+    response = Response.of(
+        named, resume_value, approved=approved, reason=reason, by=by, node_name=node_name, state_updates=state_updates
+    )
+    return await _call(workflow, deps, session).resume(run_id, response)
+
+
+async def fork_workflow(
+    workflow: Workflow,
+    run_id: str,
+    *,
+    checkpoint_id: str | None = None,
+    state_updates: Mapping[str, object] | None = None,
+    idempotency_key: str | None = None,
+    deps: Any = None,
+    session: AgentSession | None = None,
+) -> WorkflowRunResult:
+    """Start a new run from one of a run's checkpoints, by default its latest."""
+    updates = to_json_object(state_updates or {}, "state_updates")
+    return await _call(workflow, deps, session).fork(run_id, checkpoint_id, updates, idempotency_key)
+
+
+async def cancel_workflow(
+    workflow: Workflow, run_id: str, *, reason: str | None = None, session: AgentSession | None = None
+) -> WorkflowRunResult:
+    """Cancel a run for good, from any process. One that has finished stays as it is."""
+    return await _call(workflow, None, session).cancel(run_id, reason)
+
+
+async def retry_workflow(workflow: Workflow, run_id: str, *, deps: Any = None) -> WorkflowRunResult:
+    """Continue a failed run as a new one, with its step keys, recorded effects and approvals."""
+    return await _call(workflow, deps).retry(run_id)
+
+
+async def upgrade_workflow(
+    workflow: Workflow,
+    run_id: str,
+    *,
+    renamed: Mapping[str, str] | None = None,
+    state_updates: Mapping[str, object] | None = None,
+) -> WorkflowRunResult:
+    """Move an unfinished run to this definition. It runs no step: a worker or `resume_workflow` continues it."""
+    names = {
+        check_name(old, "A name in renamed"): check_name(new, "A name in renamed")
+        for old, new in (renamed or {}).items()
+    }
+    return await _call(workflow).upgrade(run_id, names, to_json_object(state_updates or {}, "state_updates"))
+
+
+async def migrate_workflow_run_checkpoint(
+    store: WorkflowCheckpointStore,
+    run_id: str,
+    *,
+    target_version: int = WORKFLOW_CHECKPOINT_SCHEMA_VERSION,
+    applied_at_ms: int | None = None,
+) -> WorkflowCheckpoint:
+    """Append the run's latest checkpoint in the target version. One that is in it already is returned as it is."""
+    latest = await store.load_latest(run_id)
+    if latest is None:
+        raise no_such_run(run_id, "the store")
+    at_ms = clock.now_ms() if applied_at_ms is None else applied_at_ms
+    migrated = migrate_workflow_checkpoint(latest, target_version=target_version, applied_at_ms=at_ms)
+    if migrated.schema_version == latest.schema_version:
+        return latest
+    if latest.status in FINISHED:
+        raise WorkflowConflictError(
+            f"Run {run_id} is {latest.status}, and a finished run is never added to.", run_id=run_id
+        )
+    detail = {"from_version": latest.schema_version, "to_version": migrated.schema_version}
+    migrated = dataclasses.replace(
+        migrated,
+        checkpoint_id=own_checkpoint_id(run_id, latest.sequence + 1),
+        sequence=latest.sequence + 1,
+        updated_at_ms=at_ms,
+        transition=WorkflowTransition("workflow-checkpoint-schema-migrated", at_ms, detail=detail),
+    )
+    return await store.append(migrated, expected_sequence=latest.sequence)
