@@ -109,20 +109,18 @@ class Call:
             raise WorkflowConflictError(f"Run {known} is unfinished, and recover_running is False.", run_id=known)
         return await self._drive(await self._lease(known))
 
-    async def enqueue(self, new: Run, start_at_ms: int | None) -> str:
+    async def enqueue(self, new: Run, kind: str = "workflow-start", start_at_ms: int | None = None) -> Run:
         if start_at_ms is not None:
             check_count(start_at_ms, "start_at_ms", least=0)
         later = start_at_ms is not None and start_at_ms > clock.now_ms()
-        ledger = opening(
-            new, "workflow-start", status="suspended" if later else None, due_at_ms=start_at_ms if later else None
-        )
+        ledger = opening(new, kind, status="suspended" if later else None, due_at_ms=start_at_ms if later else None)
         commit = Commit.of(new, ledger.changes)
-        commit.definition, commit.queues = (self.setup.plan.digest, self.setup.plan.shape), True
+        commit.definition, commit.queues = (self.setup.plan.digest, self.setup.plan.shape), not new.joined_thread
         try:
             await self.setup.keeper.journal.commit(commit)
         except KeyTaken as taken:
-            return (await self._same_run(taken.run_id or "", new.header)).run_id
-        return new.run_id
+            return await self._same_run(taken.run_id or "", new.header)
+        return new
 
     async def _same_run(self, run_id: str, wanted: Header) -> Run:
         """What a repeated call leaves out, it does not contradict."""
@@ -162,9 +160,7 @@ class Call:
             lease = await keeper.acquire(run_id, ttl_ms)
         return await self._drive(lease)
 
-    async def fork(
-        self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None
-    ) -> WorkflowRunResult:
+    async def fork(self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None) -> Run:
         journal = self.setup.keeper.journal
         source = await (journal.load(run_id) if at is None else journal.load_at(at))
         if source.run_id != run_id:
@@ -181,9 +177,9 @@ class Call:
             raise ValidationError(
                 f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
             )
-        return await self.run(new, "workflow-fork")
+        return new
 
-    async def retry(self, run_id: str) -> WorkflowRunResult:
+    async def retry(self, run_id: str) -> Run:
         journal, key = self.setup.keeper.journal, f"waypost-retry:{run_id}"
         source = await journal.load(run_id)
         if source.status != "failed":
@@ -194,7 +190,10 @@ class Call:
         if source.header.thread_id is not None and not await journal.find(key):
             await journal.check_thread_unmoved(source.header)
         header = replace(self._offspring(source, None), idempotency_key=key)
-        return await self.run(rewind.retried(source, self.setup.plan, header), "workflow-retry")
+        return rewind.retried(source, self.setup.plan, header)
+
+    async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:
+        return LazyResult(await self.enqueue(new, kind), None, self.session) if queue else await self.run(new, kind)
 
     def _offspring(self, source: Run, at: str | None) -> Header:
         return replace(

@@ -64,7 +64,7 @@ async def start_workflow(
         state=state,
         thread_id=thread_id,
     )
-    return await call.enqueue(new, start_at_ms)
+    return (await call.enqueue(new, start_at_ms=start_at_ms)).run_id
 
 
 async def resume_workflow(
@@ -101,10 +101,14 @@ async def fork_workflow(
     idempotency_key: str | None = None,
     deps: Any = None,
     session: AgentSession | None = None,
+    queue: bool = False,
 ) -> WorkflowRunResult:
-    """Start a new run from one of a run's checkpoints, by default its latest."""
+    """Start a new run from one of a run's checkpoints, by default its latest. `queue` leaves it to a worker."""
     updates = to_json_object(state_updates or {}, "state_updates")
-    return await _call(workflow, deps, session).fork(run_id, checkpoint_id, updates, idempotency_key)
+    call = _call(workflow, deps, session)
+    return await call.begin(
+        await call.fork(run_id, checkpoint_id, updates, idempotency_key), "workflow-fork", queue=queue
+    )
 
 
 async def cancel_workflow(
@@ -114,9 +118,12 @@ async def cancel_workflow(
     return await _call(workflow, None, session).cancel(run_id, reason)
 
 
-async def retry_workflow(workflow: Workflow, run_id: str, *, deps: Any = None) -> WorkflowRunResult:
+async def retry_workflow(
+    workflow: Workflow, run_id: str, *, deps: Any = None, queue: bool = False
+) -> WorkflowRunResult:
     """Continue a failed run as a new one, with its step keys, recorded effects and approvals."""
-    return await _call(workflow, deps).retry(run_id)
+    call = _call(workflow, deps)
+    return await call.begin(await call.retry(run_id), "workflow-retry", queue=queue)
 
 
 async def upgrade_workflow(
