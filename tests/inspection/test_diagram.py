@@ -1,0 +1,85 @@
+import itertools
+import random
+from xml.etree import ElementTree
+
+import pytest
+
+from waypost.definition.shape import EdgeShape, Shape, StepShape
+from waypost.inspection.diagram import layout, to_svg
+
+LOOP = Shape("laps", "1", (StepShape("draft"), StepShape("judge")), (EdgeShape("draft", "judge"),), loop=True)
+NESTED = Shape(
+    "outer",
+    "1",
+    (StepShape("plan"), StepShape("review", workflow=LOOP), StepShape("send", for_each="to", gate_before=True)),
+    (EdgeShape("plan", "review"), EdgeShape("review", "send", "good", conditional=True)),
+)
+
+
+def random_shape(seed):
+    rng = random.Random(seed)
+    names = [f"{'s' * rng.randint(1, 40)}{number}" for number in range(rng.randint(1, 40))]
+    pairs = [pair for pair in itertools.combinations(names, 2) if rng.random() < 0.08]
+    if seed % 2:
+        pairs += itertools.pairwise(names)
+    edges = [EdgeShape(*pair, on_error=rng.random() < 0.2) for pair in dict.fromkeys(pairs)]
+    return Shape("w", "1", tuple(StepShape(name, gate_after=rng.random() < 0.2) for name in names), tuple(edges))
+
+
+def overlap(a, b):
+    return a.x < b.x + b.width and b.x < a.x + a.width and a.y < b.y + b.height and b.y < a.y + a.height
+
+
+def texts(svg):
+    return [each.text for each in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_boxes_fit_the_picture_without_overlap_and_edges_lead_down(seed):
+    shape = random_shape(seed)
+    diagram = layout(shape)
+    assert not any(overlap(a, b) for a, b in itertools.combinations(diagram.boxes, 2))
+    assert all(0 < box.x < diagram.width - box.width and box.y + box.height < diagram.height for box in diagram.boxes)
+    tops = {box.path: box.y for box in diagram.boxes if box.kind == "step"}
+    for edge, line in zip(shape.edges, diagram.lines, strict=True):
+        assert tops[edge.source] < line.top < line.bottom == tops[edge.target]
+
+
+def test_branches_do_not_cross_whatever_the_order_of_their_steps():
+    steps = tuple(map(StepShape, ["a", "b", "under_b", "under_a"]))
+    diagram = layout(Shape("w", "1", steps, (EdgeShape("a", "under_a"), EdgeShape("b", "under_b"))))
+    x = {box.path: box.x for box in diagram.boxes}
+    assert x["a"] == x["under_a"] < x["b"] == x["under_b"]
+
+
+def test_a_nested_workflow_lies_inside_its_group_until_it_is_folded():
+    boxes = {box.path: box for box in layout(NESTED).boxes}
+    group, inner = boxes["review"], boxes["review/judge"]
+    assert group.x < inner.x < inner.x + inner.width < group.x + group.width
+    assert group.y < inner.y < inner.y + inner.height < group.y + group.height
+    assert [(box.path, box.kind) for box in layout(NESTED, ["review"]).boxes] == [
+        ("plan", "step"),
+        ("review", "folded"),
+        ("send", "before"),
+        ("send", "step"),
+    ]
+
+
+def test_a_long_chain_with_one_error_handler_takes_short_lines():
+    names = [f"s{number}" for number in range(1000)]
+    edges = [EdgeShape(*pair) for pair in itertools.pairwise(names)]
+    edges += [EdgeShape(name, "undo", on_error=True) for name in names]
+    diagram = layout(Shape("w", "1", tuple(map(StepShape, [*names, "undo"])), tuple(edges)))
+    assert max(len(line.curve) for line in diagram.lines) < 2000
+
+
+def test_the_picture_shows_the_last_lap_and_a_map_as_a_whole():
+    statuses = {"review[1]/draft": "completed", "review[2]/draft": "failed", "send": "running", "send[0]": "completed"}
+    shown = texts(to_svg(NESTED, statuses))
+    assert shown[shown.index("draft") + 1] == "failed"
+    assert shown[shown.index("send") + 1] == "for each of to, running"
+
+
+def test_names_stay_text_in_the_picture():
+    shape = Shape("<w>", "1", (StepShape("<script>&\x1b"),))
+    assert texts(to_svg(shape)) == ["<script>&\ufffd"]
