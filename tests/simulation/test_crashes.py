@@ -1,0 +1,103 @@
+"""The whole engine on real stores: random workflows, crashed at every commit and then recovered."""
+
+import asyncio
+import itertools
+import os
+
+import pytest
+
+from tests.simulation.worlds import World, check_end, check_start
+from waypost import WorkflowFunctionResult, resume_workflow
+from waypost.history.checkpoint import FINISHED
+
+SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "12")))
+
+
+class Crash(BaseException):
+    pass
+
+
+class Trial:
+    """One run of a world, which crashes just before its nth commit lands, or just after."""
+
+    def __init__(self, seed, store, crash_at, lands):
+        self.world = World(seed, self.work, size=4)
+        self.workflow = self.world.workflow.with_store(store)
+        self.journal = store.journal
+        self.key = f"{crash_at}-{lands}"
+        self.crash_at, self.lands, self.commits = crash_at, lands, 0
+        self.keys = {}
+        self.faults = []  # The engine would take a failed assertion in a step for that step's failure.
+
+    async def commit(self, commit):
+        self.commits += 1
+        if self.commits != self.crash_at or self.lands:
+            await type(self.journal).commit(self.journal, commit)
+        if self.commits == self.crash_at:
+            raise Crash
+
+    async def work(self, ctx):
+        path, run = ctx.execution.path, ctx.execution.host.run
+        stored = await self.journal.load(ctx.run_id)
+        try:
+            if stored.status == "running" and stored.nodes[path].turn == ctx.execution.turn:
+                check_start(self.workflow.plan, stored, path)
+            assert stored.nodes[path].status != "completed", f"{path} ran again"
+            assert self.keys.setdefault(path, ctx.idempotency_key) == ctx.idempotency_key
+        except (AssertionError, KeyError) as fault:
+            self.faults.append(fault)
+
+        vertex, holder, holder_path = locate(self.workflow.plan, path)
+        if self.world.fails(vertex, path, ctx.attempt, holder, holder and run.nodes[holder_path].attempt):
+            raise RuntimeError(f"{path} failed")
+        match self.world.fate(path):
+            case "pays":
+                await ctx.once("pay", self.pay, path, ctx.run_id)
+            case "asks":
+                await ctx.interrupt("sure?")
+            case "sleeps":
+                await ctx.sleep("nap", 1)
+        await asyncio.sleep(0)
+        return WorkflowFunctionResult([path], {"log": [path]})
+
+    async def pay(self, path, run_id):
+        if (await self.journal.load(run_id)).records.get(path):
+            self.faults.append(f"{path} paid again")
+
+    async def to_the_end(self):
+        result = None
+        while result is None or result.status not in FINISHED:
+            try:
+                if result is None:
+                    result = await self.workflow.run(state=self.world.state, idempotency_key=self.key)
+                    continue
+                asked = result.interrupts[0]
+                approved = self.world.approves(asked.node_name, asked.phase if asked.kind == "gate" else "question")
+                result = await resume_workflow(
+                    self.workflow, result.run_id, interrupt_id=asked.interrupt_id, approved=approved
+                )
+            except Crash:
+                result = None
+        return await self.journal.load(result.run_id)
+
+
+def locate(plan, path):
+    """The step at a path, and the nested workflow that holds it, with that one's path."""
+    vertex = holder = None
+    for segment in path.split("/"):
+        if name := segment.partition("[")[0]:
+            holder, vertex = vertex, (vertex.plan if vertex else plan).vertices[name]
+    holder_path = path.rpartition("/")[0]
+    return vertex, holder, holder_path.rpartition("[")[0] if holder and holder.plan.loop else holder_path
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_crash_at_any_commit_keeps_the_promises(store, seed, monkeypatch):
+    for crash_at in itertools.count(1):
+        trial = Trial(seed, store, crash_at, lands=(crash_at + seed) % 2 == 0)
+        monkeypatch.setattr(store.journal, "commit", trial.commit)
+        run = await trial.to_the_end()
+        assert not trial.faults
+        check_end(trial.world, run)
+        if trial.commits < crash_at:
+            break

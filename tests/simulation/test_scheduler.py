@@ -1,0 +1,187 @@
+"""The scheduler alone, with plain values: any order of events, and a crash or a fork after any single change."""
+
+import os
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from tests.simulation.worlds import World, check_end, check_start, gates_before
+from waypost import WorkflowConflictError, workflow_checkpoint_from_json, workflow_checkpoint_to_json
+from waypost.history.checkpoint import FINISHED
+from waypost.history.records import Answer, Effect, Header, Owner, Record, Wait, WorkflowFailure
+from waypost.history.replay import Replay, decode_changes, encode_changes
+from waypost.history.run import Run
+from waypost.history.snapshot import clone, from_checkpoint, to_checkpoint
+from waypost.runtime.driver import opening
+from waypost.scheduler import outside, rewind
+from waypost.scheduler.jobs import Ask, CheckStop, Completed, Execute, Failed, Refused, Verdict, Waiting
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.scheduler import Scheduler
+
+SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "60")))
+
+
+class Simulation:
+    """Stands in for the driver, the steps and the people."""
+
+    def __init__(self, world, run, seed):
+        self.world, self.plan = world, world.workflow.plan
+        self.random = random.Random(seed)
+        self.ledger = Ledger(run, run.updated_at_ms or 0)
+        self.finished = {path for path, node in run.nodes.items() if node.status == "completed"}
+        self.keys = {path: node.key for path, node in run.nodes.items() if node.key}
+        self.views = {path: list(view["log"]) for path, view in run.views.items()}
+        self.executed, self.asked = [], []
+
+    def to_the_end(self):
+        run, ledger, scheduler, reports = self.ledger.run, self.ledger, None, []
+        while run.status not in FINISHED:
+            if not run.owned:
+                outside.take_over(ledger, Owner("simulated", 1))
+            scheduler = scheduler or Scheduler(self.plan, ledger)
+            scheduler.advance(reports, ledger.now_ms + self.random.randint(0, 1))
+            self._check_limits(scheduler)
+            jobs, reports = list(scheduler.jobs.values()), []
+            if run.status in FINISHED:
+                break
+            if jobs and (not run.interrupts or self.random.random() < 0.8):
+                reports = [(job.key, self._do(job)) for job in self.random.sample(jobs, min(len(jobs), 2))]
+                continue
+            if not jobs:
+                scheduler.suspend()
+            if run.interrupts:
+                self._answer(self.random.choice(list(run.interrupts.values())))
+            else:
+                assert run.due_at_ms is not None, "the run waits for nothing"
+                ledger.now_ms = run.due_at_ms
+            scheduler = None
+        return run
+
+    def _check_limits(self, scheduler):
+        executing = [job.place for job in scheduler.jobs.values() if isinstance(job, Execute)]
+        for place in executing:
+            for outer in place.lineage():
+                inside = [other for other in executing if other.path.startswith(outer.scope.prefix)]
+                assert len(inside) <= (outer.scope.plan.max_concurrency or len(inside))
+                items = {each for other in executing for each in other.lineage() if each.fan and each.fan is outer.fan}
+                assert len(items) <= outer.vertex.step.max_concurrency
+
+    def _answer(self, interrupt):
+        phase = interrupt.phase if interrupt.kind == "gate" else "question"
+        self.asked.append(f"{phase}:{interrupt.node_name}")
+        answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.world.approves(interrupt.node_name, phase))
+        outside.give_answer(self.ledger, interrupt, answer, {})
+
+    def _do(self, job):
+        if isinstance(job, Execute):
+            return self._execute(job)
+        if isinstance(job, CheckStop):
+            return Verdict([job.scope.lap == 2])
+        return Verdict([self.world.takes(*edge_id.split("->")) for edge_id in job.edge_ids])
+
+    def _execute(self, job):
+        run, place, path = self.ledger.run, job.place, job.place.path
+        check_start(self.plan, run, path)
+        assert path not in self.finished, "a finished step ran again"
+        assert self.keys.setdefault(path, job.node.key) == job.node.key
+        holder = place.scope.holder
+        if not any(run.nodes[outer.path].attempt > 1 for outer in place.lineage() if outer is not place):
+            assert self.views.setdefault(path, list(job.state["log"])) == job.state["log"], "its view changed"
+        self.executed.append(path)
+
+        fate, record = self.world.fate(path), run.records.get(path, {}).get("it")
+        holder_attempt = holder and run.nodes[holder.path].attempt
+        if self.world.fails(place.vertex, path, job.node.attempt, holder and holder.vertex, holder_attempt):
+            return Failed(WorkflowFailure(f"{path} failed"), retry=True)
+        if fate == "pays" and not record:
+            return Effect("it", Record())
+        if fate in ("asks", "sleeps") and not record:
+            return Waiting([Ask(Wait("question", "it")) if fate == "asks" else Ask(Wait("sleep", "it"), 5)])
+        if record and record.refusal:
+            return Refused(WorkflowFailure("refused"))
+        return Completed([path], {"log": [path]})
+
+
+def begin(seed):
+    world = World(seed, work=print)
+    plan = world.workflow.plan
+    header = Header("run", plan.name, plan.version, plan.digest, 0, plan.names)
+    run = Run(header, state=dict(world.state), laps={"": 1} if plan.loop else {})
+    first = opening(run, "workflow-start").changes
+    simulation = Simulation(world, run, seed)
+    simulation.to_the_end()
+    return world, run, decode_changes(encode_changes(first + simulation.ledger.changes))
+
+
+def history(changes, seed, most=40):
+    """The run after each change, or after some where there are very many."""
+    chosen, replay = set(random.Random(seed).sample(range(len(changes)), min(most, len(changes)))), Replay()
+    for change in changes:
+        replay.apply(change)
+        if change.sequence in chosen:
+            yield clone(replay.run())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_run_ends_as_the_rules_say_and_its_log_replays_to_the_same(seed):
+    world, run, changes = begin(seed)
+    check_end(world, run)
+    replay = Replay()
+    for change in changes:
+        replay.apply(change)
+    assert replay.checkpoint() == to_checkpoint(run)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_checkpoint_is_a_safe_place_to_continue_from(seed):
+    world, _, changes = begin(seed)
+    for run in history(changes, seed):
+        checkpoint = to_checkpoint(run)
+        if run.sequence % 2:
+            loaded = from_checkpoint(workflow_checkpoint_from_json(workflow_checkpoint_to_json(checkpoint)))
+        else:
+            replay = Replay()
+            replay.apply(*decode_changes(encode_changes([Replay(run).whole()])))
+            loaded = replay.run()
+        assert (loaded.nodes | run.nodes, loaded.views, loaded.private) == (loaded.nodes, run.views, run.private)
+        assert to_checkpoint(loaded).metadata.keys() == checkpoint.metadata.keys()
+        assert (loaded.outputs, loaded.state, loaded.records) == (run.outputs, run.state, run.records)
+        check_end(world, Simulation(world, loaded, run.sequence).to_the_end())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_fork_keeps_finished_work_and_owes_no_key_or_approval_to_its_source(seed):
+    world, _, changes = begin(seed)
+    for source in history(changes, seed, most=15):
+        before = to_checkpoint(source)
+        fork = rewind.forked(source, world.workflow.plan, replace(source.header, run_id="fork"), {})
+        simulation = Simulation(world, fork, source.sequence)
+        assert simulation.finished == set(source.outputs)
+        end = simulation.to_the_end()
+        assert to_checkpoint(source) == before
+        assert len(end.state["log"]) == len(set(end.state["log"]))
+        old_keys = {node.key for node in source.nodes.values()}
+        for path in simulation.executed:
+            assert end.nodes[path].key not in old_keys
+            for gate in gates_before(world.workflow.plan, path):
+                assert gate in simulation.asked or end.nodes[gate.partition(":")[2]].status == "skipped"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_retry_keeps_keys_and_approvals_and_completes_once_the_fault_is_mended(seed):
+    world, source, _ = begin(seed)
+    try:
+        again = rewind.retried(source, world.workflow.plan, replace(source.header, run_id="retry"))
+    except WorkflowConflictError:
+        assert any(node.handled for node in source.nodes.values())
+        return
+    world.fails = lambda *_: False
+    simulation = Simulation(world, again, seed)
+    simulation.views = {}
+    end = simulation.to_the_end()
+    assert not {gate for gate, asked in source.gates.items() if asked in source.answers} & set(simulation.asked)
+    assert all(
+        end.nodes[path].key == node.key for path, node in source.nodes.items() if node.key and end.nodes[path].key
+    )
+    assert end.status != "failed" or any(node.handled for node in source.nodes.values())
