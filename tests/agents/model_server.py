@@ -1,0 +1,126 @@
+"""A scripted model on loopback that speaks OpenAI's chat completions and keeps every request.
+
+    with ModelServer(in_turn(calls(look_up={"order": 7}), "It has shipped.")) as server:
+        agent = Agent(server.model())           # in another process: env=server.environment, model=server.name
+        ...
+        assert len(server.requests) == 2
+
+A script takes a request's body and returns text, `calls(...)`, or an HTTP status to fail with.
+"""
+
+import json
+import re
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+INPUT_TOKENS, OUTPUT_TOKENS = 100, 10  # Of every response.
+PRICED = "gpt-4o"
+
+
+def calls(*pairs, **tools):
+    """A response that calls tools, given as `name=arguments` or as `(name, arguments)`."""
+    return [*pairs, *tools.items()]
+
+
+def in_turn(*replies):
+    """Goes by the conversation and not by the count of requests, so a repeated request gets the same reply."""
+    return lambda request: replies[sum(message["role"] == "assistant" for message in request["messages"])]
+
+
+def one_by_one(*replies):
+    """Gives each request the next reply, whatever it asks."""
+    remaining = iter(replies)
+    return lambda request: next(remaining)
+
+
+def model_at(url, name=PRICED):
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    return OpenAIChatModel(name, provider=OpenAIProvider(base_url=url, api_key="none"))
+
+
+class ModelServer(ThreadingHTTPServer):
+    name = f"openai-chat:{PRICED}"
+    request_queue_size = 128
+
+    def __init__(self, script=lambda request: "Hello."):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.script = script
+        self.requests = []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.environment = {"OPENAI_BASE_URL": self.url, "OPENAI_API_KEY": "none", "PYDANTIC_AI_NO_BANNER": "1"}
+
+    def model(self, name=PRICED):
+        return model_at(self.url, name)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        reply = self.server.script(request)
+        try:
+            if isinstance(reply, int):
+                self._send(reply, "application/json", json.dumps({"error": {"message": "The script says so."}}))
+            elif request.get("stream"):
+                events = [*map(json.dumps, _chunks(request, reply)), "[DONE]"]
+                self._send(200, "text/event-stream", "".join(f"data: {event}\n\n" for event in events))
+            else:
+                self._send(200, "application/json", json.dumps(_completion(request, reply)))
+        except ConnectionError:
+            pass  # The client was killed, or gave up.
+
+    def _send(self, status, content_type, body):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _completion(request, reply):
+    if isinstance(reply, str):
+        message, reason = {"content": reply}, "stop"
+    else:
+        message, reason = {"tool_calls": [_call(index, *call) for index, call in enumerate(reply)]}, "tool_calls"
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": 1_750_000_000,
+        "model": request["model"],
+        "choices": [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}],
+        "usage": {
+            "prompt_tokens": INPUT_TOKENS,
+            "completion_tokens": OUTPUT_TOKENS,
+            "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+        },
+    }
+
+
+def _call(index, name, arguments):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return {"index": index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _chunks(request, reply):
+    whole = _completion(request, reply)
+    [choice], usage = whole.pop("choices"), whole.pop("usage")
+    whole["object"] = "chat.completion.chunk"
+    words = isinstance(reply, str) and [{"content": word} for word in re.findall(r"\s*\S+\s*", reply)]
+    for delta in words or [choice["message"]]:
+        yield whole | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield whole | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    yield whole | {"choices": [], "usage": usage}
