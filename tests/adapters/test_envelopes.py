@@ -10,9 +10,7 @@ from waypost.adapters import WorkflowStepOutcome, WorkflowStepRequest
 from waypost.errors import ValidationError
 
 SAMPLES = json.loads((Path(__file__).parents[1] / "samples" / "step-envelopes.json").read_text())
-REQUEST = WorkflowStepRequest(
-    "refund", "1", "d1", "run-1", "pay", "payments.pay", input="x", state={"amount": 180}
-)
+REQUEST = WorkflowStepRequest("refund", "1", "d1", "run-1", "pay", "payments.pay", input="x", state={"amount": 180})
 
 both = pytest.mark.parametrize(
     ("kind", "sample"),

@@ -44,8 +44,7 @@ class _Envelope:
             raise ValidationError(f"The {cls._what} is malformed: {error}.") from None
         if members.get(_KEY) != getattr(envelope, _KEY):
             raise ValidationError(
-                f"The {cls._what} has no {_KEY} that fits its digest, run, node and activation. "
-                "Send it on unchanged."
+                f"The {cls._what} has no {_KEY} that fits its digest, run, node and activation. Send it on unchanged."
             )
         return envelope
 
@@ -157,9 +156,7 @@ class WorkflowStepOutcome(_Envelope):
         try:
             msgspec.convert(getattr(self, name), kind)
         except (msgspec.ValidationError, UnicodeError) as error:
-            raise ValidationError(
-                f"The outcome of step {self.node_id!r} has a bad {name}: {error}."
-            ) from None
+            raise ValidationError(f"The outcome of step {self.node_id!r} has a bad {name}: {error}.") from None
 
     @classmethod
     def for_request(

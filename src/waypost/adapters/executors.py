@@ -11,9 +11,7 @@ from waypost.adapters.envelopes import WorkflowStepOutcome, WorkflowStepRequest
 from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
 from waypost.history.values import check_name
 
-WorkflowStepExecutor: TypeAlias = Callable[
-    [WorkflowStepRequest], WorkflowStepOutcome | Awaitable[WorkflowStepOutcome]
-]
+WorkflowStepExecutor: TypeAlias = Callable[[WorkflowStepRequest], WorkflowStepOutcome | Awaitable[WorkflowStepOutcome]]
 
 
 def check_executor(executor: object, what: str) -> None:

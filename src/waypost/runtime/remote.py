@@ -3,22 +3,29 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
 
 from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
-from waypost.definition.plan import Plan, Vertex
+from waypost.definition.plan import Vertex
 from waypost.definition.steps import Nestable, Replace
-from waypost.errors import ValidationError, WorkflowEngineError, WorkflowRejectedError, WorkflowStepError
+from waypost.errors import (
+    ValidationError,
+    WorkflowDefinitionMismatchError,
+    WorkflowEngineError,
+    WorkflowRejectedError,
+    WorkflowStepError,
+)
 from waypost.history.checkpoint import RESERVED
 from waypost.history.paths import static
 from waypost.history.records import Effect, Record, Reply, Wait, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
-from waypost.history.values import JsonObject, JsonValue, copy, to_json, to_json_object
+from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json, to_json_object
+from waypost.runtime.calls import outlast_threads
 from waypost.runtime.context import WorkflowFunctionContext
 from waypost.runtime.execution import EmissionKind, Execution
 from waypost.runtime.steps import PassThrough, attempt, run_here
@@ -27,7 +34,7 @@ from waypost.scheduler.jobs import Ask, Completed, Execute, Failed, Refused, Wai
 
 logger = logging.getLogger("waypost")
 
-_CANCEL_SECONDS = 10
+_CANCEL_SECONDS = 60  # An adapter may wait for the step to end.
 
 
 class _Sent(Struct, omit_defaults=True):
@@ -51,6 +58,7 @@ class _Returned(Struct, omit_defaults=True):
     messages: list[JsonValue] | None = None
     usage: WorkflowUsage | None = None
     reply: Reply | None = None
+    retry: bool | None = None  # What the worker, which had the exception itself, made of the retry policy.
 
 
 def goes_to(adapter: WorkflowAdapter | None, vertex: Vertex) -> bool:
@@ -108,7 +116,17 @@ class Dispatch:
                 f"The adapter returned a {type(outcome).__name__}. Use WorkflowStepOutcome.for_request."
             )
         outcome.check_answers(self._request)
-        return await _unpack(outcome, context.execution)
+        execution, policy = context.execution, vertex.step.retry_policy
+        metadata, returned = _read_metadata(outcome)
+        await asyncio.gather(*(execution.host.save(execution, effect) for effect in returned.effects))
+        if outcome.error is None:
+            return _unpack(outcome, metadata, returned, execution)
+        failure = _failure_of(outcome.error)
+        if not (policy and policy.retry_if) or returned.retry is None:
+            raise failure.to_exception()
+        # Raising would ask `retry_if` again, about a stand-in for the exception. `attempt` passes this on as it is.
+        logger.warning("Step %r failed on attempt %d: %s", execution.path, context.attempt, failure)
+        return cast(Completed, Failed(failure, returned.retry and context.attempt < policy.max_attempts))
 
     async def cancel(self) -> None:
         """Tell the engine that the step is cancelled or timed out."""
@@ -120,23 +138,28 @@ class Dispatch:
                 logger.exception("Step %r could not be cancelled on its engine.", self._request.node_id)
 
 
-async def _unpack(outcome: WorkflowStepOutcome, execution: Execution) -> Completed:
-    what = f"The outcome of step {execution.path!r}"
+def _read_metadata(outcome: WorkflowStepOutcome) -> tuple[JsonObject, _Returned]:
+    what = f"The outcome of step {outcome.node_id!r}"
     metadata = to_json_object(outcome.metadata, what)
     try:
-        returned = msgspec.convert(metadata.pop(RESERVED, {}), _Returned)
+        return metadata, msgspec.convert(metadata.pop(RESERVED, {}), _Returned)
     except msgspec.ValidationError as malformed:
         raise ValidationError(f"{what} is malformed: {malformed}") from None
-    await asyncio.gather(*(execution.host.save(execution, effect) for effect in returned.effects))
-    if outcome.status == "failed":
-        error = outcome.error or {}
-        trace = error.get("traceback")
-        raise WorkflowStepError(
-            str(error["message"]),
-            type=str(error.get("type", "Exception")),
-            traceback=trace if isinstance(trace, str) else None,
-            permanent=error.get("retryable") is False,
-        )
+
+
+def _failure_of(error: JsonObject) -> WorkflowFailure:
+    trace = error.get("traceback")
+    described = WorkflowStepError(
+        error["message"],
+        type=printable(str(error.get("type", "Exception"))),
+        traceback=printable(trace) if isinstance(trace, str) else None,
+        permanent=error.get("retryable") is False,
+    )
+    return WorkflowFailure.of(described)
+
+
+def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: _Returned, execution: Execution) -> Completed:
+    what = f"The outcome of step {execution.path!r}"
     if outcome.status == "cancelled":
         raise WorkflowRejectedError(
             str(metadata.get("reason", f"Step {execution.path!r} was cancelled on its engine."))
@@ -185,20 +208,30 @@ class StepHost:
     """Runs the steps of some workflows for callers elsewhere. Its `dispatch` is a `WorkflowStepExecutor`."""
 
     def __init__(self, workflows: Iterable[Nestable], *, deps: Any = None) -> None:
-        plans: list[Plan] = [workflow.plan for workflow in workflows]
-        self._steps = {plan.digest: dict(plan.leaves()) for plan in plans}
+        if isinstance(workflows, Nestable):
+            raise ValidationError("A worker takes a list of workflows. Put the one that you have in brackets.")
+        self._steps: dict[tuple[str, str], dict[str, Vertex]] = {}
+        for workflow in workflows:
+            if not isinstance(workflow, Nestable):
+                raise ValidationError(f"A worker takes built workflows; got {type(workflow).__name__}.")
+            # Two workflows of one shape can have one digest.
+            self._steps[workflow.plan.name, workflow.plan.digest] = dict(workflow.plan.leaves())
         self._deps = deps
 
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
-        vertex = self._steps.get(request.definition_digest, {}).get(static(request.node_id))
+        """A step's failure is an outcome. This call ends, even if cancelled, only after the step's threads."""
+        vertex = self._steps.get((request.workflow_name, request.definition_digest), {}).get(static(request.node_id))
         if vertex is None:
             message = (
                 f"This worker does not have step {request.node_id!r} of workflow {request.workflow_name!r} in "
                 f"definition {request.definition_digest[:12]}. Deploy the same workflow on both sides."
             )
-            error = {"message": message, "type": "WorkflowDefinitionMismatchError", "retryable": False}
-            return WorkflowStepOutcome.for_request(request, status="failed", error=error)
-        sent = msgspec.convert(request.metadata.get(RESERVED, {}), _Sent)
+            return _refuse(request, WorkflowDefinitionMismatchError(message))
+        try:
+            sent = msgspec.convert(request.metadata.get(RESERVED, {}), _Sent)
+        except msgspec.ValidationError as error:
+            message = f"This worker cannot read step {request.node_id!r}: {error}. Use the same Waypost on both sides."
+            return _refuse(request, ValidationError(message))
         collector = _Collector(sent)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         prefix = request.node_id[: request.node_id.rfind("/") + 1]
@@ -217,8 +250,19 @@ class StepHost:
             sent.errors,
             Execution(collector, request.node_id, key, request.attempt, request.state_revision, sent.records),
         )
-        outcome, _ = await attempt(vertex, context, 0, run_here)
+        try:
+            outcome, _ = await attempt(vertex, context, 0, run_here)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            outcome = Failed(WorkflowFailure.of(error))  # The step's own doing; an engine would send it again.
+        finally:
+            await outlast_threads(key)
         return _pack(request, outcome, _Returned(collector.effects))
+
+
+def _refuse(request: WorkflowStepRequest, error: ValidationError) -> WorkflowStepOutcome:
+    return _pack(request, Failed(WorkflowFailure.of(error)), _Returned())
 
 
 def _pack(
@@ -240,12 +284,12 @@ def _pack(
         }
         metadata = outcome.metadata or {}
     elif isinstance(outcome, Failed):
-        failure = outcome.failure
+        failure, returned.retry = outcome.failure, outcome.retry
         error = {
             "message": failure.message,
             "type": failure.type,
             "traceback": failure.traceback,
-            "retryable": outcome.retry,
+            "retryable": not failure.permanent,
         }
         fields = {"status": "failed", "error": error}
     elif isinstance(outcome, Refused):

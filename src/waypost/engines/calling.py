@@ -1,0 +1,131 @@
+"""The calling side that all engines share: start a step once for each key, then wait for it."""
+
+import abc
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import ClassVar
+
+from waypost.adapters import WorkflowAdapterCapabilities, WorkflowStepOutcome, WorkflowStepRequest
+from waypost.engines.urls import EngineUrl
+from waypost.engines.wire import Wire, failure
+from waypost.errors import WorkflowEngineError
+
+# A step that kills every worker that takes it must not go round the cluster for ever.
+MAX_DELIVERIES = 10
+_STOP_S = 30
+
+logger = logging.getLogger("waypost.engines")
+
+
+class StepLost(Exception):
+    """The engine ended the step without an outcome."""
+
+    def __init__(self, how: str, *, retryable: bool = True) -> None:
+        super().__init__(how)
+        self.retryable = retryable
+
+    @classmethod
+    def with_every_worker(cls) -> "StepLost":
+        return cls(f"{MAX_DELIVERIES} workers in a row stopped while running it", retryable=False)
+
+
+class EngineAdapter(abc.ABC):
+    """An engine adds three calls by key: `_start`, `_wait` and `_stop`."""
+
+    takes_every_step = True
+    capabilities = WorkflowAdapterCapabilities(durable_steps=True, cancellation=True)
+    backend: ClassVar[str]
+    _wire: ClassVar[Wire]
+    _faults: ClassVar[tuple[type[Exception], ...]]
+
+    def __init__(self, url: str) -> None:
+        self._url = EngineUrl.parse(url, self.backend)
+        self._queue = self._url.options.queue
+        self._worker_timeout_s = self._url.options.worker_timeout_ms / 1000
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {self._url}, queue {self._queue!r}>"
+
+    async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
+        """Cancelling this call leaves the step running, and the same request attaches to it again."""
+        key, text = _key_of(request), self._wire.write_request(request)
+        with self._url.reporting(*self._faults):
+            await _to_the_end(self._start(key, text))
+            try:
+                reply = await self._wait(key)
+            except StepLost as lost:
+                message = f"Step {request.node_id!r} ended on {self._url} without a result: {lost}."
+                return failure(request, WorkflowEngineError(message), retryable=lost.retryable)
+        return self._wire.read_reply(reply, request)
+
+    async def cancel(self, request: WorkflowStepRequest) -> None:
+        """Stop the step, and give it time to end, so that a retry does not run beside it."""
+        try:
+            with self._url.reporting(*self._faults), contextlib.suppress(StepLost):
+                async with asyncio.timeout(_STOP_S):
+                    await self._stop(_key_of(request))
+        except TimeoutError:
+            logger.warning("Step %r has not ended %d s after it was cancelled.", request.node_id, _STOP_S)
+
+    @abc.abstractmethod
+    async def _start(self, key: str, request: str) -> None:
+        """Queue the request, unless the engine has that key already."""
+
+    @abc.abstractmethod
+    async def _wait(self, key: str) -> str:
+        """The worker's reply, or `StepLost`."""
+
+    @abc.abstractmethod
+    async def _stop(self, key: str) -> None:
+        """Cancel the step if there is one, and return when it has ended."""
+
+
+def _key_of(request: WorkflowStepRequest) -> str:
+    # An engine remembers a key's first outcome, so each attempt and resumption needs a key of its own.
+    return f"{request.step_idempotency_key}-{request.metadata.get('workflow_turn', request.attempt)}"
+
+
+async def _to_the_end(call: Awaitable[None]) -> None:
+    """A start that was abandoned half-way could reach the engine after the call that cancels it."""
+    task = asyncio.ensure_future(call)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
+async def polls(first_s: float, longest_s: float) -> AsyncIterator[None]:
+    """Yield for ever: soon at first, for short steps, and then less often."""
+    pause_s = first_s
+    while True:
+        await asyncio.sleep(pause_s)
+        yield
+        pause_s = min(pause_s * 1.3, longest_s)
+
+
+class Watchdog:
+    """Hands a silent worker's step to another, on an engine that does not do so itself.
+
+    It times the silence on the caller's own clock, so the machines' clocks need not agree.
+    """
+
+    def __init__(self, requeue: Callable[[], Awaitable[object]]) -> None:
+        self._requeue = requeue
+        self._deliveries = 1
+        self._sign: object = None
+        self._since = time.monotonic()
+
+    async def observe(self, sign_of_life: object, patience_s: float) -> None:
+        if sign_of_life != self._sign:
+            self._sign, self._since = sign_of_life, time.monotonic()
+        if time.monotonic() - self._since < patience_s:
+            return
+        if self._deliveries == MAX_DELIVERIES:
+            raise StepLost.with_every_worker()
+        self._deliveries += 1
+        await self._requeue()
+        self._since = time.monotonic()
