@@ -6,6 +6,7 @@ meanwhile, the commit is refused; the driver loads the run again and gives the n
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from waypost import clock
@@ -56,6 +57,7 @@ class Driver:
         self.setup = setup
         self.work = Work(setup.adapter, deps)
         self.listener = events.listener.get()
+        self.before_commit: Callable[[], Awaitable[None]] | None = None  # A worker sends what steps have emitted.
         self._lease = lease
         self._owner = Owner(lease.owner_id, lease.fencing_token)
         self._patience_ms = patience_ms
@@ -64,6 +66,7 @@ class Driver:
         self._main: asyncio.Task[Any] | None = None
         self._ledger: Ledger
         self._scheduler: Scheduler | None = None  # None when the run must be loaded.
+        self._at_hand: Run | None = None
         self._holding: Holding | None = None
         self._committed = -1
         self._established = False  # The run's log names this owner.
@@ -84,13 +87,17 @@ class Driver:
     def run(self) -> Run:
         return self._ledger.run
 
-    async def drive(self, new: Run | None = None, kind: str = "workflow-start") -> Run:
-        """Create the run `new`, or else take over the leased one, and work on it until it stops."""
+    async def drive(self, run: Run | None = None, kind: str = "workflow-start") -> Run:
+        """Work on the leased run until it stops. `run` is a new one to create, or the stored one if it is at hand."""
         self._main = asyncio.current_task()
         error: BaseException | None = None
         try:
             try:
-                await (self._create(new, kind) if new else self._hold())
+                if run and run.sequence < 0:
+                    await self._create(run, kind)
+                else:
+                    self._at_hand = run
+                    self._hold()
                 await self._go_on()
             except asyncio.CancelledError:
                 self.leave(0)
@@ -121,7 +128,7 @@ class Driver:
             await self._join_thread()
         self._scheduler = Scheduler(self.setup.plan, self._ledger)
 
-    async def _hold(self) -> None:
+    def _hold(self) -> None:
         setup = self.setup
         self._holding = Holding(
             self._lease,
@@ -137,8 +144,9 @@ class Driver:
     async def _load(self) -> Scheduler | None:
         """None if there is nothing, or nothing more, for this owner to do."""
         run_id, self._changed = self._lease.run_id, False
+        at_hand, self._at_hand = self._at_hand, None
         try:
-            run = await self.setup.keeper.journal.load(run_id)
+            run = at_hand or await self.setup.keeper.journal.load(run_id)
         except WorkflowRunNotFoundError:
             if self._established:
                 raise lease_lost(run_id) from None
@@ -217,7 +225,9 @@ class Driver:
             self._loop.call_later(0.01, self._wake)
         elif self._leave_at is not None:
             outside.hand_back(self._ledger)
-        elif (due_at_ms := scheduler.pauses.next()) is None or due_at_ms - self._ledger.now_ms > self._patience_ms:
+        elif (due_at_ms := scheduler.pauses.next()) is None or (
+            not clock.skip_to(scheduler.next_due()) and due_at_ms - self._ledger.now_ms > self._patience_ms
+        ):
             scheduler.suspend()
 
     async def _commit(self) -> None:
@@ -229,10 +239,12 @@ class Driver:
             commit.lease, commit.releases = self._lease, not run.owned
         elif not await keeper.holds(self._lease):
             raise lease_lost(run.run_id)
+        if self.before_commit:
+            await self.before_commit()
         await keeper.journal.commit(commit)
         self._committed, self._established, self._released = commit.sequence, True, commit.releases
         if self._holding is None and run.owned:
-            await self._hold()
+            self._hold()
         if self.work.spans:
             self.work.spans.committed(run, changes)
         if self.listener:

@@ -107,7 +107,7 @@ class Call:
         await self.check_definition(run)
         if run.status == "running" and not recover:
             raise WorkflowConflictError(f"Run {known} is unfinished, and recover_running is False.", run_id=known)
-        return await self._drive(await self._lease(known))
+        return await self._drive(await self._lease(known), run)
 
     async def enqueue(self, new: Run, kind: str = "workflow-start", start_at_ms: int | None = None) -> Run:
         if start_at_ms is not None:
@@ -145,16 +145,18 @@ class Call:
         run = await keeper.journal.load(run_id)
         await self.check_definition(run)
         if not response.given:
-            return await (self._drive(await self._lease(run_id)) if can_move(run) else self.result(run))
+            return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
         outside.find_interrupt(run, response.interrupt_id, response.node_name)
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
         lease = await keeper.acquire(run_id, ttl_ms)
         try:
-            await response.send(keeper.journal, run)
+            run = await response.send(keeper.journal, run)
         except BaseException:
             if lease:
                 await keeper.release(lease)
             raise
+        if lease:
+            return await self._drive(lease, run)
         while lease is None:  # The owner will see the answer. Its next stop, or its death, frees the lease.
             await asyncio.sleep(_POLL_SECONDS)
             lease = await keeper.acquire(run_id, ttl_ms)
@@ -228,7 +230,7 @@ class Call:
                 )
             moved = upgraded(latest, old, plan, renamed, state_updates)
             # A run that only waits for its start has nothing to reconsider.
-            status: WorkflowRunStatus | None = "running" if moved.nodes or moved.interrupts else None
+            status: WorkflowRunStatus | None = "running" if latest.nodes or latest.interrupts else None
             detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}
             change = Change("workflow-upgrade", detail=detail, base=take_snapshot(moved), status=status, released=True)
             for name in Run.__struct_fields__:
@@ -251,10 +253,10 @@ class Call:
         )
 
     async def _drive(
-        self, lease: WorkflowExecutionLease, new: Run | None = None, kind: str = "workflow-start"
+        self, lease: WorkflowExecutionLease, run: Run | None = None, kind: str = "workflow-start"
     ) -> WorkflowRunResult:
         driver = Driver(self.setup, lease, self.deps)
-        run = await driver.drive(new, kind)
+        run = await driver.drive(run, kind)
         if run.status == "running":
             await self.check_definition(run)  # It was upgraded at the last moment.
         return await self.result(run, driver.work.exceptions)
