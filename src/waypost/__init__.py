@@ -92,6 +92,12 @@ from waypost.stores.memory import (
     create_in_memory_workflow_checkpoint_store,
     create_in_memory_workflow_lease_manager,
 )
+from waypost.stores.postgres import (
+    PostgresWorkflowCheckpointStore,
+    PostgresWorkflowLeaseManager,
+    create_postgres_workflow_checkpoint_store,
+    create_postgres_workflow_lease_manager,
+)
 from waypost.stores.protocols import (
     CheckpointStorage,
     WorkflowCheckpointStore,
@@ -140,6 +146,8 @@ __all__ = [
     "JsonValue",
     "LoopAgent",
     "ParallelAgent",
+    "PostgresWorkflowCheckpointStore",
+    "PostgresWorkflowLeaseManager",
     "Removal",
     "Replace",
     "RunSummary",
@@ -209,6 +217,8 @@ __all__ = [
     "create_dbos_workflow_adapter",
     "create_in_memory_workflow_checkpoint_store",
     "create_in_memory_workflow_lease_manager",
+    "create_postgres_workflow_checkpoint_store",
+    "create_postgres_workflow_lease_manager",
     "create_prefect_workflow_adapter",
     "create_restate_workflow_adapter",
     "create_sqlite_workflow_checkpoint_store",

@@ -7,6 +7,7 @@ import weakref
 
 from waypost.errors import ValidationError
 from waypost.stores.memory import InMemoryWorkflowCheckpointStore
+from waypost.stores.postgres import open_postgres
 from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.sqlite_file import DEFAULT_FOLDER
 from waypost.stores.store import Store
@@ -39,8 +40,6 @@ def open_store(url: str | os.PathLike[str] | None = None, *, create: bool = True
     if scheme == "sqlite" and rest.startswith("/"):
         return Store(SQLiteDatabase(rest[1:], create=create))
     if scheme in ("postgres", "postgresql") and found[2] == "//":
-        from waypost.stores.postgres import open_postgres
-
         return open_postgres(text.strip(), create=create)
     # The rest of the URL may hold a password, so only its scheme is named.
     raise ValidationError(

@@ -1,0 +1,125 @@
+"""Doing a Postgres store's work on one event loop, for callers on any."""
+
+import asyncio
+import contextvars
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from waypost.errors import WorkflowStoreError
+from waypost.stores.journal import Commit, write_commit
+from waypost.stores.postgres_commits import Waiting, is_common, take_group, write_group
+from waypost.stores.postgres_pool import Pool
+from waypost.threads import call_soon, settle
+
+T = TypeVar("T")
+
+_CLOSING_SECONDS = 5
+
+
+class Lane:
+    """What a caller has asked for is carried through, even if that caller is cancelled."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool) -> None:
+        self.loop = loop
+        self.pool = pool
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lock = threading.Lock()
+        self._waiting: list[Waiting] = []
+        self._committing = False
+
+    def submit(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Future[T]":
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._start(self._answer, future, work)
+        return future
+
+    def commit(self, namespace: str, commit: Commit) -> "asyncio.Future[None]":
+        waiting = Waiting(namespace, commit, asyncio.get_running_loop().create_future())
+        if not is_common(commit):
+            self._start(self._commit_alone, waiting, False)
+            return waiting.future
+        with self._lock:
+            self._waiting.append(waiting)
+            idle, self._committing = not self._committing, True
+        if idle:
+            self._start(self._commit_groups)
+        return waiting.future
+
+    def _start(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
+        def start() -> None:
+            task = self.loop.create_task(work(*args))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        self.loop.call_soon_threadsafe(start, context=contextvars.Context())
+
+    async def _answer(self, future: "asyncio.Future[T]", work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            _settle_all([future], await work(), None)
+        except Exception as error:
+            _settle_all([future], None, error)
+        except asyncio.CancelledError:
+            _settle_all([future], None, self._closed())
+            raise
+
+    async def _commit_alone(self, waiting: Waiting, repeated: bool) -> None:
+        operation = functools.partial(write_commit, namespace=waiting.namespace, commit=waiting.commit)
+        await self._answer(waiting.future, lambda: self.pool.write(operation, repeated=repeated))
+
+    async def _commit_groups(self) -> None:
+        while True:
+            with self._lock:
+                if not (group := take_group(self._waiting)):
+                    self._committing = False
+                    return
+            try:
+                await self._commit_group(group)
+            except asyncio.CancelledError:
+                with self._lock:
+                    group, self._waiting, self._committing = group + self._waiting, [], False
+                _settle_all([each.future for each in group], None, self._closed())
+                raise
+
+    async def _commit_group(self, group: list[Waiting]) -> None:
+        tries = 0
+
+        def send(connection: Any) -> Awaitable[set[int]]:
+            nonlocal tries
+            tries += 1
+            return write_group(connection, self.pool.server.prefix, group)
+
+        try:
+            refused = await self.pool.run(send)
+        except Exception as error:
+            if len(group) == 1 or isinstance(error.__cause__, OSError):
+                return _settle_all([each.future for each in group], None, error)
+            refused = set(range(len(group)))
+        _settle_all([each.future for index, each in enumerate(group) if index not in refused], None, None)
+        for index in refused:  # Alone, each learns its own reason, or that it was stored after all.
+            self._start(self._commit_alone, group[index], tries > 1)
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        self.terminate()
+
+    def terminate(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.pool.terminate()
+
+    def _closed(self) -> WorkflowStoreError:
+        return WorkflowStoreError(f"The store {self.pool.server.label} was closed while it was in use.")
+
+
+def _settle_all(futures: "list[asyncio.Future[Any]]", result: object, error: Exception | None) -> None:
+    """Each loop is woken once."""
+
+    def settle_those_of(loop: asyncio.AbstractEventLoop) -> None:
+        for future in futures:
+            if future.get_loop() is loop:
+                settle(future, result, error)
+
+    for loop in {future.get_loop() for future in futures}:
+        call_soon(loop, settle_those_of, loop)
