@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from waypost.definition.plan import Plan
-from waypost.definition.steps import Replace, WorkflowGate
+from waypost.definition.steps import WorkflowGate
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowInterruptPhase, WorkflowRunStatus
 from waypost.history.paths import indexed, inside
@@ -25,6 +25,7 @@ from waypost.history.records import PENDING, Answer, Effect, Node, WorkflowFailu
 from waypost.history.run import Change, Run
 from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler import waits
+from waypost.scheduler.containers import Containers
 from waypost.scheduler.jobs import (
     CheckRetry,
     CheckStop,
@@ -41,11 +42,12 @@ from waypost.scheduler.jobs import (
 )
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.outside import ending
-from waypost.scheduler.reading import first_failure, input_of, last_completed, next_lap, text_of, timed_out
+from waypost.scheduler.reading import first_failure, input_of, last_completed, next_lap, timed_out
 from waypost.scheduler.rewind import restart_inside
+from waypost.scheduler.rooms import Rooms
 from waypost.scheduler.timers import Timers
 from waypost.scheduler.tree import Fan, Limit, Place, Scope
-from waypost.scheduler.writes import Appended, RacingWrites, Writer, shared_with_state
+from waypost.scheduler.writes import RacingWrites, Writer, shared_with_state, writes_of_failure, writes_of_result
 
 _OPEN = frozenset({"pending", "running", "suspended"})
 _INPUT_PREVIEW_CHARS = 2000
@@ -66,11 +68,8 @@ class Scheduler:
         self._new_jobs: list[Job] = []
         self._agenda: deque[Place | Scope] = deque()
         self._doomed: deque[tuple[Place | None, WorkflowFailure]] = deque()
-        self._startable: deque[Place] = deque()
-        self._freed: dict[Limit, None] = {}
-        self._borrowed: dict[JobKey, list[tuple[Limit, Place]]] = {}
-        self._awake: dict[Place, None] = {}  # Containers whose status is running.
-        self._timed: dict[Place, None] = {}  # Those of them with a deadline.
+        self._rooms = Rooms()
+        self._containers = Containers(ledger, self.deadlines)
 
         halted = any(interrupt.kind == "crashes" for interrupt in self.run.interrupts.values())
         if not halted and self.run.status not in FINISHED:
@@ -84,17 +83,14 @@ class Scheduler:
             if key in self.jobs:
                 self._receive(key, report)
         self._agenda += self.pauses.expire(now_ms) + self.deadlines.expire(now_ms)
-        # Failures come before starts, and begun work before new items.
         while self._work_off_agenda():
-            if self._doomed:
+            if self._doomed:  # Failures come before starts.
                 self._abort(*self._doomed.popleft())
-            elif self._startable and not self.draining:
-                self._claim_room(self._startable.popleft())
-            elif self._freed and not self.draining:
-                self._refill(self._freed.popitem()[0])
+            elif not self.draining and (place := self._rooms.next()):
+                (self._start if place.queued else self._visit)(place)
             else:
-                if self._timed:
-                    self._stop_idle_clocks()
+                if self._containers.timed and (idle := self._containers.idle(self.jobs.values())):
+                    self.ledger.add(Change("workflow-step-suspended", nodes=self._containers.put_to_sleep(idle)))
                 break
         jobs, self._new_jobs = self._new_jobs, []
         return [job for job in jobs if job.key in self.jobs]
@@ -104,7 +100,7 @@ class Scheduler:
 
     def suspend(self) -> None:
         """With no job left, let go of the run until an answer, a signal or its next timer."""
-        nodes = {place.path: self._put_to_sleep(place) for place in list(self._awake)}
+        nodes = self._containers.put_to_sleep(self._containers.awake)
         self.ledger.suspend(nodes, self.next_due())
 
     def _work_off_agenda(self) -> bool:
@@ -231,47 +227,19 @@ class Scheduler:
     def _work_on_leaf(self, place: Place, node: Node) -> None:
         if node.status == "running":
             if ("step", place.path, node.turn) not in self.jobs:  # In flight when the run was loaded.
-                for limit, holder in place.limits:
-                    limit.take(holder or place)
-                place.held = len(place.limits)
+                self._rooms.occupy(place)
                 self._execute(place, node, self.run.views.get(place.path))
         elif node.status == "pending" or waits.serve_waits(self.ledger, place.path, node):
-            place.queued = True
-            self._startable.append(place)
+            self._rooms.ask(place)
         else:
             for wait in node.waits:
                 if wait.due_at_ms is not None:
                     (self.pauses if wait.kind == "sleep" else self.deadlines).set(place, wait.due_at_ms)
 
-    def _claim_room(self, place: Place) -> None:
-        if place.settled or (place.fan or place.scope).closed:
-            return
-        for limit, holder in place.limits[place.held :]:
-            if not limit.admits(holder or place):
-                limit.queue.append((place, holder or place))
-                return
-            limit.take(holder or place)
-            place.held += 1
-        place.queued = False
-        self._start(place)
-
-    def _release_room(self, place: Place) -> None:
-        for limit, holder in place.limits[: place.held]:
-            limit.give_back(holder or place)
-            self._freed[limit] = None
-        place.held = 0
-
-    def _refill(self, limit: Limit) -> None:
-        while limit.queue and limit.admits(limit.queue[0][1]):
-            self._claim_room(limit.queue.popleft()[0])
-        fan = limit.fan
-        if fan and fan.unopened and not fan.closed and len(limit.holders) < limit.size:
-            self._agenda.append(fan.open_item(fan.unopened.popleft()))
-            self._freed[limit] = None
-
     def _start(self, place: Place) -> None:
         run, path = self.run, place.path
         node = run.nodes.get(path, PENDING)
+        place.queued = False
         change = self._starting(place, node)
         change.view = path not in run.views
         if node.waits:
@@ -296,19 +264,15 @@ class Scheduler:
                 "wfs", f"{place.scope.prefix}\0{step.idempotency_key or step.name}\0{place.index}"
             )
             node = Node("running", node.attempt + 1, key, turn, node.started_at_ms or ledger.now_ms)
-        change = Change("workflow-step-start", place.path, node=node, space=place.scope.space)
-        parent = place.parent
-        while parent and parent not in self._awake:
-            change.nodes = {**(change.nodes or {}), parent.path: self._wake(parent, self.run.nodes[parent.path])}
-            parent = parent.parent
-        return change
+        woken = self._containers.wake_around(place) if place.parent else None
+        return Change("workflow-step-start", place.path, node=node, space=place.scope.space, nodes=woken)
 
     def _execute(self, place: Place, node: Node, view: JsonObject | None) -> Execute | None:
         state = self.run.lend(place.scope.space) if view is None else view
         try:
             job = Execute(("step", place.path, node.turn), place, node, state, input_of(self.run, place, state))
         except ValidationError as error:
-            self._release_room(place)
+            self._rooms.release(place)
             self._fail(place, _plainly(error), retry=False)
             return None
         self.jobs[job.key] = job
@@ -318,19 +282,15 @@ class Scheduler:
     # What comes back
 
     def _consult(self, place: Place | None, job: Job) -> None:
-        """Have the driver call a user's condition. An item keeps its room meanwhile."""
+        """Have the driver call a user's condition."""
         if job.key not in self.jobs:
             self.jobs[job.key] = job
             self._new_jobs.append(job)
-            rooms = [(limit, item) for limit, item in (place.limits if place else ()) if item and limit.admits(item)]
-            for limit, item in rooms:
-                limit.take(item)
-            self._borrowed[job.key] = rooms
+            if place:
+                self._rooms.lend(job.key, place)
 
     def _withdraw(self, key: JobKey) -> Job:
-        for limit, item in self._borrowed.pop(key, ()):
-            limit.give_back(item)
-            self._freed[limit] = None
+        self._rooms.take_back(key)
         return self.jobs.pop(key)
 
     def _receive(self, key: JobKey, report: Outcome | Verdict | Effect) -> None:
@@ -341,7 +301,7 @@ class Scheduler:
         if isinstance(report, Verdict):
             self._decided(job, report.values)
         elif isinstance(job, Execute):
-            self._release_room(job.place)
+            self._rooms.release(job.place)
             self._executed(job.place, report)
         else:
             assert isinstance(report, Failed)
@@ -375,16 +335,8 @@ class Scheduler:
 
     def _complete(self, place: Place, result: Completed, change: Change | None = None, near: str | None = None) -> None:
         """`near` is a key that already holds the output, as when a nested workflow passes on its last step's."""
-        step, node = place.vertex.step, self.run.nodes[place.path]
-        state = self.run.space(place.scope.space)
-        writes = result.writes or {}
-        if result.messages is not None and step.history_key:
-            writes = {**writes, step.history_key: Appended(result.messages)}
-        if not place.fan:
-            if step.output_key and (result.output is not None or step.output_key not in writes):
-                writes = {**writes, step.output_key: Replace(result.output) if result.replace_output else result.output}
-            if step.metadata_key:
-                writes = {**writes, step.metadata_key: _summary(step.name, node, result, None)}
+        node, state = self.run.nodes[place.path], self.run.space(place.scope.space)
+        writes = writes_of_result(place, node, result)
         change = change or Change("workflow-step-finish", place.path)
         if not self._write(place, writes, change):
             return
@@ -410,11 +362,7 @@ class Scheduler:
             fan.failures += 1
             self._end(place, change, replace(node, handled=fan.failures <= step.max_failures))
             return
-        writes: JsonObject = {}
-        if write and step.output_key and step.error_policy == "capture":
-            writes[step.output_key] = {"error": failure.message, "step": step.name}
-        if write and step.metadata_key:
-            writes[step.metadata_key] = _summary(step.name, node, Completed(), failure)
+        writes = writes_of_failure(place, node, failure) if write else {}
         if self._write(place, writes, change, failure):
             self._end(place, change, replace(node, handled=place.vertex.has_handler))
 
@@ -466,7 +414,7 @@ class Scheduler:
         if open_waits := run.nodes.get(place.path, PENDING).waits:
             change.interrupts = waits.withdrawn(run, open_waits)
         self._clear_timers(place)
-        if place.body is None:
+        if (body := place.body) is None:
             return
         nodes = {}
         interrupts: dict[str, WorkflowInterrupt | None] = {}
@@ -480,14 +428,13 @@ class Scheduler:
                 waits.withdrawn(run, node.waits) or {}
             )
             inner.settled = True
-            self._release_room(inner)
+            self._rooms.release(inner)
         for each in (place, *contents):
-            self._clear_timers(each)
-            self._awake.pop(each, None)
-            self._timed.pop(each, None)
+            self.pauses.clear(each)
+            self._containers.forget(each)
             if each.body:
                 each.body.closed, each.body = True, None
-        if contents or self._borrowed:
+        if contents or (isinstance(body, Scope) and ("stop", place.path, body.lap) in self.jobs):
             for key in [key for key in self.jobs if key[1] == place.path or inside(key[1], place.path)]:
                 self._withdraw(key)
                 self.aborted = True
@@ -543,44 +490,14 @@ class Scheduler:
                     return
             if plan.loop and place.path not in self.run.laps:
                 change.laps = {place.path: 1}
-            change.node = self._wake(place, replace(change.node or node, input=node.input))
+            change.node = self._containers.wake(place, replace(change.node or node, input=node.input))
             self.ledger.add(change)
         elif node.status == "running":
-            self._awake[place] = None
-            if node.due_at_ms is not None:
-                self._timed[place] = None
-                self.deadlines.set(place, node.due_at_ms)
-                if node.due_at_ms <= self.ledger.now_ms:
-                    self._doomed.append((place, timed_out(place.path, place.vertex.step.timeout_ms)))
+            self._containers.track(place, node)
+            if node.due_at_ms is not None and node.due_at_ms <= self.ledger.now_ms:
+                self._doomed.append((place, timed_out(place.path, place.vertex.step.timeout_ms)))
         if place.body is None:
             self._open_scope(plan, place)
-
-    def _wake(self, place: Place, node: Node) -> Node:
-        self._awake[place] = None
-        timeout_ms = None if place.maps else place.vertex.step.timeout_ms
-        if timeout_ms is None:
-            return replace(node, status="running")
-        due_at_ms = self.ledger.now_ms + timeout_ms - node.spent_ms
-        self._timed[place] = None
-        self.deadlines.set(place, due_at_ms)
-        return replace(node, status="running", due_at_ms=due_at_ms)
-
-    def _put_to_sleep(self, place: Place) -> Node:
-        del self._awake[place]
-        node = replace(self.run.nodes[place.path], status="suspended")
-        if place in self._timed:
-            del self._timed[place]
-            self.deadlines.clear(place)
-            left_ms = (node.due_at_ms or 0) - self.ledger.now_ms
-            node = replace(node, due_at_ms=None, spent_ms=(place.vertex.step.timeout_ms or 0) - left_ms)
-        return node
-
-    def _stop_idle_clocks(self) -> None:
-        """A nested workflow's timeout runs only while something in it does."""
-        busy = {place for job in self.jobs.values() for place in _place_of(job)}
-        if idle := [place for place in self._timed if place not in busy]:
-            inner = [place for place in self._awake if any(outer in idle for outer in place.lineage())]
-            self.ledger.add(Change("workflow-step-suspended", nodes={p.path: self._put_to_sleep(p) for p in inner}))
 
     def _open_scope(self, plan: Plan, holder: Place | None, after_lap: int = 0) -> None:
         lap = next_lap(self.run, plan, holder.path if holder else "", after_lap) if plan.loop else None
@@ -646,7 +563,7 @@ class Scheduler:
                 change.fix_items = step.for_each
             self.ledger.add(change)
         if node.status != "suspended":
-            self._awake[place] = None
+            self._containers.track(place, run.nodes[place.path])
         fan = place.body if isinstance(place.body, Fan) else self._open_fan(place)
         if fan.places or fan.unopened:
             return
@@ -667,7 +584,7 @@ class Scheduler:
             elif node.status != "completed":
                 fan.failures += node.status == "failed"
                 self._agenda.append(fan.open_item(index))
-        self._freed[fan.limit] = None
+        self._rooms.offer(fan.limit)
         return fan
 
 
@@ -676,26 +593,7 @@ def _plainly(error: ValidationError) -> WorkflowFailure:
     return WorkflowFailure(str(error), "ValidationError", permanent=True)
 
 
-def _place_of(job: Job) -> Iterable[Place]:
-    place = job.scope.holder if isinstance(job, CheckStop) else job.place
-    return place.lineage() if place else ()
-
-
 def _result_of_item(run: Run, path: str) -> JsonValue:
     if path in run.outputs or not (failure := run.nodes[path].failure):
         return run.outputs.get(path)
     return {"error": failure.message, "step": path}
-
-
-def _summary(name: str, node: Node, result: Completed, failure: WorkflowFailure | None) -> JsonObject:
-    """What a step's `metadata_key` receives."""
-    reply = result.reply
-    return {
-        "name": name,
-        "status": "failed" if failure else "completed",
-        "run_id": result.child_run_id,
-        "agent_name": reply.agent_name if reply else None,
-        "text": text_of(result.output, reply),
-        "attempts": node.attempt,
-        "error": failure.message if failure else None,
-    }

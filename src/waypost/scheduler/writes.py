@@ -7,8 +7,11 @@ from waypost.definition.plan import Plan
 from waypost.definition.steps import Replace
 from waypost.errors import ValidationError
 from waypost.history.patch import Patch, Splice, diff_member
+from waypost.history.records import Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, same
+from waypost.scheduler.jobs import Completed
+from waypost.scheduler.reading import text_of
 from waypost.scheduler.reducers import Reducing
 from waypost.scheduler.tree import Place
 
@@ -21,6 +24,44 @@ class RacingWrites(ValidationError):
 
 class Appended(Replace):
     """Messages for the end of a history key."""
+
+
+def writes_of_result(place: Place, node: Node, result: Completed) -> JsonObject:
+    """An item writes only its own patch; the step's keys are for the whole `for_each`."""
+    step = place.vertex.step
+    writes = dict(result.writes or ())
+    if result.messages is not None and step.history_key:
+        writes[step.history_key] = Appended(result.messages)
+    if not place.fan:
+        if step.output_key and (result.output is not None or step.output_key not in writes):
+            writes[step.output_key] = Replace(result.output) if result.replace_output else result.output
+        if step.metadata_key:
+            writes[step.metadata_key] = _summary(step.name, node, result, None)
+    return writes
+
+
+def writes_of_failure(place: Place, node: Node, failure: WorkflowFailure) -> JsonObject:
+    step = place.vertex.step
+    writes: JsonObject = {}
+    if step.output_key and step.error_policy == "capture":
+        writes[step.output_key] = {"error": failure.message, "step": step.name}
+    if step.metadata_key:
+        writes[step.metadata_key] = _summary(step.name, node, Completed(), failure)
+    return writes
+
+
+def _summary(name: str, node: Node, result: Completed, failure: WorkflowFailure | None) -> JsonObject:
+    """What a step's `metadata_key` receives."""
+    reply = result.reply
+    return {
+        "name": name,
+        "status": "failed" if failure else "completed",
+        "run_id": result.child_run_id,
+        "agent_name": reply.agent_name if reply else None,
+        "text": text_of(result.output, reply),
+        "attempts": node.attempt,
+        "error": failure.message if failure else None,
+    }
 
 
 class Writer:
@@ -60,6 +101,8 @@ class Writer:
 
 def _ordered(root: Plan, one: str, other: str) -> bool:
     """Whether one path comes before the other. It is settled where they part."""
+    if one in root.vertices and other in root.vertices:
+        return root.ordered(one, other)
     plan: Plan | None = root
     items_next = False
     for a, b in zip(_SEGMENT.findall(one), _SEGMENT.findall(other), strict=False):
