@@ -556,11 +556,12 @@ class Scheduler:
         if node.status == "pending":
             change = self._starting(place, node)
             if place.path not in run.items:
-                if type(run.space(place.scope.space).get(step.for_each or "")) is not list:
+                items = run.space(place.scope.space).get(step.for_each or "")
+                if type(items) is not list:
                     message = f"Step {place.path!r} needs a list in state[{step.for_each!r}] for its for_each."
                     self._fail(place, _plainly(ValidationError(message)), retry=False)
                     return
-                change.fix_items = step.for_each
+                change.fix_items, change.detail = step.for_each, {"items": len(items)}
             self.ledger.add(change)
         if node.status != "suspended":
             self._containers.track(place, run.nodes[place.path])
