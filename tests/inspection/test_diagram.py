@@ -42,7 +42,7 @@ def test_boxes_fit_the_picture_without_overlap_and_edges_lead_down(seed):
     assert all(0 < box.x < diagram.width - box.width and box.y + box.height < diagram.height for box in diagram.boxes)
     tops = {box.path: box.y for box in diagram.boxes if box.kind == "step"}
     for edge, line in zip(shape.edges, diagram.lines, strict=True):
-        assert tops[edge.source] < line.top < line.bottom == tops[edge.target]
+        assert tops[edge.source] < line.bounds[1] < line.bounds[3] == tops[edge.target]
 
 
 def test_branches_do_not_cross_whatever_the_order_of_their_steps():

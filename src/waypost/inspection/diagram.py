@@ -40,8 +40,7 @@ class Line(Struct, omit_defaults=True, gc=False):
 
     id: str
     curve: str  # SVG path data.
-    top: int
-    bottom: int
+    bounds: tuple[int, int, int, int]  # Left, top, right and bottom.
     scope: str = ""
     dashed: bool = False
     label: str | None = None
@@ -100,7 +99,8 @@ class _Graph:
         bodies = [self._draw_step(diagram, step, left, top) for step in self.shape.steps]
         for edge, label, link in zip(self.shape.edges, self.labels, self.links, strict=True):
             points = [(round(left + x), round(top + y)) for x, y in link.points]
-            line = Line(edge.id, _curve(points), points[0][1], points[-1][1], self.scope)
+            bounds = min(points)[0], points[0][1], max(points)[0], points[-1][1]
+            line = Line(edge.id, _curve(points), bounds, self.scope)
             line.dashed = edge.conditional or edge.on_error
             if label:
                 line.label, line.label_at = label, (round(left + link.label_at[0]), round(top + link.label_at[1]))
@@ -145,7 +145,7 @@ def _curve(points: list[tuple[int, int]]) -> str:
 def _way_back(last: Box, first: Box, lane: int, scope: str) -> Line:
     start, end = last.y + _STEP_HEIGHT // 2 + 10, first.y + _STEP_HEIGHT // 2 - 10
     curve = f"M{last.x + last.width} {start}H{lane - 8}q8 0 8-8V{end + 8}q0-8-8-8H{first.x + first.width}"
-    return Line("", curve, end, start, scope, dashed=True)
+    return Line("", curve, (first.x, end, lane, start), scope, dashed=True)
 
 
 def _note(each: str | None, loop: bool) -> str:
