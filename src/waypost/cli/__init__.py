@@ -1,0 +1,88 @@
+"""The `waypost` command."""
+
+import asyncio
+import functools
+import importlib
+import io
+import os
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from waypost.cli.options import StoreUrl
+from waypost.cli.terminal import Exit, safe
+from waypost.errors import WaypostError
+
+# By the heading that they have in the help: each module, and its commands.
+_COMMANDS = {
+    "Run": {"demo": "demo", "running": "run start resume retry fork upgrade", "serving": "worker ui"},
+    "See": {"seeing": "runs inbox show graph", "timeline": "history diff follow"},
+    "Steer": {"steering": "approve reject answer signal cancel"},
+    "Keep": {"keeping": "export import migrate delete prune"},
+}
+_EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        command = typer.main.get_command(_app(arguments[0] if arguments else ""))
+        return int(command.main(arguments, prog_name="waypost", standalone_mode=False) or Exit.OK)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = f"{error.format_message()} See: {context.command_path if context else 'waypost'} --help"
+    except WaypostError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    print(f"waypost: {safe(' '.join(message.splitlines()))}", file=sys.stderr)
+    return Exit.MISTAKE
+
+
+def _app(first_argument: str) -> typer.Typer:
+    """With only the command that is called, if that is known, so that it starts quickly."""
+    app = typer.Typer(epilog=_EXIT_CODES, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback(invoke_without_command=True)(_root)
+    commands = [
+        (name, module, heading)
+        for heading, modules in _COMMANDS.items()
+        for module, names in modules.items()
+        for name in names.split()
+    ]
+    for name, module, heading in [each for each in commands if each[0] == first_argument] or commands:
+        function = getattr(importlib.import_module(f"{__name__}.{module}"), "import_" if name == "import" else name)
+        app.command(name, rich_help_panel=heading)(_blocking(function))
+    return app
+
+
+def _root(
+    ctx: typer.Context,
+    store: StoreUrl = None,
+    version: Annotated[bool, typer.Option("--version", help="Print Waypost's version.")] = False,
+) -> None:
+    """Run, see and steer durable workflows. To begin: waypost demo"""
+    if version:
+        from importlib import metadata
+
+        print(f"waypost {metadata.version('waypost')}")
+        raise typer.Exit
+    if ctx.invoked_subcommand is None:
+        print(ctx.get_help())
+    elif store is not None:
+        ctx.default_map = {ctx.invoked_subcommand: {"store": store}}
+
+
+def _blocking(command: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Callable[..., Exit | None]:
+    @functools.wraps(command)
+    def call(**arguments: Any) -> Exit | None:
+        try:
+            return asyncio.run(command(**arguments))
+        except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return Exit.PIPE_CLOSED
+
+    return call

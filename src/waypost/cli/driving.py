@@ -1,0 +1,171 @@
+"""Running a workflow in this process: its progress, its questions, and where it stopped."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from waypost.cli import questions
+from waypost.cli.loading import Source
+from waypost.cli.progress import Progress
+from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
+from waypost.cli.session import Session, without_secret
+from waypost.cli.terminal import Exit, LogLines, Terminal, short
+from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history.run import Run
+from waypost.runtime.client import WorkflowClient
+from waypost.runtime.events import stream_events
+from waypost.runtime.results import WorkflowRunResult
+from waypost.stores.store import Store
+from waypost.stores.urls import default_store, open_store
+from waypost.workflows.actions import resume_workflow
+from waypost.workflows.base import Workflow
+
+Call = Coroutine[Any, Any, WorkflowRunResult]
+
+
+def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
+    """That of --store, else the workflow's own, else the default one."""
+    if url is not None:
+        return open_store(url, create=create)
+    own = workflow.checkpoint_store
+    if not isinstance(own, Store):
+        raise ValidationError(f"The command line cannot list the runs in a {type(own).__name__}. Pass --store.")
+    return open_store(create=create) if own is default_store() else own
+
+
+def on_store(workflow: Workflow, store: Store) -> Workflow:
+    return workflow if workflow.checkpoint_store is store else workflow.with_store(store)
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
+    logger = logging.getLogger("waypost")
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+@dataclass
+class Runner:
+    session: Session
+    workflow: Workflow
+    deps: Any = None
+    run_id: str = ""  # As soon as it is known.
+
+    async def drive(self, call: Call) -> Run:
+        """See the call through, and each question that the person answers, up to a stop that lasts."""
+        handler = LogLines()
+        handler.addFilter(lambda record: record.module != "work")  # The progress tells of failed steps.
+        try:
+            with logging_to(handler, logging.WARNING):
+                run = await self._watch(call)
+                while await self._ask(run):
+                    run = await self._watch(self.carry_on())
+                return run
+        except asyncio.CancelledError:
+            if self.run_id:
+                self.session.terminal.say(f"Stopped. Run {short(self.run_id)} keeps all that it has finished.")
+                await say_what_continues(self.session, await self.session.load(self.run_id))
+            raise
+
+    async def finish(self, call: Call) -> Exit:
+        run = await self.drive(call)
+        terminal = self.session.terminal
+        if terminal.as_json:
+            terminal.json(run_as_json(run))
+        else:
+            say_outcome(self.session, run)
+        await say_what_continues(self.session, run)
+        return Exit.of(run.status)
+
+    async def carry_on(self) -> WorkflowRunResult:
+        """After an answer. A worker, or whoever answered, may be quicker to take the run; then wait for them."""
+        while True:
+            try:
+                return await resume_workflow(self.workflow, self.run_id, deps=self.deps)
+            except WorkflowConflictError:
+                await asyncio.sleep(0.1)
+
+    async def _watch(self, call: Call) -> Run:
+        session, task = self.session, None
+
+        async def cancellable() -> WorkflowRunResult:
+            nonlocal task
+            task = asyncio.current_task()
+            return await call
+
+        stream, progress = stream_events(cancellable()), None
+        with contextlib.ExitStack() as stack:
+            try:
+                async for event in stream:
+                    if progress is None:
+                        self.run_id, fresh = event.run_id, event.type == "workflow-start"
+                        before = None if fresh else (await session.replay(event.run_id, event.position)).run()
+                        verb = "Running" if fresh else "Continuing"
+                        session.terminal.say(f"{verb} ", (self.workflow.name, "bold"), f" as {short(event.run_id)}")
+                        progress = stack.enter_context(Progress(session.terminal, self.workflow.plan.shape, before))
+                    progress.hear(event)
+            finally:
+                if task and not task.done():  # A stream's run outlives its reader, and must be handed back.
+                    task.cancel()
+                    await asyncio.wait([task])
+            self.run_id = (await stream.result()).run_id
+            run = await session.load(self.run_id)
+            if progress:
+                progress.catch_up(run)
+        return run
+
+    async def _ask(self, run: Run) -> bool:
+        """Return whether any question was closed, so that the run can move."""
+        session, terminal = self.session, self.session.terminal
+        for interrupt in () if terminal.as_json else run.interrupts.values():
+            questions.show_question(terminal, interrupt)
+            terminal.say()
+            terminal.say("Answer here, or from another terminal:" if terminal.asks else "To answer:")
+            questions.show_commands(session, run, interrupt, continues=True)
+            terminal.say()
+            if terminal.asks and await questions.settle(session, run.run_id, interrupt):
+                return True
+        return False
+
+
+@contextlib.asynccontextmanager
+async def runner_for(
+    code: str,
+    prefix: str | None,
+    url: str | None,
+    terminal: Terminal,
+    deps: str | None = None,
+    engine: str | None = None,
+    *,
+    at_checkpoint: bool = False,
+) -> AsyncIterator[Runner]:
+    """For the workflow in `code`: that of the run with this id prefix, or without one, the only one."""
+    with contextlib.redirect_stdout(sys.stderr) if terminal.as_json else contextlib.nullcontext():
+        source, run_id = Source(code), ""
+        workflow = source.only() if prefix is None else next(iter(source.outermost().values()))
+        async with Session(WorkflowClient(store_of(workflow, url, create=prefix is None)), terminal, url) as session:
+            if prefix is not None:
+                run_id = (await session.locate(prefix))[0] if at_checkpoint else await session.client.resolve(prefix)
+                run = await session.client.summary(run_id)
+                workflow = source.of_run(run.workflow_name, run.definition_digest)
+            session.code = [source.target(workflow), *(["--deps", deps] if deps else [])]
+            session.code += ["--engine", without_secret(engine)] if engine else []
+            workflow = on_store(workflow, session.client.store)
+            if engine is not None:
+                from waypost.engines import open_adapter
+
+                workflow = workflow.with_adapter(open_adapter(engine))
+            async with source.deps(deps) as made:
+                yield Runner(session, workflow, made, run_id)

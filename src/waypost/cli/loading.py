@@ -1,0 +1,129 @@
+"""Finding workflows in the file or module that the user names. Nothing that a store holds is ever imported."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from waypost.errors import ValidationError
+from waypost.workflows.base import Workflow
+
+
+class Source:
+    """`FILE.py` or `package.module`, with `:NAME` for one workflow in it."""
+
+    def __init__(self, target: str) -> None:
+        place, colon, name = target.rpartition(":")
+        self._name = name if colon and name.isidentifier() else None
+        self._place = place if self._name else target
+        is_module = not self._place.endswith(".py") and all(part.isidentifier() for part in self._place.split("."))
+        self._path = None if is_module else Path(self._place).expanduser().resolve()
+        self._module = self._import()
+        self.workflows = self._find()
+
+    def _import(self) -> ModuleType:
+        if self._path and not (self._path.is_file() and self._path.suffix == ".py"):
+            raise ValidationError(f"There is no Python file {self._place}. Name a workflow as FILE.py:NAME.")
+        folder = str(self._path.parent) if self._path else os.getcwd()
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        try:
+            return _import_file(self._path) if self._path else importlib.import_module(self._place)
+        except (Exception, SystemExit) as error:
+            raise ValidationError(f"{self._place} cannot be loaded: {_explained(error, folder)}") from None
+
+    def _find(self) -> dict[str, Workflow]:
+        found = {name: each for name, each in vars(self._module).items() if isinstance(each, Workflow)}
+        if self._name in found:
+            return {self._name: found[self._name]}
+        if self._name and hasattr(self._module, self._name):
+            kind = type(getattr(self._module, self._name)).__name__
+            raise ValidationError(f"{self._name} in {self._place} is a {kind}, not a workflow. Was build() called?")
+        if not found:
+            raise ValidationError(f"{self._place} has no workflow. Assign a built one to a name at its top level.")
+        if self._name:
+            raise ValidationError(f"{self._place} has no workflow {self._name}. It has: {', '.join(found)}.")
+        return found
+
+    def outermost(self) -> dict[str, Workflow]:
+        """Those that are not steps of another, each under its first name."""
+        passed = {inner for workflow in self.workflows.values() for inner in _nested(workflow)}
+        found = {}
+        for name, workflow in self.workflows.items():
+            if workflow not in passed:
+                found[name] = workflow
+                passed.add(workflow)
+        return found
+
+    def only(self) -> Workflow:
+        found = self.outermost()
+        if len(found) > 1:
+            raise ValidationError(
+                f"{self._place} has several workflows: {', '.join(found)}. Name one, as {self._place}:{min(found)}."
+            )
+        return next(iter(found.values()))
+
+    def of_run(self, name: str, digest: str) -> Workflow:
+        """The run's own definition if it is here; else its workflow's, whose differences the caller will hear of."""
+        named = [workflow for workflow in self.workflows.values() if workflow.name == name]
+        if not named:
+            raise ValidationError(f"The run belongs to workflow {name!r}, which {self._place} does not offer.")
+        return next((workflow for workflow in named if workflow.definition_digest == digest), named[-1])
+
+    def target(self, workflow: Workflow) -> str:
+        """What names this workflow from any folder."""
+        name = next(name for name, each in self.workflows.items() if each.plan is workflow.plan)
+        return f"{self._path or self._place}:{name}"
+
+    @contextlib.asynccontextmanager
+    async def deps(self, name: str | None) -> AsyncIterator[Any]:
+        """A function is called for them, and a context manager that it returns lasts as long as the command."""
+        if name is not None and not hasattr(self._module, name):
+            raise ValidationError(f"{self._place} has no {name} to use as --deps.")
+        async with contextlib.AsyncExitStack() as stack:
+            deps = None if name is None else getattr(self._module, name)
+            try:
+                if inspect.isfunction(deps):
+                    deps = deps()
+                    if isinstance(deps, contextlib.AbstractAsyncContextManager):
+                        deps = await stack.enter_async_context(deps)
+                    elif isinstance(deps, contextlib.AbstractContextManager):
+                        deps = stack.enter_context(deps)
+                    elif inspect.isawaitable(deps):
+                        deps = await deps
+            except Exception as error:
+                raise ValidationError(f"--deps {name} failed: {type(error).__name__}: {error}") from None
+            yield deps
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Under its own name where that is free, as recorded exceptions and pickles refer to it so.
+    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
+    spec = importlib.util.spec_from_file_location(f"_workflow_{path.stem}" if taken else path.stem, path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _explained(error: BaseException, folder: str) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    if "run_sync cannot" in str(error) or "running event loop" in str(error):
+        return f'it runs a workflow as it is imported{where}. Put that under `if __name__ == "__main__":`.'
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def _nested(workflow: Workflow) -> Iterator[Workflow]:
+    for step in workflow.steps:
+        if isinstance(step.agent, Workflow):
+            yield step.agent
+            yield from _nested(step.agent)

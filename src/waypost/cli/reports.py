@@ -1,0 +1,119 @@
+"""Telling where a run stands, and what moves it on."""
+
+from waypost.cli.session import Session
+from waypost.cli.terminal import Part, consumed, moment, relative, short, status
+from waypost.history.checkpoint import FINISHED
+from waypost.history.records import WorkflowFailure
+from waypost.history.run import Run
+from waypost.history.values import JsonObject
+from waypost.runtime.driver import can_move
+from waypost.runtime.results import LazyResult
+
+
+def run_as_json(run: Run) -> JsonObject:
+    header = run.header
+    steps = {
+        path: {
+            "status": node.status,
+            "attempts": node.attempt,
+            "started_at_ms": node.started_at_ms,
+            "finished_at_ms": node.finished_at_ms,
+            "output": run.outputs.get(path),
+            "error": _failure_as_json(node.failure),
+        }
+        for path, node in run.nodes.items()
+    }
+    return {
+        "run_id": run.run_id,
+        "workflow_name": header.workflow_name,
+        "status": run.status,
+        "sequence": run.sequence,
+        "created_at_ms": header.created_at_ms,
+        "updated_at_ms": run.updated_at_ms,
+        "due_at_ms": run.due_at_ms,
+        "idempotency_key": header.idempotency_key,
+        "thread_id": header.thread_id,
+        "forked_from_run_id": header.forked_from_run_id,
+        "text": LazyResult(run).text,
+        "error": _failure_as_json(run.failure),
+        "interrupts": list(run.interrupts.values()),
+        "answers": [{name: getattr(each, name) for name in each.__struct_fields__} for each in run.answers.values()],
+        "usage": run.usage,
+        "state": run.state,
+        "steps": steps,
+    }
+
+
+def _failure_as_json(failure: WorkflowFailure | None) -> dict[str, str | None] | None:
+    return (
+        None if failure is None else {"type": failure.type, "message": failure.message, "traceback": failure.traceback}
+    )
+
+
+def why(run: Run) -> str:
+    """Why a run failed or was cancelled, or what it waits for."""
+    refusal = next((answer for answer in reversed(run.answers.values()) if not answer.approved), None)
+    if run.status == "failed" and run.failure:
+        culprits = (path for path, node in run.nodes.items() if node.failure == run.failure and not node.handled)
+        culprit = max(culprits, key=len, default=None)
+        return f"{f'step {culprit} raised ' if culprit else ''}{run.failure.type}: {run.failure.message}"
+    if run.status == "cancelled" and refusal and not (run.last and run.last.type == "workflow-cancelled"):
+        by, reason = f" by {refusal.by}" if refusal.by else "", f" ({refusal.reason})" if refusal.reason else ""
+        return f"the question at {refusal.path} {'expired' if refusal.expired else f'was rejected{by}{reason}'}"
+    if run.status in FINISHED:
+        return run.failure.message if run.failure else ""
+    waits = ["an answer"] * bool(run.interrupts)
+    waits += [f"the signal {name!r}" for name in _awaited_signals(run)]
+    if run.status == "suspended" and run.due_at_ms is not None:
+        waits.append(f"{moment(run.due_at_ms)} ({relative(run.due_at_ms)})")
+    return f"it waits for {', or '.join(waits)}" if waits else ""
+
+
+def _awaited_signals(run: Run) -> list[str]:
+    awaited = {wait.signal for node in run.nodes.values() if node.status == "suspended" for wait in node.waits}
+    return sorted(name for name in awaited if name and not run.signals.get(name))
+
+
+def headline(run: Run) -> list[Part]:
+    reason, usage = why(run).split("\n")[0], consumed(run.usage)
+    verb = {"completed": "", "failed": "", "cancelled": "was "}.get(run.status, "is ")
+    ending = f": {reason.rstrip('.')}." if reason else "."
+    return [f"Run {short(run.run_id)} {verb}", status(run.status), ending, (f" {usage}" if usage else "", "dim")]
+
+
+def say_outcome(session: Session, run: Run) -> None:
+    terminal = session.terminal
+    if run.status == "failed" and run.failure and run.failure.traceback:
+        terminal.block(run.failure.traceback, style="dim")
+    terminal.say(*headline(run))
+    if run.status == "completed" and (text := LazyResult(run).text):
+        terminal.block(text, indent="")
+
+
+async def say_what_continues(session: Session, run: Run) -> None:
+    say, run_id = session.terminal.say, short(run.run_id)
+
+    def suggest(what: str, *words: str) -> None:
+        say(f"{what}: ", (session.command(*words), "cyan"))
+
+    if run.status == "failed":
+        suggest("Once the cause is mended, retry it", "retry", run_id, *session.code_of(run))
+    if run.status in FINISHED:
+        return
+    for name in _awaited_signals(run):
+        suggest("To send the signal", "signal", run_id, name, "VALUE")
+    if not can_move(run) and (run.due_at_ms is None or run.interrupts):
+        return
+    if not await session.client.is_stranded(run.run_id):
+        suggest("A live process will continue it. To watch", "follow", run_id)
+    elif not await session.client.shape(run.header.definition_digest):
+        suggest("It was written by another program. Move it to your workflow", "upgrade", run_id, *session.code_of(run))
+    elif can_move(run):
+        suggest("No worker is serving it. To continue it", "resume", run_id, *session.code_of(run))
+    else:
+        suggest("No worker is serving it. To start one", "worker", *session.code_of(run))
+
+
+def verdict(approved: bool, expired: bool, by: str | None, reason: str | None) -> str:
+    verdict = "expired" if expired else "approved" if approved else "rejected"
+    return verdict + (f" by {by}" if by else "") + (f": {reason}" if reason else "")

@@ -1,0 +1,153 @@
+"""The commands that need a workflow's code."""
+
+from typing import Annotated
+
+from typer import Option
+
+from waypost.cli import options as opt
+from waypost.cli.driving import runner_for
+from waypost.cli.reports import run_as_json, say_what_continues
+from waypost.cli.session import CODE
+from waypost.cli.terminal import Exit, Terminal, short
+from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
+
+Prompt = Annotated[str | None, Option(metavar="TEXT", help="The run's prompt.")]
+Thread = Annotated[str | None, Option(metavar="ID", help="The conversation that it continues.")]
+
+
+async def run(
+    code: opt.Code,
+    prompt: Prompt = None,
+    state: opt.State = None,
+    settings: opt.Settings = None,
+    key: opt.Key = None,
+    thread: Thread = None,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    no_input: opt.NoInput = False,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Run a workflow here, until it finishes or waits."""
+    first = opt.read_state(state, settings)
+    async with runner_for(code, None, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
+        return await runner.finish(
+            runner.workflow.run(
+                prompt=prompt,
+                state=first,
+                idempotency_key=key,
+                thread_id=thread,
+                deps=runner.deps,
+                metadata={CODE: runner.session.code},
+            )
+        )
+
+
+async def start(
+    code: opt.Code,
+    prompt: Prompt = None,
+    state: opt.State = None,
+    settings: opt.Settings = None,
+    key: opt.Key = None,
+    thread: Thread = None,
+    at: Annotated[str | None, Option(metavar="TIME", help="Not before this time, or this long from now.")] = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Queue a run for a worker, and print its id."""
+    first = opt.read_state(state, settings)
+    start_at_ms = None if at is None else opt.read_time_ms(at, "--at", ahead=True)
+    terminal = Terminal(as_json=True)  # The id alone is the data, for `id=$(waypost start ...)`.
+    async with runner_for(code, None, store, terminal) as runner:
+        run_id = await start_workflow(
+            runner.workflow,
+            start_at_ms=start_at_ms,
+            prompt=prompt,
+            state=first,
+            idempotency_key=key,
+            thread_id=thread,
+            metadata={CODE: runner.session.code},
+        )
+        if as_json:
+            terminal.json({"run_id": run_id})
+        else:
+            terminal.datum(run_id)
+        await say_what_continues(runner.session, await runner.session.load(run_id))
+
+
+async def resume(
+    run: opt.RunId,
+    code: opt.Code,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    no_input: opt.NoInput = False,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Continue a run that was answered, interrupted or killed."""
+    async with runner_for(code, run, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
+        return await runner.finish(resume_workflow(runner.workflow, runner.run_id, deps=runner.deps))
+
+
+async def retry(
+    run: opt.RunId,
+    code: opt.Code,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    no_input: opt.NoInput = False,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Continue a failed run as a new one, keeping its finished steps and approvals."""
+    async with runner_for(code, run, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
+        return await runner.finish(retry_workflow(runner.workflow, runner.run_id, deps=runner.deps))
+
+
+async def fork(
+    run: opt.Checkpoint,
+    code: opt.Code,
+    state: opt.State = None,
+    settings: opt.Settings = None,
+    key: opt.Key = None,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    no_input: opt.NoInput = False,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Start a new run from a checkpoint, with changes to its state."""
+    updates = opt.read_state(state, settings)
+    terminal = Terminal(as_json=as_json, asks=not no_input)
+    async with runner_for(code, run, store, terminal, deps, engine, at_checkpoint=True) as runner:
+        run_id, sequence = await runner.session.locate(run)
+        at = None if sequence is None else (await runner.session.replay(run_id, sequence)).checkpoint().checkpoint_id
+        return await runner.finish(
+            fork_workflow(
+                runner.workflow, run_id, checkpoint_id=at, state_updates=updates, idempotency_key=key, deps=runner.deps
+            )
+        )
+
+
+async def upgrade(
+    run: opt.RunId,
+    code: opt.Code,
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="A step's new name. Repeatable.")] = None,
+    state: opt.State = None,
+    settings: opt.Settings = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Move an unfinished run to a changed definition of its workflow."""
+    renamed, updates = opt.pairs(rename, "--rename OLD=NEW"), opt.read_state(state, settings)
+    terminal = Terminal(as_json=as_json)
+    async with runner_for(code, run, store, terminal) as runner:
+        session, before = runner.session, await runner.session.load(run)
+        if before.header.definition_digest == runner.workflow.definition_digest:
+            terminal.say(f"Run {short(before.run_id)} has this definition already, so nothing was changed.")
+        else:
+            await upgrade_workflow(runner.workflow, before.run_id, renamed=renamed, state_updates=updates)
+            terminal.say(f"Run {short(before.run_id)} now follows {session.code[0]}.")
+        after = await session.load(before.run_id)
+        if as_json:
+            terminal.json(run_as_json(after))
+        await say_what_continues(session, after)

@@ -1,0 +1,124 @@
+"""The commands that serve until they are stopped."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated
+
+from typer import Argument, Option
+
+from waypost.cli import options as opt
+from waypost.cli.driving import logging_to, on_store, store_of
+from waypost.cli.loading import Source
+from waypost.cli.terminal import LogLines
+from waypost.errors import ValidationError
+from waypost.runtime.worker import Worker
+from waypost.stores.store import Store
+from waypost.stores.urls import open_store
+from waypost.workflows.base import Workflow
+
+Deps = Annotated[str | None, Option(metavar="NAME", help="The steps' deps: an object or a function in the first file.")]
+
+
+async def worker(
+    code: Annotated[list[str], Argument(metavar="FILE.py[:NAME]...", help="The files or modules with the workflows.")],
+    engine: Annotated[
+        str | None, Option(metavar="URL", help="Run the steps that this engine hands out, instead of a store's runs.")
+    ] = None,
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="How many runs at a time.")] = 100,
+    grace: Annotated[str, Option(metavar="TIME", help="How long running steps get to finish when it stops.")] = "25s",
+    deps: Deps = None,
+    store: opt.StoreUrl = None,
+) -> None:
+    """Continue the runs that are queued, answered, due or abandoned, until stopped."""
+    grace_ms = opt.read_duration_ms(grace, "--grace")
+    sources = [Source(each) for each in code]
+    async with sources[0].deps(deps) as made:
+        if engine is not None:
+            from waypost.engines import serve
+
+            workflows = [workflow for source in sources for workflow in source.workflows.values()]
+            serving = asyncio.create_task(serve(engine, workflows, deps=made))
+            with _logging(), _stopping(lambda again: serving.cancel()), contextlib.suppress(asyncio.CancelledError):
+                await serving
+            return
+        shared, workflows = _served(sources, store)
+        async with shared:
+            working = Worker(workflows, deps=made, concurrency=concurrency, grace_ms=grace_ms)
+            with _logging(), _stopping(lambda again: working.stop(0 if again else None)):
+                await working.run()
+
+
+async def ui(
+    code: Annotated[
+        list[str] | None, Argument(metavar="[FILE.py]...", help="Workflows to continue, retry and fork.")
+    ] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 7878,
+    read_only: Annotated[bool, Option("--read-only", help="Let nobody change a run.")] = False,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Another name that it is reached by. Repeatable.")
+    ] = None,
+    deps: Deps = None,
+    store: opt.StoreUrl = None,
+) -> None:
+    """Serve the web inspector."""
+    try:
+        from waypost.ui import serve
+    except ModuleNotFoundError as error:
+        raise ValidationError(f"The inspector needs {error.name}. Run: pip install 'waypost[ui]'") from None
+    sources = [Source(each) for each in code or ()]
+    if deps and not sources:
+        raise ValidationError("--deps names an object in a workflow's file. Add FILE.py.")
+    shared, workflows = (
+        _served(sources, store, create=not read_only) if sources else (open_store(store, create=False), [])
+    )
+    async with shared, sources[0].deps(deps) if sources else contextlib.nullcontext() as made:
+        with _logging():
+            await serve(
+                shared,
+                workflows=workflows,
+                host=host,
+                port=port,
+                read_only=read_only,
+                allowed_hosts=allow_host or (),
+                deps=made,
+            )
+
+
+def _served(sources: Sequence[Source], url: str | None, *, create: bool = True) -> tuple[Store, list[Workflow]]:
+    """Every workflow in the files, on the store of those that are not steps of another."""
+    stores = [store_of(each, url, create=create) for source in sources for each in source.outermost().values()]
+    if len({(each.database.identity, each.namespace) for each in stores}) > 1:
+        raise ValidationError("These workflows have different stores. Name one as FILE.py:NAME, or pass --store.")
+    return stores[0], [on_store(each, stores[0]) for source in sources for each in source.workflows.values()]
+
+
+def _logging() -> contextlib.AbstractContextManager[None]:
+    handler = LogLines()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    return logging_to(handler, logging.INFO)
+
+
+@contextlib.contextmanager
+def _stopping(stop: Callable[[bool], object]) -> Iterator[None]:
+    """Call `stop` on Ctrl-C or SIGTERM, with whether it has been called before."""
+    loop, again = asyncio.get_running_loop(), False
+
+    def asked_to_stop() -> None:
+        nonlocal again
+        if not again:
+            print("Stopping. Press Ctrl-C again not to wait for running steps.", file=sys.stderr)
+        stop(again)
+        again = True
+
+    numbers = signal.SIGINT, signal.SIGTERM
+    before = {number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(asked_to_stop)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,154 @@
+"""The commands that change a run from outside. They need only its store."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Argument, Option
+
+from waypost.cli import options as opt
+from waypost.cli.questions import find_question, is_approval, place_of, user_name, wants
+from waypost.cli.reports import headline, run_as_json, say_what_continues
+from waypost.cli.session import Session
+from waypost.cli.terminal import Exit, Terminal, short
+from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.runtime.operations import Call
+
+Question = Annotated[
+    str | None, Option("--question", "-q", metavar="ID|STEP", help="Which question, if several are open.")
+]
+By = Annotated[str | None, Option(metavar="NAME", help="Who answers. Else your login name.")]
+Continue = Annotated[
+    str | None, Option("--continue", metavar="FILE.py[:NAME]", help="Continue the run here, with this code.")
+]
+_VALUE_HELP = "JSON or plain text, @FILE, or - for standard input."
+
+
+@dataclass(frozen=True)
+class _Answer:
+    verb: str
+    run: str
+    question: str | None
+    value: str | None
+    reason: str | None
+    by: str | None
+
+    async def record(self, session: Session) -> str:
+        """Return the run's id."""
+        run = await session.load(self.run)
+        key = find_question(run, self.question)
+        interrupt, value = run.interrupts.get(key), None
+        if interrupt and self.verb == "Answered" and is_approval(interrupt):  # Or "no" would count as an approval.
+            raise ValidationError(f"Run {run.run_id} asks for an approval, not for a value. Use approve or reject.")
+        if interrupt and self.value is not None:
+            value = opt.read_value(self.value, "The value", wants_text=wants(interrupt, "string"))
+        elif interrupt and self.verb == "Approved" and wants(interrupt, "boolean"):
+            value = True
+        approved, by = self.verb != "Rejected", self.by or user_name()
+        await session.client.answer(run.run_id, key, value, approved=approved, reason=self.reason, by=by)
+        assert interrupt  # Or the store would have refused.
+        about = f" ({place_of(interrupt)}, run {short(run.run_id)})"
+        session.terminal.say((f"{self.verb}: ", "bold"), interrupt.reason or "Go on?", (about, "dim"))
+        return run.run_id
+
+    async def give(
+        self, code: str | None, deps: str | None, engine: str | None, url: str | None, as_json: bool
+    ) -> Exit:
+        if code is None:
+            if deps or engine:
+                raise ValidationError("--deps and --engine are for running steps. Add --continue FILE.py.")
+            async with Session.open(url, as_json) as session:
+                return await _report(session, await self.record(session))
+
+        from waypost.cli.driving import runner_for
+
+        async with runner_for(code, self.run, url, Terminal(as_json=as_json), deps, engine) as runner:
+            # Code that cannot continue the run is refused while the question is still open.
+            await Call(runner.workflow.setup).check_definition(await runner.session.load(runner.run_id))
+            await self.record(runner.session)
+            return await runner.finish(runner.carry_on())
+
+
+async def _report(session: Session, run_id: str) -> Exit:
+    run = await session.load(run_id)
+    if session.terminal.as_json:
+        session.terminal.json(run_as_json(run))
+    await say_what_continues(session, run)
+    return Exit.OK
+
+
+async def approve(
+    run: opt.RunId,
+    question: Question = None,
+    value: Annotated[str | None, Option(metavar="JSON", help=f"A value to go with it: {_VALUE_HELP}")] = None,
+    reason: opt.Reason = None,
+    by: By = None,
+    code: Continue = None,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Approve what a run is waiting to do."""
+    return await _Answer("Approved", run, question, value, reason, by).give(code, deps, engine, store, as_json)
+
+
+async def reject(
+    run: opt.RunId,
+    question: Question = None,
+    reason: opt.Reason = None,
+    by: By = None,
+    code: Continue = None,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Refuse a question, so that nothing behind it runs."""
+    return await _Answer("Rejected", run, question, None, reason, by).give(code, deps, engine, store, as_json)
+
+
+async def answer(
+    run: opt.RunId,
+    value: Annotated[str, Argument(metavar="VALUE", help=_VALUE_HELP)],
+    question: Question = None,
+    reason: opt.Reason = None,
+    by: By = None,
+    code: Continue = None,
+    deps: opt.Deps = None,
+    engine: opt.Engine = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Answer a step's question with a value."""
+    return await _Answer("Answered", run, question, value, reason, by).give(code, deps, engine, store, as_json)
+
+
+async def signal(
+    run: opt.RunId,
+    name: Annotated[str, Argument(metavar="NAME", help="The signal's name.")],
+    value: Annotated[str | None, Argument(metavar="[VALUE]", help=_VALUE_HELP)] = None,
+    key: opt.Key = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> Exit:
+    """Send a run a signal. It is kept until a step waits for it."""
+    sent = None if value is None else opt.read_value(value, "The value")
+    async with Session.open(store, as_json) as session:
+        run_id = await session.client.resolve(run)
+        if await session.client.signal(run_id, name, sent, idempotency_key=key):
+            session.terminal.say(f"Sent {name!r} to run {short(run_id)}.")
+        else:
+            session.terminal.say(f"Run {short(run_id)} has had a signal with this key, so none was sent.")
+        return await _report(session, run_id)
+
+
+async def cancel(
+    run: opt.RunId, reason: opt.Reason = None, store: opt.StoreUrl = None, as_json: opt.Json = False
+) -> Exit:
+    """Cancel a run for good."""
+    async with Session.open(store, as_json) as session:
+        result = await session.client.cancel(await session.client.resolve(run), reason=reason)
+        if result.status != "cancelled":
+            raise WorkflowConflictError(f"Run {result.run_id} has already {result.status}, so it stays as it is.")
+        session.terminal.say(*headline(await session.load(result.run_id)))
+        return await _report(session, result.run_id)

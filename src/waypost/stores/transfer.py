@@ -1,0 +1,363 @@
+"""Moving runs between stores as JSON Lines.
+
+An export holds the journal's own entries, so it is as large as what is stored. Its lines are a heading, and then
+for each run in the order of creation: any definition that is new, the run, and its entries. An import also takes
+lines that are whole checkpoints, as other programs write them.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+import msgspec
+from msgspec import Struct
+
+from waypost.definition.shape import Shape
+from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history.checkpoint import (
+    FINISHED,
+    WorkflowCheckpoint,
+    WorkflowInterrupt,
+    deserialize_workflow_checkpoint,
+)
+from waypost.history.records import Header
+from waypost.history.replay import Replay, decode_changes, encode_changes
+from waypost.history.run import Change
+from waypost.history.values import JsonObject, check_count, check_name, fingerprint
+from waypost.stores import journal, leases
+from waypost.stores.database import Row, Transaction
+from waypost.stores.journal import Commit
+from waypost.stores.log import Log, fetch_entries, fetch_log, locate
+from waypost.stores.runs import no_such_run
+from waypost.stores.store import Store, as_document, write_document
+
+FORMAT = 1
+
+
+class _Line(Struct, tag_field="waypost", omit_defaults=True):
+    pass
+
+
+class _Heading(_Line, tag="export"):
+    format: int
+    runs: int  # So that a file which was cut short between two runs is noticed.
+
+
+class _Definition(_Line, tag="definition"):
+    digest: str
+    shape: Shape
+
+
+class _Run(_Line, tag="run"):
+    run_id: str
+    sequence: int
+    inherits: str | None = None
+
+
+class _Entry(_Line, tag="entry"):
+    previous: int
+    changes: list[Change]
+    checkpoint_id: str | None = None
+
+
+class _Probe(Struct):
+    waypost: str | None = None
+
+
+_decode_line = msgspec.json.Decoder(_Heading | _Definition | _Run | _Entry).decode
+
+
+@dataclass(slots=True)
+class Imported:
+    added: list[str] = field(default_factory=list)
+    present: list[str] = field(default_factory=list)  # The store already had all that the file has of these.
+
+
+async def export_runs(
+    store: Store,
+    file: IO[bytes],
+    run_ids: Collection[str] = (),
+    *,
+    workflow: str | None = None,
+    statuses: Sequence[str] = (),
+) -> list[str]:
+    """Write the runs that match, as of one moment, to an empty file that can seek. Return their ids.
+
+    A run of a thread brings the whole thread, since each turn starts from the one before.
+    """
+    namespace = store.namespace
+
+    def write(line: _Line) -> None:
+        file.write(msgspec.json.encode(line) + b"\n")
+
+    def matches(row: Row) -> bool:
+        return (not wanted or row[0] in wanted) and workflow in (None, row[1]) and (not statuses or row[2] in statuses)
+
+    async def export(tx: Transaction) -> list[str]:
+        file.seek(0)  # A lost connection starts it again.
+        file.truncate()
+        sql = """SELECT run_id, workflow_name, status, thread_id, digest, sequence, inherits
+                 FROM waypost_runs WHERE namespace = $1 ORDER BY position"""
+        rows = await tx.rows(sql, namespace)
+        for missing in wanted - {row[0] for row in rows}:
+            raise no_such_run(missing, store.database.label)
+        threads = {row[3] for row in rows if row[3] is not None and matches(row)}
+        rows = [row for row in rows if matches(row) or row[3] in threads]
+        sql = "SELECT digest, shape FROM waypost_definitions WHERE namespace = $1"
+        shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
+
+        write(_Heading(FORMAT, len(rows)))
+        for run_id, _, _, _, digest, sequence, inherits in rows:
+            log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
+            given_ids = await _checkpoint_ids(tx, namespace, run_id)
+            with log.reading():
+                entries = [
+                    _Entry(each.previous, changes, given_ids.get(each.sequence)) for each, changes in log.changes()
+                ]
+                bases = [change.base for entry in entries for change in entry.changes if change.base]
+                for each in [*(base.run.header.definition_digest for base in bases), digest]:
+                    if each in shapes:
+                        write(_Definition(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
+            for line in [_Run(run_id, sequence, inherits), *entries]:
+                write(line)
+        return [row[0] for row in rows]
+
+    wanted = set(run_ids)
+    return await store.database.read(export)
+
+
+async def _checkpoint_ids(tx: Transaction, namespace: str, run_id: str) -> dict[int, str | None]:
+    sql = "SELECT sequence, checkpoint_id FROM waypost_entries WHERE namespace = $1 AND run_id = $2"
+    return {row[0]: row[1] for row in await tx.rows(sql, namespace, run_id)}
+
+
+async def import_runs(store: Store, file: IO[bytes]) -> Imported:
+    """Add all that is in a file that can seek, or nothing. What the store already has is passed over."""
+
+    async def read(tx: Transaction) -> Imported:
+        file.seek(0)
+        reader, number = _Reader(tx, store.namespace), 0
+        for number, line in enumerate(file, 1):
+            with _blaming(f"Line {number}"):
+                if text := line.decode("utf-8-sig").strip():
+                    await reader.take(text)
+        with _blaming(f"Line {number}, the last,"):
+            return await reader.finish()
+
+    return await store.database.write(read)
+
+
+@contextlib.contextmanager
+def _blaming(line: str) -> Iterator[None]:
+    def message(fault: object) -> str:
+        return f"{line} cannot be imported: {str(fault).rstrip('.')}. Nothing was imported."
+
+    try:
+        yield
+    except WorkflowConflictError as error:
+        raise WorkflowConflictError(message(error), run_id=error.run_id) from None
+    except UnicodeDecodeError:
+        raise ValidationError(message("it is not UTF-8. Save the file as that")) from None
+    except (ValidationError, msgspec.DecodeError) as error:
+        raise ValidationError(message(error)) from None
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError, RecursionError, OverflowError) as error:
+        raise ValidationError(message(f"it does not fit the lines before it ({error!r})")) from None
+
+
+@dataclass(slots=True)
+class _Arrival:
+    """The run whose entries are being read."""
+
+    line: _Run
+    replay: Replay
+    stored: dict[int, bytes] | None  # Its entries by sequence, if the store has it already.
+    header: Header | None = None
+    log_bytes: int = 0
+
+
+class _Reader:
+    def __init__(self, tx: Transaction, namespace: str) -> None:
+        self._tx = tx
+        self._namespace = namespace
+        self._added: dict[str, bool] = {}  # Every run in the file.
+        self._runs_due: int | None = None
+        self._arrival: _Arrival | None = None
+        self._threads: set[str] = set()
+        self._states: dict[str, JsonObject] = {}  # Of each thread's last completed run, so that none is read again.
+        self._questions: list[tuple[str, WorkflowInterrupt]] = []
+
+    async def take(self, text: str) -> None:
+        if msgspec.json.decode(text, type=_Probe).waypost is None:
+            self._require_whole_run()
+            await self._take_checkpoint(deserialize_workflow_checkpoint(msgspec.json.decode(text)))
+            return
+        line = _decode_line(text)
+        if isinstance(line, _Entry):
+            await self._take_entry(line)
+            return
+        self._require_whole_run()
+        if isinstance(line, _Heading):
+            if line.format != FORMAT:
+                raise ValidationError(f"it is in format {line.format}, and this Waypost reads {FORMAT}. Upgrade it")
+            self._runs_due = (self._runs_due or 0) + line.runs
+        elif isinstance(line, _Definition):
+            _check_shape(line.shape)
+            await journal.write_definition(self._tx, self._namespace, check_name(line.digest, "A digest"), line.shape)
+        else:
+            await self._begin_run(line)
+
+    async def finish(self) -> Imported:
+        self._require_whole_run()
+        if self._runs_due is None and not self._added:
+            raise ValidationError("the file is empty")
+        if self._runs_due:
+            raise ValidationError(f"the file lacks {self._runs_due} of the runs that it announces. Export it again")
+        # Last, so that the inbox has them in the order in which they were asked.
+        for run_id, interrupt in sorted(self._questions, key=lambda each: each[1].created_at_ms or 0):
+            sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
+            await self._tx.execute(sql, self._namespace, run_id, interrupt.interrupt_id, msgspec.json.encode(interrupt))
+        await self._tx.notify()
+        imported = Imported()
+        for run_id, added in self._added.items():
+            (imported.added if added else imported.present).append(run_id)
+        return imported
+
+    def _require_whole_run(self) -> None:
+        if arrival := self._arrival:
+            raise ValidationError(f"run {arrival.line.run_id} lacks its entries after {arrival.replay.sequence}")
+
+    async def _take_checkpoint(self, checkpoint: WorkflowCheckpoint) -> None:
+        document = as_document(checkpoint)
+        run_id, tx = checkpoint.run_id, self._tx
+        head = await journal.lock_head(tx, self._namespace, run_id)
+        if head and checkpoint.sequence <= head[0] and await self._holds(document):
+            self._added.setdefault(run_id, False)
+            return
+        if await leases.is_owned(tx, self._namespace, run_id):
+            raise WorkflowConflictError(f"run {run_id} has a live owner", run_id=run_id)
+        alone = Replay()
+        alone.apply(alone.change_to(document))
+        _check_run(alone)
+        await write_document(tx, self._namespace, document)
+        self._added[run_id] = True
+
+    async def _holds(self, document: JsonObject) -> bool:
+        log = await fetch_log(self._tx, self._namespace, document["run_id"], whole=True)
+        for _, change, replay in log.steps() if log else ():
+            if change.sequence == document["sequence"]:
+                return fingerprint(replay.document()) == fingerprint(document)
+        return False
+
+    async def _begin_run(self, line: _Run) -> None:
+        check_name(line.run_id, "A run's id")
+        if not self._runs_due:
+            raise ValidationError(f"no heading announces run {line.run_id}")
+        self._runs_due -= 1
+        stored = None
+        if await journal.lock_head(self._tx, self._namespace, line.run_id):
+            stored = {
+                each.sequence: each.data for each in await fetch_entries(self._tx, self._namespace, line.run_id, -1)
+            }
+        self._added.setdefault(line.run_id, stored is None)
+        inherited = None if line.inherits is None else await self._last_state(line.inherits)
+        self._arrival = _Arrival(line, Replay(inherited=inherited), stored)
+
+    async def _last_state(self, run_id: str) -> JsonObject:
+        if run_id in self._states:
+            return self._states[run_id]
+        log = await fetch_log(self._tx, self._namespace, check_name(run_id, "A run's id"))
+        if log is None:
+            raise ValidationError(f"it continues from run {run_id}, which is neither above it nor in the store")
+        return log.run().state
+
+    async def _take_entry(self, entry: _Entry) -> None:
+        if (arrival := self._arrival) is None:
+            raise ValidationError("it is an entry that follows no run")
+        replay, run_id = arrival.replay, arrival.line.run_id
+        if entry.previous != replay.sequence or not entry.changes:
+            raise ValidationError(f"run {run_id} lacks its entry after {replay.sequence}")
+        for change in entry.changes:
+            if not replay.sequence < change.sequence <= min(arrival.line.sequence, 2**53):
+                raise ValidationError(f"sequence {change.sequence} of run {run_id} is out of order")
+            if change.inherits not in (None, arrival.line.inherits):
+                raise ValidationError(f"run {run_id} continues from another run than its own line says")
+            replay.apply(change)
+        ends = replay.sequence == arrival.line.sequence
+        if ends:
+            _check_run(replay)
+        if arrival.stored is None:
+            await self._store_entry(arrival, entry, ends=ends)
+        elif encode_changes(decode_changes(arrival.stored.get(replay.sequence, b"[]"))) != encode_changes(
+            entry.changes
+        ):
+            raise WorkflowConflictError(
+                f"the store has run {run_id} with another history. Delete it there first", run_id=run_id
+            )
+        if ends:
+            self._end_run(arrival)
+
+    async def _store_entry(self, arrival: _Arrival, entry: _Entry, *, ends: bool) -> None:
+        run = arrival.replay.run()
+        if run.header is not arrival.header:
+            await self._check_header(arrival, run.header)
+        run.log_bytes = arrival.log_bytes
+        commit = Commit.of(run, entry.changes, previous=entry.previous, replay=arrival.replay)
+        arrival.log_bytes = run.log_bytes
+        for time in commit.updated_at_ms, commit.due_at_ms:
+            check_count(time or 0, "A time", least=0)
+        if entry.checkpoint_id is not None:
+            commit.checkpoint_id = check_name(entry.checkpoint_id, "A checkpoint's id")
+            if await locate(self._tx, self._namespace, commit.checkpoint_id):
+                raise WorkflowConflictError(f"another checkpoint has the id {commit.checkpoint_id}", run_id=run.run_id)
+        commit.interrupts, commit.rebased, commit.queues = None, False, True
+        commit.moved = commit.moved or ends
+        await journal.write_commit(self._tx, self._namespace, commit)
+
+    async def _check_header(self, arrival: _Arrival, header: Header) -> None:
+        if header.run_id != arrival.line.run_id:
+            raise ValidationError(f"it belongs to run {header.run_id!r}, not to {arrival.line.run_id}")
+        _check_indexed(header)
+        arrival.header, thread_id = header, header.thread_id
+        if thread_id is not None and thread_id not in self._threads:
+            self._threads.add(thread_id)
+            sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2"
+            for (other,) in await self._tx.rows(sql, self._namespace, thread_id):
+                if other not in self._added:  # The imported turns would silently take the place of its own.
+                    raise WorkflowConflictError(
+                        f"the store has a thread {thread_id!r} of its own, with run {other}", run_id=other
+                    )
+
+    def _end_run(self, arrival: _Arrival) -> None:
+        run, self._arrival = arrival.replay.run(), None
+        if arrival.stored is None and run.status not in FINISHED:
+            self._questions += [(run.run_id, interrupt) for interrupt in run.interrupts.values()]
+        if run.header.thread_id is not None and run.status == "completed":
+            self._states.pop(arrival.line.inherits or "", None)
+            self._states[run.run_id] = run.state
+
+
+def _check_run(replay: Replay) -> None:
+    """What is stored must be readable as a run and as a checkpoint."""
+    run = replay.run()
+    _check_indexed(run.header)
+    check_count(run.due_at_ms or 0, "A time", least=0)
+    if any(key != interrupt.interrupt_id for key, interrupt in run.interrupts.items()):
+        raise ValidationError("an interrupt is filed under another's id")
+    as_document(replay.checkpoint())
+
+
+def _check_indexed(header: Header) -> None:
+    for name in "workflow_name", "definition_digest", "idempotency_key", "thread_id", "forked_from_run_id":
+        if (value := getattr(header, name)) is not None:
+            check_name(value, f"The run's {name}")
+    check_count(header.created_at_ms or 0, "A time", least=0)
+
+
+def _check_shape(shape: Shape) -> None:
+    names = {step.name for step in shape.steps}
+    if not names or any(edge.source not in names or edge.target not in names for edge in shape.edges):
+        raise ValidationError(f"the definition of {shape.name!r} lacks some of its steps")
+    for step in shape.steps:
+        if step.workflow:
+            _check_shape(step.workflow)
