@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Self, get_args
 
@@ -18,15 +19,15 @@ from waypost.runtime.results import LazyResult, WorkflowRunResult
 from waypost.scheduler import outside
 from waypost.scheduler.ledger import Ledger
 from waypost.stores import leases, listing, queue, retention
-from waypost.stores.database import Operation, Transaction
+from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
-from waypost.stores.log import Log, fetch_entries
+from waypost.stores.log import Entry, Log, fetch_entries
 from waypost.stores.retention import Removal
-from waypost.stores.runs import no_such_run
+from waypost.stores.runs import SqlJournal, no_such_run
 from waypost.stores.store import Store
-from waypost.stores.urls import open_store
+from waypost.stores.urls import default_url, open_store
 
-_POLL_SECONDS = 0.025
+_BRISKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.25
 _MAX_PAGE = 10_000
 _STATUSES = get_args(WorkflowRunStatus)
 
@@ -38,8 +39,27 @@ class WorkflowClient:
             raise ValidationError(
                 f"WorkflowClient needs a built-in store, since a {type(store).__name__} cannot list runs."
             )
-        self.store = store if isinstance(store, Store) else open_store(store)
-        self._database, self._namespace, self._journal = (self.store.database, self.store.namespace, self.store.journal)
+        self._default_url = default_url() if store is None else None
+        self._store = store if isinstance(store, Store) else open_store(store)
+
+    @property
+    def store(self) -> Store:
+        """The default store follows `WAYPOST_STORE`, as it does for a workflow."""
+        if self._default_url not in (None, default_url()):
+            self._default_url, self._store = default_url(), open_store()
+        return self._store
+
+    @property
+    def _database(self) -> Database:
+        return self.store.database
+
+    @property
+    def _namespace(self) -> str:
+        return self.store.namespace
+
+    @property
+    def _journal(self) -> SqlJournal:
+        return self.store.journal
 
     async def __aenter__(self) -> Self:
         return self
@@ -62,9 +82,9 @@ class WorkflowClient:
         limit: int = 50,
     ) -> Page[RunSummary]:
         """Newest first. `search` is the beginning of a run id or of an idempotency key."""
-        _check_filters(
-            {"workflow": workflow, "thread_id": thread_id, "search": search}, [since_ms, until_ms, after], limit
-        )
+        _check_names(workflow=workflow, thread_id=thread_id, search=search)
+        _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
+        _check_limit(limit)
         statuses = _statuses(status, _STATUSES)
         return await self._database.read(
             lambda tx: listing.runs(
@@ -83,7 +103,9 @@ class WorkflowClient:
 
     async def inbox(self, *, workflow: str | None = None, after: int | None = None, limit: int = 50) -> Page[InboxItem]:
         """The open interrupts of all runs, oldest first."""
-        _check_filters({"workflow": workflow}, [after], limit)
+        _check_names(workflow=workflow)
+        _check_numbers(after=after)
+        _check_limit(limit)
         return await self._database.read(
             lambda tx: listing.inbox(tx, self._namespace, workflow=workflow, after=after, limit=limit)
         )
@@ -134,22 +156,23 @@ class WorkflowClient:
         self, run_id: str, *, timeout_ms: int | None = None, until_finished: bool = False
     ) -> WorkflowRunResult:
         """Return when the run has finished, or, unless `until_finished`, is suspended with a question open."""
-        seen = -1
-        try:
-            async with asyncio.timeout(None if timeout_ms is None else timeout_ms / 1000):
-                while True:
-                    head = await self.summary(run_id)
-                    if head.status in FINISHED or (
-                        head.status == "suspended" and not until_finished and head.sequence != seen
-                    ):
-                        result, seen = await self.get(run_id), head.sequence
-                        if result.status in FINISHED or (result.status == "suspended" and result.interrupts):
-                            return result
-                    await asyncio.sleep(_POLL_SECONDS)
-        except TimeoutError:
-            raise WorkflowTimeoutError(
-                f"Run {run_id} has not stopped within {timeout_ms} ms. Is a worker running?"
-            ) from None
+        _check_numbers(timeout_ms=timeout_ms)
+        began = moved = time.monotonic()
+        sequence = -1
+        while True:
+            head = await self.summary(run_id)
+            if head.sequence != sequence:
+                sequence, moved = head.sequence, time.monotonic()
+                if head.status in FINISHED or (head.status == "suspended" and not until_finished):
+                    result = await self.get(run_id)
+                    if result.status in FINISHED or (result.status == "suspended" and result.interrupts):
+                        return result
+                    continue
+            if timeout_ms is not None and (time.monotonic() - began) * 1000 >= timeout_ms:
+                advice = " No live worker has its definition." if await self.is_stranded(run_id) else ""
+                raise WorkflowTimeoutError(f"Run {run_id} is still {head.status} after {timeout_ms} ms.{advice}")
+            clock.skip_to(head.due_at_ms)
+            await _rest(since=moved)
 
     async def follow(
         self, run_id: str, after: int | None = None, *, until_finished: bool = True
@@ -162,35 +185,32 @@ class WorkflowClient:
         check_name(run_id, "run_id")
         position = -1 if after is None else after
         check_count(position, "after", least=-1)
-        emitted: int | None = None
+        # A follower that reconnects may have had some of what was emitted at its last position.
+        emitted, emitted_after, moved = 0, position, time.monotonic()
 
-        async def fetch(tx: Transaction) -> tuple[RunSummary | None, Log, list[tuple[int, bytes]]]:
+        async def fetch(tx: Transaction) -> tuple[RunSummary | None, list[Entry], list[tuple[int, bytes]]]:
             head = await listing.summary(tx, self._namespace, run_id)
-            entries = await fetch_entries(tx, self._namespace, run_id, position)
-            log = Log(run_id, entries[-1].sequence if entries else -1, entries, entries[0].previous if entries else -1)
-            return head, log, await queue.emissions(tx, self._namespace, run_id, emitted or 0)
+            news = head is not None and head.sequence > position
+            entries = await fetch_entries(tx, self._namespace, run_id, position) if news else []
+            return head, entries, await queue.emissions(tx, self._namespace, run_id, emitted)
 
         while True:
-            head, log, batches = await self._database.read(fetch)
+            head, entries, batches = await self._database.read(fetch)
             if head is None:
                 raise no_such_run(run_id, self._database.label)
+            log = Log(run_id, head.sequence, entries, min(position, entries[0].previous if entries else head.sequence))
             with log.reading():
-                found = [
-                    WorkflowEvent.of(run_id, each)
-                    for _, changes in log.changes()
-                    for each in changes
-                    if each.sequence > position
-                ]
+                changes = [change for _, each in log.changes() for change in each if change.sequence > position]
                 sent = [event for _, data in batches for event in msgspec.json.decode(data, type=list[WorkflowEvent])]
-            if emitted is None and after is not None:  # A reconnecting follower may have had some of these.
-                sent = [event for event in sent if event.position > after]
-            emitted = batches[-1][0] if batches else emitted or 0
-            for event in sorted(found + sent, key=lambda event: (event.position, event.kind != "transition")):
+            events = [WorkflowEvent.of(run_id, change) for change in changes]
+            events += [event for event in sent if event.position > emitted_after]
+            for event in sorted(events, key=lambda event: (event.position, event.kind != "transition")):
                 yield event
-            position = max(position, head.sequence)
+                moved = time.monotonic()
             if head.status in FINISHED or (head.status == "suspended" and not until_finished):
                 return
-            await asyncio.sleep(_POLL_SECONDS * 2)
+            position, emitted, emitted_after = max(position, head.sequence), batches[-1][0] if batches else emitted, -1
+            await _rest(since=moved)
 
     # Steering
 
@@ -249,7 +269,8 @@ class WorkflowClient:
             raise ValidationError(
                 "prune needs older_than_ms or a status. For every finished run, pass older_than_ms=0."
             )
-        _check_filters({"workflow": workflow}, [older_than_ms], 1)
+        _check_names(workflow=workflow)
+        _check_numbers(older_than_ms=older_than_ms)
         statuses = _statuses(status, tuple(FINISHED))
         before_ms = 2**62 if older_than_ms is None else clock.now_ms() - older_than_ms
         return await self._remove(
@@ -278,21 +299,32 @@ class WorkflowClient:
         return removal
 
 
+async def _rest(*, since: float) -> None:
+    """The longer a run has been still, the less often it is looked at."""
+    await asyncio.sleep(min(max(_BRISKEST_POLL_SECONDS, (time.monotonic() - since) / 10), _SLOWEST_POLL_SECONDS))
+
+
 def _statuses(given: str | Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
-    statuses = default if given is None else [given] if isinstance(given, str) else given
+    statuses = default if given is None else [given] if isinstance(given, str) else list(given)
     for status in statuses:
         if status not in _STATUSES:
             raise ValidationError(f"A run's status is one of {', '.join(_STATUSES)}; got {status!r}.")
     return statuses
 
 
-def _check_filters(names: dict[str, str | None], numbers: list[int | None], limit: int) -> None:
+def _check_names(**names: str | None) -> None:
     for what, name in names.items():
         if name is not None:
             check_name(name, what)
-    for number in numbers:
+
+
+def _check_numbers(**numbers: int | None) -> None:
+    for what, number in numbers.items():
         if number is not None:
-            check_count(number, "A time or a position", least=0)
+            check_count(number, what, least=0)
+
+
+def _check_limit(limit: int) -> None:
     check_count(limit, "limit")
     if limit > _MAX_PAGE:
         raise ValidationError(f"A page holds at most {_MAX_PAGE:,}. Ask for the rest with after=page.next.")

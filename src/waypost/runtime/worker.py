@@ -2,22 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import secrets
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol, Self
 
 import msgspec
 
 from waypost import clock
-from waypost.errors import ValidationError, WaypostError, WorkflowLeaseLostError, WorkflowStoreError
+from waypost.errors import (
+    ValidationError,
+    WaypostError,
+    WorkflowLeaseLostError,
+    WorkflowRunNotFoundError,
+    WorkflowStoreError,
+)
 from waypost.history.values import check_count
 from waypost.runtime.driver import Driver
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.operations import Call
 from waypost.runtime.setup import Setup
 from waypost.stores import queue
-from waypost.stores.protocols import WorkflowExecutionLease
 from waypost.stores.store import Store
 from waypost.threads import call_soon
 
@@ -25,9 +33,13 @@ logger = logging.getLogger("waypost.worker")
 
 _SHORT_WAIT_MS = 1000  # A longer one is cheaper to sit out in the store.
 _LOOK_SECONDS = 0.5  # For expired leases, and for notices that were lost or cannot be sent.
+_CONTENDED_SECONDS = 0.02  # Another worker is claiming what was due.
 _ANNOUNCE_SECONDS = 5
-_PUBLISH_SECONDS = 0.05
-_PENALTY_SECONDS = 5
+_FAREWELL_SECONDS = 2
+_SILENCE_SECONDS = 3  # A store outlasts short outages by itself, and says nothing meanwhile.
+_SILENCE = "it does not answer, or an async step is blocking the event loop."
+_RELAY_SECONDS = 0.05
+_FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500, 30_000
 
 
 class Runnable(Protocol):
@@ -36,7 +48,7 @@ class Runnable(Protocol):
 
 
 class Worker:
-    """`await worker.run()` serves until `stop()`; `async with worker:` serves beside an application."""
+    """`await worker.run()` serves as a program of its own; `async with worker:` serves beside an application."""
 
     def __init__(
         self,
@@ -56,19 +68,18 @@ class Worker:
         self.grace_ms = grace_ms
         self._id = f"worker-{secrets.token_hex(6)}"
         self._drivers: dict[asyncio.Task[None], Driver] = {}
+        self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
         self._stopping = False
+        self._claiming: asyncio.Timeout | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def stop(self, grace_ms: int | None = None) -> None:
-        """Claim no more, give running steps the grace period, and hand the runs back. Any thread may call it."""
-        self._stopping = True
-        if self._loop:
-            call_soon(self._loop, self._leave, (self.grace_ms if grace_ms is None else grace_ms) / 1000)
-
-    def _leave(self, grace_seconds: float) -> None:
-        self._wanted.set()
-        for driver in self._drivers.values():
-            driver.leave(grace_seconds)
+    async def run(self) -> None:
+        """Serve until `stop()`, or until SIGTERM if the program has no handler of its own for that."""
+        with _on_unhandled_sigterm(self.stop) as terminated:
+            await self._begin()
+            await self._serve()
+        if terminated and len(asyncio.all_tasks()) > 1:
+            raise SystemExit  # The rest of the program would go on, though it was told to end.
 
     async def __aenter__(self) -> Self:
         await self._begin()
@@ -76,136 +87,235 @@ class Worker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.stop()
+        if not self._serving.done():
+            self.stop()
         await self._serving
 
-    async def run(self) -> None:
-        await self._begin()
-        await self._serve()
+    def stop(self, grace_ms: int | None = None) -> None:
+        """Claim no more, give running steps the grace period, and hand the runs back. Any thread may call it."""
+        self._stopping = True
+        if loop := self._loop:
+            call_soon(loop, self._leave, (self.grace_ms if grace_ms is None else grace_ms) / 1000)
+
+    def _leave(self, grace_seconds: float) -> None:
+        self._wanted.set()
+        if self._claiming and self._claiming.when() is None:  # In an outage, a claim can hang for long.
+            self._claiming.reschedule(asyncio.get_running_loop().time() + _FAREWELL_SECONDS)
+        for driver in self._drivers.values():
+            driver.leave(grace_seconds)
 
     async def _begin(self) -> None:
         """A store that is wrong from the start is an error. Later ones are outages, which it outlasts."""
         if self._loop:
             raise ValidationError("This worker is already running. Make another one.")
-        self._setups = {workflow.setup.plan.digest: workflow.setup for workflow in self._workflows}
-        keepers = [setup.keeper for setup in self._setups.values()]
-        stores = [keeper.store for keeper in keepers if isinstance(keeper.store, Store) and keeper.fenced]
-        if len(stores) < len(keepers):
-            raise ValidationError("A worker needs a built-in store with its own leases, to find and claim runs.")
-        if len({(store.database.identity, store.namespace) for store in stores}) > 1:
-            raise ValidationError("A worker's workflows must share one store. Use with_store, or a worker for each.")
-        self._store, self._owner_id = stores[0], keepers[0].owner_id
-        await self._announce(self._setups)
-        self._wanted, self._emitted = asyncio.Event(), asyncio.Event()
-        self._emissions: dict[str, list[WorkflowEvent]] = {}
+        self._setups = _by_digest(workflow.setup for workflow in self._workflows)
+        self._store = _shared_store(self._setups.values())
+        self._relay = _Relay(self._store)
+        self._wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+        try:
+            await self._announce(self._setups)
+        except BaseException:
+            self._loop = None
+            raise
         names = ", ".join(f"{setup.plan.name} (version {setup.plan.version})" for setup in self._setups.values())
         logger.info("Serving %s from %s.", names, self._store.database.label)
 
     async def _serve(self) -> None:
-        loop = asyncio.get_running_loop()
-        stop_listening = self._store.database.listen(lambda: call_soon(loop, self._wanted.set))
-        chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._keep_publishing())]
+        wake = functools.partial(call_soon, asyncio.get_running_loop(), self._wanted.set)
+        stop_listening = self._store.database.listen(wake)
+        clock.on_jump.add(wake)
+        chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._relay.keep_sending())]
         try:
-            await self._keep_claiming()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._claiming:
+                    await self._keep_claiming()
+            self._claiming = None
             if self._drivers:
+                logger.info("Stopping: %d runs are handed back as their steps end.", len(self._drivers))
                 await asyncio.wait(self._drivers)
         finally:
+            self._stopping, self._claiming = True, None
+            clock.on_jump.remove(wake)
             stop_listening()
             self._leave(0)
             for chore in chores:
                 chore.cancel()
             await asyncio.wait([*chores, *self._drivers])
-            with contextlib.suppress(WorkflowStoreError):
-                await self._publish()
-                await self._announce(())
+            with contextlib.suppress(WorkflowStoreError, TimeoutError):  # The announcement also expires.
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await self._announce(())
             self._loop, self._stopping = None, False
             logger.info("Stopped.")
 
+    # Claiming
+
     async def _keep_claiming(self) -> None:
         down = False
+
+        def complain(why: object) -> None:
+            nonlocal down
+            if not down:
+                logger.warning("The store cannot be reached, and is being tried again: %s", why)
+            down = True
+
         while not self._stopping:
             self._wanted.clear()
+            silence = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, complain, _SILENCE)
             try:
-                rest = await self._claim()
-                if down:
-                    logger.info("The store is back.")
-                down = False
+                rest_seconds = await self._claim()
             except WorkflowStoreError as error:
-                if not down:
-                    logger.warning("The store cannot be reached, and is being tried again: %s", error)
-                down, rest = True, _LOOK_SECONDS
+                complain(error)
+                await asyncio.sleep(_LOOK_SECONDS)
+                continue
+            finally:
+                silence.cancel()
+            if down:
+                logger.info("The store is back.")
+            down = False
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(rest):
+                async with asyncio.timeout(rest_seconds):
                     await self._wanted.wait()
 
     async def _claim(self) -> float:
         """Return how long there will be nothing more to claim, unless word comes."""
-        database, namespace, now_ms = self._store.database, self._store.namespace, clock.now_ms()
-        if not (room := self.concurrency - len(self._drivers)):
+        if len(self._drivers) >= self.concurrency:
             return _LOOK_SECONDS
-        due_at_ms = await database.read(lambda tx: queue.next_due(tx, namespace, self._setups, now_ms))
-        if due_at_ms is None or due_at_ms > now_ms:
-            return _LOOK_SECONDS if due_at_ms is None else min(_LOOK_SECONDS, (due_at_ms - now_ms) / 1000)
-        ttls = {digest: setup.lease_ttl_ms for digest, setup in self._setups.items()}
-        room = self.concurrency - len(self._drivers)
-        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, self._owner_id, now_ms, room))
+        database, namespace = self._store.database, self._store.namespace
+        dues = await database.read(lambda tx: queue.next_due(tx, namespace, self._setups))
+        now_ms, room = clock.now_ms(), self.concurrency - len(self._drivers)
+        ttls = {digest: self._setups[digest].lease_ttl_ms for digest, due_at_ms in dues.items() if due_at_ms <= now_ms}
+        if not ttls:
+            return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in dues.values())])
+        owner_id = database.owner_id
+        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, room))
         for digest, lease in claimed:
             driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
-            driver.listener = self._hear
+            driver.listener = self._relay.hear
+            driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
             if self._stopping:
                 driver.leave(0)
-            task = asyncio.create_task(self._drive(driver, lease))
+            task = asyncio.create_task(self._drive(driver, lease.run_id))
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
-        return 0 if claimed else 0.01
+        return 0 if claimed else _CONTENDED_SECONDS
 
     def _finished(self, task: "asyncio.Task[None]") -> None:
         del self._drivers[task]
         self._wanted.set()
 
-    async def _drive(self, driver: Driver, lease: WorkflowExecutionLease) -> None:
+    async def _drive(self, driver: Driver, run_id: str) -> None:
+        last_pause_ms = self._pauses_ms.pop(run_id, 0)
         try:
             run = await driver.drive()
             await Call(driver.setup).result(run)
-            logger.info("Run %s of %s is %s.", run.run_id, run.header.workflow_name, run.status)
-        except WorkflowLeaseLostError as error:
+            outcome = "handed back" if run.status == "running" else run.status
+            logger.info("Run %s of %s is %s.", run_id, run.header.workflow_name, outcome)
+        except (WorkflowLeaseLostError, WorkflowRunNotFoundError) as error:
             logger.warning("%s", error)
         except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            logger.error("Run %s stopped: %s", lease.run_id, error, exc_info=not isinstance(error, WaypostError))
-            # A lease that nobody renews keeps every worker off the run for a while, so that it cannot spin them.
-            with contextlib.suppress(WorkflowStoreError):
-                await driver.setup.keeper.acquire(lease.run_id, min(driver.setup.lease_ttl_ms, _PENALTY_SECONDS * 1000))
+            logger.error("Run %s stopped: %s", run_id, error, exc_info=not isinstance(error, WaypostError))
+            self._pauses_ms[run_id] = min(2 * last_pause_ms or _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS)
+            await self._set_aside(driver.setup, run_id, self._pauses_ms[run_id])
 
-    async def _announce(self, digests: Iterable[str]) -> None:
-        store, served, ttl_ms = self._store, list(digests), _ANNOUNCE_SECONDS * 3000
-        await store.database.write(
-            lambda tx: queue.announce(tx, store.namespace, self._id, self._owner_id, served, ttl_ms)
-        )
+    async def _set_aside(self, setup: Setup, run_id: str, pause_ms: int) -> None:
+        """A lease that nobody renews keeps every worker off the run for a while, so that it cannot spin them.
+
+        It replaces the one that an outage kept from being released, which would hold the run far longer.
+        """
+        while not self._stopping:
+            with contextlib.suppress(WorkflowStoreError):
+                await setup.keeper.acquire(run_id, pause_ms)
+                return
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    # Showing that it is alive
+
+    async def _announce(self, digests: Collection[str]) -> None:
+        database, namespace, ttl_ms = self._store.database, self._store.namespace, _ANNOUNCE_SECONDS * 3000
+        owner_id = database.owner_id
+        await database.write(lambda tx: queue.announce(tx, namespace, self._id, owner_id, digests, ttl_ms))
 
     async def _keep_announcing(self) -> None:
         while True:
             await asyncio.sleep(_ANNOUNCE_SECONDS)
-            with contextlib.suppress(WorkflowStoreError):
+            with contextlib.suppress(WorkflowStoreError):  # Claiming reports the outage.
                 await self._announce(self._setups)
 
-    def _hear(self, event: WorkflowEvent) -> None:
+
+class _Relay:
+    """Takes what steps emit to the store, in batches, for followers in other processes."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: dict[str, list[WorkflowEvent]] = {}
+        self._sending: dict[str, bytes] = {}
+        self._heard = asyncio.Event()
+        self._in_order = asyncio.Lock()
+
+    def hear(self, event: WorkflowEvent) -> None:
         if event.kind != "transition":
-            self._emissions.setdefault(event.run_id, []).append(event)
-            self._emitted.set()
+            self._waiting.setdefault(event.run_id, []).append(event)
+            self._heard.set()
 
-    async def _keep_publishing(self) -> None:
+    async def keep_sending(self) -> None:
         while True:
-            await self._emitted.wait()
-            self._emitted.clear()
-            with contextlib.suppress(WorkflowStoreError):  # They are passing news, and no part of any run.
-                await self._publish()
-            await asyncio.sleep(_PUBLISH_SECONDS)
+            await self._heard.wait()
+            self._heard.clear()
+            await self._send()
+            await asyncio.sleep(_RELAY_SECONDS)
 
-    async def _publish(self) -> None:
-        batches = {run_id: msgspec.json.encode(events) for run_id, events in self._emissions.items()}
-        self._emissions = {}
-        if batches:
-            await self._store.database.write(lambda tx: queue.publish(tx, self._store.namespace, batches))
+    async def catch_up(self, run_id: str) -> None:
+        """A step's tokens go before its result, since a follower may leave once it has that."""
+        if run_id in self._waiting or run_id in self._sending:
+            await self._send()
+
+    async def _send(self) -> None:
+        async with self._in_order:
+            batches = self._sending = {run_id: msgspec.json.encode(each) for run_id, each in self._waiting.items()}
+            self._waiting = {}
+            if batches:
+                with contextlib.suppress(WorkflowStoreError):  # They are passing news, and no part of any run.
+                    await self._store.database.write(lambda tx: queue.publish(tx, self._store.namespace, batches))
+            self._sending = {}
+
+
+def _by_digest(setups: Iterable[Setup]) -> dict[str, Setup]:
+    found: dict[str, Setup] = {}
+    for setup in setups:
+        plan = setup.plan
+        if found.setdefault(plan.digest, setup).plan is not plan:
+            raise ValidationError(
+                f"A worker cannot tell the runs of its two workflows named {plan.name!r} apart. "
+                "Give one another definition_version."
+            )
+    return found
+
+
+def _shared_store(setups: Collection[Setup]) -> Store:
+    stores = [setup.keeper.store for setup in setups if isinstance(setup.keeper.store, Store) and setup.keeper.fenced]
+    if len(stores) < len(setups):
+        raise ValidationError("A worker needs a built-in store with its own leases, to find and claim runs.")
+    if len({(store.database.identity, store.namespace) for store in stores}) > 1:
+        raise ValidationError("A worker's workflows must share one store. Use with_store, or a worker for each.")
+    return stores[0]
+
+
+@contextlib.contextmanager
+def _on_unhandled_sigterm(stop: Callable[[], None]) -> Iterator[list[int]]:
+    """Call `stop` where SIGTERM would kill the process outright. The list gets the signals that came."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        stop()
+
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, handle)
+    try:
+        yield received
+    finally:
+        if signal.getsignal(signal.SIGTERM) is handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

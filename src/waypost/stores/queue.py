@@ -1,4 +1,4 @@
-"""What workers ask of a store: runs to claim, and a place to say that they are alive."""
+"""What workers ask of a store: runs to claim, a place to say that they are alive, and a way to followers."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,54 +8,77 @@ from waypost.stores.protocols import WorkflowExecutionLease
 
 _EMISSIONS_KEPT_MS = 60_000
 
-_CLAIMABLE = f"""
-    SELECT r.due_at_ms, r.run_id FROM waypost_runs r
-    LEFT JOIN waypost_leases l ON l.namespace = r.namespace AND l.run_id = r.run_id
-    WHERE r.namespace = $1 AND r.digest = $2 AND r.due_at_ms <= $3 AND {leases.IS_FREE}
-    AND (r.thread_id IS NULL OR NOT EXISTS (
+# Of the run `r`: it has no live owner, and its thread no earlier unfinished run. As scalar subqueries these stay
+# one look-up a run, whatever the planner believes; it could turn a join or an EXISTS into a scan.
+_UNHINDERED = f"""
+    (SELECT 1 FROM waypost_leases l
+     WHERE l.namespace = r.namespace AND l.run_id = r.run_id AND NOT {leases.IS_FREE}) IS NULL
+    AND (r.thread_id IS NULL OR (
         SELECT 1 FROM waypost_runs earlier WHERE earlier.namespace = r.namespace AND earlier.thread_id = r.thread_id
-        AND earlier.status IN ('running', 'suspended') AND earlier.position < r.position))
-    ORDER BY r.due_at_ms LIMIT $4
-"""
+        AND earlier.status IN ('running', 'suspended') AND earlier.position + 0 < r.position LIMIT 1) IS NULL)"""
 
 
-async def next_due(tx: Transaction, namespace: str, digests: Collection[str], now_ms: int) -> int | None:
-    """When there will next be a run to claim; in the past if there is one now. It takes no lock."""
-    dues = [row[0] for digest in digests for row in await tx.rows(_CLAIMABLE, namespace, digest, now_ms, 1)]
-    if not dues:
-        sql = """SELECT due_at_ms FROM waypost_runs WHERE namespace = $1 AND digest = $2 AND due_at_ms > $3
-                 ORDER BY due_at_ms LIMIT 1"""
-        dues = [row[0] for digest in digests for row in await tx.rows(sql, namespace, digest, now_ms)]
-    return min(dues, default=None)
+async def next_due(tx: Transaction, namespace: str, digests: Collection[str]) -> dict[str, int]:
+    """For each digest that has one, when its next run can be claimed. It takes no lock."""
+    served = ", ".join(f"(CAST(${number} AS TEXT))" for number in range(2, len(digests) + 2))
+    sql = f"""WITH served (digest) AS (VALUES {served})
+              SELECT digest, (
+                  SELECT due_at_ms FROM waypost_runs r
+                  WHERE namespace = $1 AND r.digest = served.digest AND due_at_ms IS NOT NULL AND {_UNHINDERED}
+                  ORDER BY due_at_ms LIMIT 1)
+              FROM served"""
+    return {row[0]: row[1] for row in await tx.rows(sql, namespace, *digests) if row[1] is not None}
 
 
 async def claim(
     tx: Transaction, namespace: str, ttl_ms_by_digest: Mapping[str, int], owner_id: str, now_ms: int, limit: int
 ) -> list[tuple[str, WorkflowExecutionLease]]:
     """Lease the runs that have been due the longest. Return each with its digest."""
-    found = [
-        (row[0], row[1], digest)
-        for digest in ttl_ms_by_digest
-        for row in await tx.rows(f"{_CLAIMABLE} FOR UPDATE OF r SKIP LOCKED", namespace, digest, now_ms, limit)
-    ]
-    claimed = []
-    for _, run_id, digest in sorted(sorted(found)[:limit], key=lambda each: each[1]):
-        if lease := await leases.acquire(tx, namespace, run_id, owner_id, leases.new_token(), ttl_ms_by_digest[digest]):
-            claimed.append((digest, lease))
-    return claimed
+    sql = f"""SELECT due_at_ms, position, run_id, digest FROM waypost_runs r
+              WHERE namespace = $1 AND digest = $2 AND due_at_ms <= $3 AND {_UNHINDERED}
+              ORDER BY due_at_ms LIMIT $4 FOR UPDATE OF r SKIP LOCKED"""
+    found = [tuple(row) for digest in ttl_ms_by_digest for row in await tx.rows(sql, namespace, digest, now_ms, limit)]
+    chosen = {run_id: digest for _, _, run_id, digest in sorted(found)[:limit]}
+    taken: dict[str, WorkflowExecutionLease] = {}
+    for ttl_ms in {ttl_ms_by_digest[digest] for digest in chosen.values()}:
+        run_ids = [run_id for run_id, digest in chosen.items() if ttl_ms_by_digest[digest] == ttl_ms]
+        taken |= await _lease(tx, namespace, run_ids, owner_id, ttl_ms)
+    return [(digest, taken[run_id]) for run_id, digest in chosen.items() if run_id in taken]
+
+
+async def _lease(
+    tx: Transaction, namespace: str, run_ids: list[str], owner_id: str, ttl_ms: int
+) -> dict[str, WorkflowExecutionLease]:
+    rows = await tx.rows(
+        f"""INSERT INTO waypost_leases AS l
+            SELECT namespace, run_id, $3, CAST($4 AS TEXT) || position, 1, now_ms(), now_ms(), now_ms() + $5
+            FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2) ORDER BY run_id
+            ON CONFLICT (namespace, run_id) DO UPDATE SET
+                owner_id = excluded.owner_id, token = excluded.token, fencing_token = l.fencing_token + 1,
+                acquired_at_ms = excluded.acquired_at_ms, renewed_at_ms = excluded.renewed_at_ms,
+                expires_at_ms = excluded.expires_at_ms
+            WHERE {leases.IS_FREE}
+            RETURNING run_id, owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms""",
+        *(namespace, tx.array(run_ids), owner_id, leases.new_token(), ttl_ms),
+    )
+    return {row[0]: WorkflowExecutionLease(*row) for row in rows}
 
 
 async def announce(
     tx: Transaction, namespace: str, worker_id: str, owner_id: str, digests: Collection[str], ttl_ms: int
 ) -> None:
-    """Replace what a worker is known to serve, and clear out what has expired."""
-    await tx.lock(f"workers {namespace}")
-    sql = "DELETE FROM waypost_workers WHERE namespace = $1 AND (worker_id = $2 OR expires_at_ms < now_ms())"
-    await tx.execute(sql, namespace, worker_id)
+    """Replace what a worker is known to serve, and clear out what has expired, unless another is doing so."""
+    await tx.execute("DELETE FROM waypost_workers WHERE namespace = $1 AND worker_id = $2", namespace, worker_id)
     for digest in digests:
         sql = "INSERT INTO waypost_workers VALUES ($1, $2, $3, $4, now_ms() + $5)"
         await tx.execute(sql, namespace, digest, worker_id, owner_id, ttl_ms)
-    sql = "DELETE FROM waypost_emissions WHERE namespace = $1 AND at_ms < now_ms() - $2"
+    sql = """DELETE FROM waypost_workers WHERE namespace = $1 AND (digest, worker_id) IN (
+                 SELECT digest, worker_id FROM waypost_workers
+                 WHERE namespace = $1 AND expires_at_ms < now_ms() FOR UPDATE SKIP LOCKED)"""
+    await tx.execute(sql, namespace)
+    sql = """DELETE FROM waypost_emissions WHERE position IN (
+                 SELECT position FROM waypost_emissions
+                 WHERE namespace = $1 AND at_ms < now_ms() - $2 FOR UPDATE SKIP LOCKED)"""
     await tx.execute(sql, namespace, _EMISSIONS_KEPT_MS)
 
 
@@ -66,9 +89,10 @@ async def is_served(tx: Transaction, namespace: str, digest: str) -> bool:
 
 
 async def publish(tx: Transaction, namespace: str, data_by_run: Mapping[str, bytes]) -> None:
-    for run_id, data in data_by_run.items():
-        sql = """INSERT INTO waypost_emissions (namespace, run_id, at_ms, data)
-                 SELECT namespace, run_id, now_ms(), $3 FROM waypost_runs WHERE namespace = $1 AND run_id = $2"""
+    """Nothing is stored for a run that has been deleted, and nothing twice."""
+    sql = """INSERT INTO waypost_emissions (namespace, run_id, at_ms, data)
+             SELECT namespace, run_id, now_ms(), $3 FROM waypost_runs WHERE namespace = $1 AND run_id = $2"""
+    for run_id, data in data_by_run.items() if not tx.repeated else ():
         await tx.execute(sql, namespace, run_id, data)
 
 
