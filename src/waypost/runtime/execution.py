@@ -6,9 +6,10 @@ import contextvars
 import hashlib
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from waypost.errors import (
     ValidationError,
@@ -24,6 +25,10 @@ from waypost.scheduler.jobs import Ask
 from waypost.scheduler.waits import budget_hash
 
 EmissionKind = Literal["data", "token"]
+Appraiser = Callable[[JsonValue], tuple[bool, WorkflowUsage | None]]
+
+_EMISSION_KINDS = get_args(EmissionKind)
+_MAX_ATTRIBUTE_BYTES = 4096
 
 _BUDGET_SCHEMA: JsonObject = {
     "type": ["object", "null"],
@@ -71,6 +76,7 @@ class Execution:
         self.withdrawn = False  # Stopped for good, as opposed to handed back.
         self.on_thread = False
         self._records = records
+        self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
         self._effects: set[asyncio.Task[JsonValue]] = set()
@@ -80,6 +86,11 @@ class Execution:
         inside = self._inside()
         return inside[2] if inside else self.key
 
+    @property
+    def streamed(self) -> bool:
+        """Whether what it emits reaches anyone."""
+        return getattr(self.host, "listener", None) is not None
+
     async def effect(
         self,
         name: str,
@@ -87,15 +98,17 @@ class Execution:
         arguments: JsonValue,
         *,
         per_attempt: bool = False,
-        appraise: Callable[[JsonValue], tuple[bool, WorkflowUsage | None]] | None = None,
+        appraise: Appraiser | None = None,
         before: Callable[[], Awaitable[None]] | None = None,
+        repeatable: bool = False,
     ) -> JsonValue:
         """Perform it once, and return its result once that is saved.
 
         `appraise` tells from the result whether it holds for this attempt alone, and what it consumed.
         `before` is awaited only if there is no record to replay.
+        A `repeatable` effect's failure leaves no trace: the next one of its name takes its place.
         """
-        with self._named("once", name) as numbered:
+        with self.named("once", name) as numbered:
             digest = fingerprint(arguments)
             if record := self._records.get(numbered):
                 if record.hash != digest:
@@ -104,16 +117,15 @@ class Execution:
                         "from its top, so put whatever varies (time, chance, a lookup) in a ctx.once of its own."
                     )
                 if record.failure:
-                    raise _raised_again(record.failure, record.raised)
+                    raise _raised_again(record.failure, record.raised, record.value)
                 return copy(record.value)
             if self.asks and not self._inside():
                 raise Suspended
             if before:
                 await before()
             # A task of its own, so that a sibling's suspension, which cancels a TaskGroup, cannot lose it.
-            task = self.loop.create_task(
-                self._perform(numbered, perform, Record(digest, per_attempt=per_attempt), appraise)
-            )
+            blank = Record(digest, per_attempt=per_attempt)
+            task = self.loop.create_task(self._perform(numbered, perform, blank, appraise, repeatable))
             self._effects.add(task)
             task.add_done_callback(self._forget)
             return await asyncio.shield(task)
@@ -123,7 +135,8 @@ class Execution:
         name: str,
         perform: Callable[[], Awaitable[object]],
         record: Record,
-        appraise: Callable[[JsonValue], tuple[bool, WorkflowUsage | None]] | None,
+        appraise: Appraiser | None,
+        repeatable: bool,
     ) -> JsonValue:
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
         _effect.set((self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
@@ -133,14 +146,37 @@ class Execution:
             raise  # The question inside has its own record.
         except Exception as error:
             self._check_not_waiting(name)
+            if repeatable:
+                self._counts[name.rpartition("#")[0]] -= 1
+                raise
             raised = f"{type(error).__module__}:{type(error).__qualname__}"
-            failed = Record(record.hash, failure=WorkflowFailure.of(error), raised=raised, per_attempt=True)
-            await self.host.save(self, Effect(name, failed))
+            failed = Record(record.hash, _attributes(error), WorkflowFailure.of(error), raised, per_attempt=True)
+            await self._save(Effect(name, failed))
             raise
         self._check_not_waiting(name)
         per_attempt, usage = appraise(value) if appraise else (record.per_attempt, None)
-        await self.host.save(self, Effect(name, Record(record.hash, value, per_attempt=per_attempt), usage))
+        await self._save(Effect(name, Record(record.hash, value, per_attempt=per_attempt), usage))
         return copy(value)
+
+    async def _save(self, effect: Effect) -> None:
+        await self.host.save(self, effect)
+        self._saved[effect.name] = effect.record
+
+    def latest(self, name: str) -> str:
+        """The record that the last effect of this name made or replayed."""
+        base = self._base("once", name)
+        return f"{base}#{self._counts[base]}"
+
+    def outlives_attempt(self, record_name: str) -> bool:
+        return not self._record(record_name).per_attempt
+
+    async def reappraise(self, record_name: str, *, per_attempt: bool) -> None:
+        """Change whether the next attempt starts without a record."""
+        if (record := self._record(record_name)).per_attempt != per_attempt:
+            await self._save(Effect(record_name, replace(record, per_attempt=per_attempt)))
+
+    def _record(self, name: str) -> Record:
+        return self._saved.get(name) or self._records[name]
 
     def _check_not_waiting(self, name: str) -> None:
         """An effect that swallowed its own question's suspension has no result worth keeping."""
@@ -162,17 +198,17 @@ class Execution:
         timeout_ms: int | None = None,
         metadata: JsonObject | None = None,
     ) -> JsonValue:
-        with self._named("ask", name) as numbered:
+        with self.named("ask", name) as numbered:
             wait = Wait("question", numbered, fingerprint([payload, reason, schema]))
             more = {"name": name, **(metadata or {}), **({} if schema is None else {"schema": schema})}
             return await self._wait(f"Question {name!r}", Ask(wait, timeout_ms, reason, payload, more))
 
     async def sleep(self, name: str, duration_ms: int) -> None:
-        with self._named("sleep", name) as numbered:
+        with self.named("sleep", name) as numbered:
             await self._wait(name, Ask(Wait("sleep", numbered), duration_ms))
 
     async def signal(self, name: str, timeout_ms: int | None) -> JsonValue:
-        with self._named("signal", name) as numbered:
+        with self.named("signal", name) as numbered:
             return await self._wait(f"Signal {name!r}", Ask(Wait("signal", numbered, signal=name), timeout_ms))
 
     async def check_budget(self) -> None:
@@ -210,14 +246,15 @@ class Execution:
 
     def emit(self, kind: EmissionKind, data: object) -> None:
         self.check_open()
+        if kind not in _EMISSION_KINDS:
+            raise ValidationError(f"ctx.emit takes kind='data' or kind='token'; got {kind!r}.")
         self.host.emit(self, kind, to_json(data, "The emitted data"))
 
     @contextlib.contextmanager
-    def _named(self, kind: str, name: str) -> Iterator[str]:
+    def named(self, kind: str, name: str) -> Iterator[str]:
         """A record's name: under the effect that it happens in, and counted where a task repeats it."""
         self.check_open()
-        inside = self._inside()
-        base = f"{f'{inside[1]}/' if inside else ''}{kind}:{check_name(name, 'The name of an effect or a wait')}"
+        base = self._base(kind, name)
         if base in self._busy:
             raise ValidationError(
                 f"Step {self.path!r} uses the name {name!r} in two tasks at once, so their records could be swapped. "
@@ -229,6 +266,10 @@ class Execution:
             yield f"{base}#{count}"
         finally:
             self._busy.discard(base)
+
+    def _base(self, kind: str, name: str) -> str:
+        inside = self._inside()
+        return f"{f'{inside[1]}/' if inside else ''}{kind}:{check_name(name, 'The name of an effect or a wait')}"
 
     def _inside(self) -> "tuple[Execution, str, str] | None":
         inside = _effect.get(None)
@@ -248,7 +289,18 @@ class Execution:
             task.cancel()
 
 
-def _raised_again(failure: WorkflowFailure, raised: str | None) -> Exception:
+def _attributes(error: Exception) -> JsonObject | None:
+    """What an `except` clause may branch on, such as a status code. Richer values can hold secrets, and become None."""
+    found = vars(error) | ({"errno": error.errno} if isinstance(error, OSError) else {})
+    kept: JsonObject = {name: None for name in found if name.isidentifier() and not name.startswith("_")}
+    for name in kept:
+        if isinstance(found[name], str | int | float):
+            with contextlib.suppress(ValidationError):
+                kept[name] = to_json(found[name], max_bytes=_MAX_ATTRIBUTE_BYTES)
+    return kept or None
+
+
+def _raised_again(failure: WorkflowFailure, raised: str | None, attributes: JsonObject | None) -> Exception:
     """An error that the step's `except` clauses catch as they did the first time. It imports nothing."""
     module, _, name = (raised or "").partition(":")
     original: object = sys.modules.get(module)
@@ -260,6 +312,8 @@ def _raised_again(failure: WorkflowFailure, raised: str | None) -> Exception:
             replayed: Any = type(original.__name__, (WorkflowStepError, original), members)
             error: Exception = replayed.__new__(replayed)
             error.args = (failure.message,)
-            vars(error).update(vars(failure.to_exception()))
+            vars(error).update(vars(failure.to_exception()) | (attributes or {}))
+            if isinstance(error, OSError):
+                error.errno = vars(error).pop("errno", None)
             return error
     return failure.to_exception()

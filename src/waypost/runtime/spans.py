@@ -1,6 +1,7 @@
 """A run's spans for an observer: one for each time that it is driven, for each step, and for each attempt.
 
-They carry names, ids and counts, but no prompt or state. An observer that raises is logged and passed over.
+They carry names, ids and counts, but no prompt or state. A span that has a `start_span` of its own starts those
+beneath it. An observer that raises is logged and passed over.
 """
 
 import logging
@@ -27,7 +28,7 @@ class Spans:
             "waypost.thread_id": header.thread_id,
             "waypost.version": header.definition_version,
         }
-        self._run = self._start("waypost.run", more)
+        self._run = self._start(None, "waypost.run", more)
 
     @property
     def link(self) -> str | None:
@@ -38,8 +39,8 @@ class Spans:
     def start_attempt(self, path: str, attempt: int) -> AgentSpan | None:
         """Called in the task that runs the step."""
         if path not in self._steps:
-            self._steps[path] = self._start("waypost.step", {"waypost.step": path})
-        return self._start("waypost.attempt", {"waypost.step": path, "waypost.attempt": attempt})
+            self._steps[path] = self._start(self._run, "waypost.step", {"waypost.step": path})
+        return self._start(self._steps[path], "waypost.attempt", {"waypost.step": path, "waypost.attempt": attempt})
 
     def committed(self, run: Run, changes: list[Change]) -> None:
         for change in changes:
@@ -58,11 +59,10 @@ class Spans:
         error = self._exceptions.get(path, node.failure) if node.failure and node.status == "failed" else None
         self.end(self._steps.pop(path), node.status, error, run.step_usage.get(path))
 
-    def _start(self, name: str, attributes: dict[str, Any]) -> AgentSpan | None:
+    def _start(self, parent: AgentSpan | None, name: str, attributes: dict[str, Any]) -> AgentSpan | None:
+        start = getattr(parent, "start_span", self._observer.start_span)
         try:
-            return self._observer.start_span(
-                name, self._common | {k: v for k, v in attributes.items() if v is not None}
-            )
+            return start(name, self._common | {key: value for key, value in attributes.items() if value is not None})
         except Exception:
             logger.exception("The observer could not start a span.")
             return None

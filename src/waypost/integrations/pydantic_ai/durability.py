@@ -1,0 +1,186 @@
+"""The capability that ties one run of an agent to the step which it runs in."""
+
+import functools
+import itertools
+from collections.abc import AsyncIterable, Sequence
+from typing import Any, cast
+
+from pydantic_ai import (
+    AbstractToolset,
+    AgentRunResult,
+    AgentStreamEvent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ExternalToolset,
+    FunctionToolset,
+    InstrumentationSettings,
+    PartDeltaEvent,
+    PartStartEvent,
+    RunContext,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolDefinition,
+    UnexpectedModelBehavior,
+)
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CombinedCapability,
+    Instrumentation,
+    ValidatedToolArgs,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    conversation_id_from_run_id,
+    replay_scope,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.toolsets import DynamicToolset
+
+from waypost.errors import ValidationError
+from waypost.history.values import fingerprint
+from waypost.integrations.opentelemetry import current_observer
+from waypost.integrations.pydantic_ai import approvals
+from waypost.integrations.pydantic_ai.recorder import Recorder
+from waypost.runtime.context import current_step, running_step
+from waypost.runtime.execution import Suspended
+
+
+class WaypostDurability(BaseDurabilityCapability[Any]):
+    """Makes an agent durable where a step calls it: `agent.run(prompt, capabilities=[WaypostDurability()])`.
+
+    Agents that run at the same time in one step each need their own `name`. Outside a step it does nothing.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Waypost",
+        durable_unit_noun="effect",
+        durable_container_noun="step",
+        codec=JSON_CODEC,
+        serialization_failure=lambda error: ValidationError(f"A tool's result cannot be stored as JSON: {error}"),
+        control_flow_error_types=(Suspended,),
+        journal_discovery=False,  # It would store every tool's schema again before each request.
+    )
+
+    # Not the agent's own name: without one it is named after a variable, and a new name would disown its records.
+    def __init__(self, name: str = "agent") -> None:
+        super().__init__(name=name)
+        self._recorder = Recorder()
+
+    @property
+    def in_durable_context(self) -> bool:
+        return running_step.get() is not None
+
+    def get_durable_operation_backend(self) -> Recorder:
+        return self._recorder
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        return super().for_agent(_WithToolsets(agent))
+
+    def get_default_run_id(self) -> str | None:
+        if not self.in_durable_context:
+            return None
+        execution = current_step().execution
+        with execution.named("id", self.name) as numbered:
+            return f"agent_{fingerprint([execution.key, numbered])[:16]}"
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        """Many runs share an agent, so each gets a capability of its own, with the very model that it was given."""
+        if not self.in_durable_context:
+            return self
+        model = cast(Model, ctx.model)
+        streams = current_step().execution.streamed and _can_stream(model)
+        own = _InStep(self.name, {ctx.model_id or "given": model}, streams=streams).bound_to(self.agent)
+        if (observer := current_observer()) is None or ctx.instrumentation_version is not None:
+            return own
+        settings = InstrumentationSettings(
+            tracer_provider=observer.tracer_provider, include_content=observer.include_content
+        )
+        return CombinedCapability([Instrumentation(settings=settings), own])
+
+
+class _InStep(WaypostDurability):
+    def __init__(self, name: str, models: dict[str, Model], *, streams: bool) -> None:
+        BaseDurabilityCapability.__init__(
+            self, name=name, models=models, event_stream_handler=_emit_tokens if streams else None
+        )
+        self._recorder = Recorder()
+
+    def bound_to(self, agent: Any, *toolsets: AbstractToolset[Any]) -> "_InStep":
+        bound = BaseDurabilityCapability.for_agent(self, _WithToolsets(agent, toolsets))
+        # Any companions are in the run already, from the binding to the agent.
+        return cast(_InStep, bound.capabilities[-1] if isinstance(bound, CombinedCapability) else bound)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        """Pydantic AI records only toolsets that it knows by an id, so the others go behind one that has."""
+        numbers = itertools.count(1)
+
+        def recordable(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
+            if isinstance(leaf, ExternalToolset) or (isinstance(leaf, FunctionToolset) and leaf.id):
+                return leaf
+            return DynamicToolset(lambda _: leaf, per_run_step=False, id=f"waypost-{next(numbers)}")
+
+        toolset = toolset.visit_and_replace(recordable)
+        return BaseDurabilityCapability.get_wrapper_toolset(self.bound_to(self.agent, toolset), toolset)
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        with current_step().execution.named("run", self.name) as numbered, replay_scope():
+            self._recorder.name = numbered.rpartition("run:")[2]
+            try:
+                return await super().wrap_run(ctx, handler=handler)
+            except UnexpectedModelBehavior:
+                await self._recorder.discard_fruitless()
+                raise
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        await self._recorder.keep_conversation()
+        result = await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
+        self._recorder.tool_returned(ctx.run_step, call.tool_call_id)
+        return result
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        await self._recorder.keep_conversation()
+        return await approvals.ask(requests, functools.partial(self._recorder.place, ctx.run_step))
+
+
+class _WithToolsets(WrapperAgent[Any, Any]):
+    """An agent as the base class gets to see it: with only the toolsets to register."""
+
+    def __init__(self, agent: AbstractAgent[Any, Any], toolsets: Sequence[AbstractToolset[Any]] = ()) -> None:
+        super().__init__(agent.wrapped if isinstance(agent, _WithToolsets) else agent)
+        self._toolsets = toolsets
+
+    @property
+    def toolsets(self) -> Sequence[AbstractToolset[Any]]:
+        return self._toolsets
+
+
+def _can_stream(model: Model) -> bool:
+    """Having a reader must not break a run. A FunctionModel streams only if it was given a function for that."""
+    return type(model).request_stream is not Model.request_stream and bool(getattr(model, "stream_function", True))
+
+
+async def _emit_tokens(ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
+    async for event in events:
+        match event:
+            case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+                if text:
+                    current_step().emit(text, kind="token")

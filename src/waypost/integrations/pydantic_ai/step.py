@@ -1,0 +1,85 @@
+"""An agent as a whole step: from the step's input and history to its output and new messages."""
+
+import asyncio
+import concurrent.futures
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+import pydantic
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelSettings, UsageLimitExceeded, UsageLimits
+from pydantic_ai.agent import AbstractAgent
+
+from waypost.definition.steps import WorkflowStep
+from waypost.errors import ValidationError
+from waypost.history.records import Reply
+from waypost.history.values import JsonValue, as_text, to_json
+from waypost.integrations.pydantic_ai.durability import WaypostDurability
+from waypost.runtime.calls import call
+from waypost.runtime.context import WorkflowFunctionContext
+from waypost.runtime.execution import Execution
+from waypost.scheduler.jobs import Completed
+
+
+async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Completed:
+    agent = cast(AbstractAgent[Any, Any], step.agent)
+    budget = context.execution.host.budget
+    try:
+        with agent.using_thread_executor(_StepThreads(context.execution)):
+            result = await agent.run(
+                None if context.input is None else as_text(context.input),
+                message_history=_history(step, context),
+                deps=context.deps,
+                model_settings=None if step.max_retries is None else ModelSettings(max_retries=step.max_retries),
+                # A budget asks before it stops an agent, so it takes the place of the limit that would fail one.
+                usage_limits=UsageLimits(request_limit=None) if budget else None,
+                capabilities=None if WaypostDurability.from_agent(agent) else [WaypostDurability()],
+                infer_name=False,
+            )
+    except UsageLimitExceeded as error:
+        error.add_note("In a workflow with a budget=WorkflowBudget(...), an agent step has no limit on its requests.")
+        raise
+    what = f"The output of step {step.name!r}"
+    return Completed(
+        to_json(result.output, what),
+        messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
+        child_run_id=result.run_id,
+        reply=Reply(agent.name) if agent.name else None,
+    )
+
+
+def _history(step: WorkflowStep, context: WorkflowFunctionContext) -> list[ModelMessage] | None:
+    kept = context.state.get(step.history_key) if step.history_key else None
+    if kept is None:
+        return None
+    try:
+        messages = list(map(_as_message, kept)) if isinstance(kept, list) else kept
+        return ModelMessagesTypeAdapter.validate_json(msgspec.json.encode(messages))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValidationError(
+            f"Step {step.name!r} cannot continue {step.history_key!r}, which must be a list of Pydantic AI messages "
+            f"or of {{'role': ..., 'content': ...}}. At {list(first['loc'])}: {first['msg']}."
+        ) from None
+
+
+def _as_message(kept: JsonValue) -> JsonValue:
+    """Other kinds of agent keep a role and a content."""
+    match kept:
+        case {"role": "user" | "system" as role, "content": content}:
+            return {"kind": "request", "parts": [{"part_kind": f"{role}-prompt", "content": as_text(content)}]}
+        case {"role": "assistant", "content": content}:
+            return {"kind": "response", "parts": [{"part_kind": "text", "content": as_text(content)}]}
+    return kept
+
+
+class _StepThreads(concurrent.futures.Executor):
+    """Runs plain tools as the step's own threads, so that a retry waits for one that has outlived its timeout."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
+        work = call(functools.partial(fn, *args, **kwargs), key=self._execution.key)
+        return asyncio.run_coroutine_threadsafe(work, self._execution.loop)

@@ -1,0 +1,28 @@
+"""Short ways to make a workflow of a step or two, and to answer it."""
+
+from waypost import WorkflowGraph, WorkflowRetryPolicy, WorkflowStep, resume_workflow
+
+TWICE = WorkflowRetryPolicy(max_attempts=2, backoff_ms=0)
+
+
+def alone(work, store=None, *, budget=None, observer=None, **options):
+    """A workflow whose one step, `work`, writes to `out`."""
+    kind = "agent" if hasattr(work, "name") else "executor"
+    step = WorkflowStep("work", **{kind: work}, output_key="out", **options)
+    return WorkflowGraph(name="flow", steps=[step], edges=[], checkpoint_store=store, budget=budget, observer=observer)
+
+
+async def answer(workflow, result, value=None, *, index=0, **options):
+    interrupt_id = result.interrupts[index].interrupt_id
+    return await resume_workflow(workflow, result.run_id, interrupt_id=interrupt_id, resume_value=value, **options)
+
+
+def output(result):
+    result.raise_for_status()
+    assert result.status == "completed"
+    return result.state["out"]
+
+
+def error(result):
+    assert result.status == "failed"
+    return result.step_results[-1].error
