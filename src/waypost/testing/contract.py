@@ -45,8 +45,9 @@ _AWKWARD_VALUES = {
 
 
 def _checkpoint(sequence: int = 0, run_id: str = "run", **fields: Any) -> WorkflowCheckpoint:
-    made = WorkflowCheckpoint(f"{run_id}#{sequence}", run_id, "flow", "1", "digest", sequence)
-    return dataclasses.replace(made, **{"state": {"log": list(range(sequence))}} | fields)
+    state = {"log": list(range(sequence))}
+    made = WorkflowCheckpoint(f"{run_id}#{sequence}", run_id, "flow", "1", "digest", sequence, state=state)
+    return dataclasses.replace(made, **fields)
 
 
 def _awkward_checkpoint() -> WorkflowCheckpoint:
@@ -72,7 +73,7 @@ def _awkward_checkpoint() -> WorkflowCheckpoint:
 
 def _text(checkpoint: WorkflowCheckpoint | None) -> str | None:
     """`==` would take 1, 1.0 and True for the same, and ignore the order of keys."""
-    return checkpoint and workflow_checkpoint_to_json(checkpoint)
+    return workflow_checkpoint_to_json(checkpoint) if checkpoint else None
 
 
 async def _append_run(store: WorkflowCheckpointStore, *checkpoints: WorkflowCheckpoint) -> list[WorkflowCheckpoint]:
