@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.journal import Commit, write_commit
-from waypost.stores.postgres_commits import Waiting, is_common, take_group, write_group
-from waypost.stores.postgres_pool import Pool
+from waypost.stores.postgres.commits import Waiting, is_common, take_group, write_group
+from waypost.stores.postgres.pool import Pool
 from waypost.threads import call_soon, settle
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import asyncpg
 import msgspec
 
 from waypost.stores.journal import Commit, checksum
-from waypost.stores.postgres_pool import REPLY_SECONDS
-from waypost.stores.postgres_transaction import translated
+from waypost.stores.postgres.pool import REPLY_SECONDS
+from waypost.stores.postgres.transaction import translated
 
 _CALL = f"SELECT waypost_commit({', '.join(f'${number}' for number in range(1, 20))})"
 _GROUP_BYTES = 4 * 1024 * 1024
@@ -21,7 +21,7 @@ class Waiting(NamedTuple):
 
 
 def is_common(commit: Commit) -> bool:
-    """Whether the function in postgres.sql does all that this commit needs."""
+    """Whether the function in commit.sql does all that this commit needs."""
     header = commit.header
     if commit.previous < 0:
         unusual = header.thread_id is not None or header.forked_from_run_id is not None

@@ -14,13 +14,13 @@ from waypost.history.values import check_count
 from waypost.stores.database import Database, Operation, schema
 from waypost.stores.journal import Commit
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.postgres_transaction import translated
-from waypost.stores.postgres_url import PostgresUrl
+from waypost.stores.postgres.transaction import translated
+from waypost.stores.postgres.url import PostgresUrl
 from waypost.stores.store import Store
 from waypost.threads import background_loop, call_soon, in_background
 
 if TYPE_CHECKING:
-    from waypost.stores.postgres_lane import Lane
+    from waypost.stores.postgres.lane import Lane
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class PostgresDatabase(Database):
         check_count(max_size, "pool_max_size", least=max(min_size, 1))
         if importlib.util.find_spec("asyncpg") is None:
             raise WorkflowStoreError("A Postgres store needs asyncpg. Install it: pip install 'waypost[postgres]'")
-        from waypost.stores.postgres_pool import Server
+        from waypost.stores.postgres.pool import Server
 
         place = url.label if url else "postgresql (the given pool)"
         self.label = place if prefix == "waypost" else f"{place} (table_prefix {prefix})"
@@ -72,8 +72,8 @@ class PostgresDatabase(Database):
         return self._given_lane
 
     def _new_lane(self, loop: asyncio.AbstractEventLoop, given: Any = None) -> "Lane":
-        from waypost.stores.postgres_lane import Lane
-        from waypost.stores.postgres_pool import Pool
+        from waypost.stores.postgres.lane import Lane
+        from waypost.stores.postgres.pool import Pool
 
         return Lane(loop, Pool(self._server, given))
 

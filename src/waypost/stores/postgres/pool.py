@@ -13,8 +13,8 @@ import asyncpg
 
 from waypost.errors import WaypostError, WorkflowStoreError
 from waypost.stores.database import Operation
-from waypost.stores.postgres_transaction import PostgresTransaction, set_up
-from waypost.stores.postgres_url import PostgresUrl
+from waypost.stores.postgres.transaction import PostgresTransaction, set_up
+from waypost.stores.postgres.url import PostgresUrl
 
 T = TypeVar("T")
 
