@@ -53,9 +53,7 @@ def run(trial, postgres, **options):
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=choices("suite", "workload"))] = None,
     store: Annotated[list[str] | None, typer.Option("--store", "-s", help=choices("store"))] = None,
-    contestant: Annotated[
-        list[str] | None, typer.Option("--contestant", "-c", help=choices("contestant"))
-    ] = None,
+    contestant: Annotated[list[str] | None, typer.Option("--contestant", "-c", help=choices("contestant"))] = None,
     small: Annotated[bool, typer.Option("--small", help="Only each workload's first size.")] = False,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after the warm-up.")] = 7,
     profile: Annotated[bool, typer.Option("--profile", help="Profile the timed runs, slowing them.")] = False,

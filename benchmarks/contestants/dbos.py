@@ -16,9 +16,7 @@ async def connect(store):
     if store.path:
         with closing(sqlite3.connect(store.path)) as db:
             db.execute("PRAGMA journal_mode = WAL")
-    DBOS(
-        config={"name": "bench", "system_database_url": store.url, "enable_otlp": False, "log_level": "ERROR"}
-    )
+    DBOS(config={"name": "bench", "system_database_url": store.url, "enable_otlp": False, "log_level": "ERROR"})
     DBOS.launch()
     try:
         yield

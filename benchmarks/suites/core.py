@@ -72,9 +72,7 @@ WORKLOADS = [
         "conversation",
         "{size:,} messages of 2 KiB, appended",
         [100, 1_000],
-        everyone("conversation")
-        | {"langgraph-delta": entry("langgraph", "conversation", delta=True)}
-        | MESSAGES,
+        everyone("conversation") | {"langgraph-delta": entry("langgraph", "conversation", delta=True)} | MESSAGES,
         expected=inputs.messages,
     ),
     Workload(
