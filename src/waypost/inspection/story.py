@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost.errors import WorkflowRunNotFoundError
 from waypost.history.checkpoint import WorkflowNodeStatus
-from waypost.history.records import Effect, Node, WorkflowFailure
+from waypost.history.records import Effect, Node, Record, WorkflowFailure
 from waypost.history.replay import Replay
 from waypost.history.run import Change, Run
 from waypost.history.values import JsonObject, JsonValue
@@ -56,6 +57,7 @@ class Story:
         self._open: dict[str, Span] = {}  # By path.
         self._gates: dict[str, Span] = {}  # By interrupt.
         self._seen: dict[str, tuple[str, int]] = {}
+        self._records: dict[tuple[str, str], Record] = {}
         with log.reading():
             run = self._read(log, log.head if at is None else at)
         if run is None:
@@ -94,10 +96,17 @@ class Story:
             self._move_all(change.nodes, change)
         if change.interrupts or change.base or change.document:
             self._note_gates(change, run)
-        if change.effect:
-            self.effects.setdefault(path, []).append(Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
+        if change.effect and not change.answer:
+            self._note_effect(path, Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
         keys = tuple(change.state) if change.state else ()
         self.moments.append(Moment(change.sequence, change.type, change.at_ms, change.path, status, keys))
+
+    def _note_effect(self, path: str, recorded: Recorded) -> None:
+        """A record is stored again when it is settled whether a retry keeps it. That is no second call."""
+        key, record = (path, recorded.effect.name), recorded.effect.record
+        if self._records.get(key) != replace(record, per_attempt=not record.per_attempt):
+            self.effects.setdefault(path, []).append(recorded)
+        self._records[key] = record
 
     def _note_whole(self, change: Change, run: Run) -> None:
         """A first, imported or upgraded checkpoint tells only where each step stands."""

@@ -145,14 +145,14 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
         return await asyncio.to_thread(layout, shape, folded or ()) if shape.steps else Diagram(0, 0, [], [])
 
     @routes.add("GET", f"{_RUN}/timeline")
-    async def timeline(run_id: str) -> list[Span]:
+    async def timeline(run_id: str, at: At = None) -> list[Span]:
         """Every attempt and every wait, in the order that they began."""
-        return (await inspector.story(run_id)).spans
+        return (await inspector.story(run_id, at)).spans
 
     @routes.add("GET", f"{_RUN}/checkpoints")
-    async def checkpoints(run_id: str) -> list[Moment]:
-        """Every checkpoint, oldest first."""
-        return (await inspector.story(run_id)).moments
+    async def checkpoints(run_id: str, at: At = None) -> list[Moment]:
+        """Every checkpoint up to `at`, oldest first."""
+        return (await inspector.story(run_id, at)).moments
 
     @routes.add("GET", f"{_RUN}/checkpoint")
     async def checkpoint(run_id: str, at: At = None) -> reports.CheckpointReport:

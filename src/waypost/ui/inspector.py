@@ -31,7 +31,8 @@ class Inspector:
     async def story(self, run_id: str, at: int | None = None) -> Story:
         """One page asks for several parts of the same story, so the last few are kept."""
         log = await self.client.store.journal.log(run_id, whole=True)
-        key = run_id, log.head if at is None else at, len(log.entries), tuple(log.entries[-1:])
+        at = log.head if at is None else at
+        key = run_id, at, tuple(entry.checksum for entry in log.entries if entry.previous < at)
         story = self._stories.pop(key, None) or await asyncio.to_thread(Story, log, at)
         self._stories[key] = story
         if len(self._stories) > _KEPT_STORIES:

@@ -1,0 +1,25 @@
+// The URL's fragment says all that is shown: `#/runs/ID?tab=timeline&step=pay&at=7`.
+
+export function current() {
+  const [, path, search] = location.hash.match(/^#?(\/[^?]*)?\??(.*)$/s);
+  return { path: path ?? "/runs", parameters: new URLSearchParams(search) };
+}
+
+export function query(parameters = {}) {
+  const pairs = Object.entries(parameters).flatMap(([name, values]) =>
+    [values].flat().flatMap((value) => (value == null || value === "" ? [] : [[name, value]])),
+  );
+  return pairs.length ? `?${new URLSearchParams(pairs)}` : "";
+}
+
+export const runLink = (id, parameters) => `#/runs/${encodeURIComponent(id)}${query(parameters)}`;
+
+/** This page with some parameters changed. Null removes one. */
+export function here(changes) {
+  const { path, parameters } = current();
+  const kept = Object.fromEntries([...parameters.keys()].map((name) => [name, parameters.getAll(name)]));
+  return `#${path}${query({ ...kept, ...changes })}`;
+}
+
+/** Change parameters without adding to the browser's history. */
+export const adjust = (changes) => location.replace(here(changes));
