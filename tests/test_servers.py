@@ -1,6 +1,9 @@
 """The servers are what the other tests take them for."""
 
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import asyncpg
 import pytest
@@ -9,6 +12,8 @@ from tests.servers.postgres import PgBouncer, Postgres
 from tests.servers.tools import require
 
 pytestmark = pytest.mark.xdist_group("servers")
+
+NO_RESPONSE = 2  # From pg_isready.
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +44,26 @@ def test_a_server_leaves_nothing_behind():
     assert not postgres.folder.exists()
     with pytest.raises(subprocess.CalledProcessError):
         postgres.sql("SELECT 1")
+
+
+def test_a_server_and_what_a_child_has_started_die_with_a_process_that_is_killed():
+    program = """if True:
+        from tests.servers.postgres import Postgres
+        from tests.servers.tether import Tethered
+
+        with Postgres() as postgres, Tethered(["sh", "-c", "sleep 600 & wait"]):
+            print(postgres.dsn, postgres.folder, postgres.bin, flush=True)
+            input()
+    """
+    require("initdb")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parents[1], **pipes) as parent:
+        dsn, folder, programs = parent.stdout.readline().split()
+        parent.kill()
+        assert parent.stdout.read() == ""  # It ends only when `sleep`, which shares the pipe, has.
+    while subprocess.run([Path(programs, "pg_isready"), "--quiet", "--dbname", dsn]).returncode != NO_RESPONSE:
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 async def test_pgbouncer_lends_one_connection_to_two_clients_between_transactions(server):

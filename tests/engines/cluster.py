@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from tests.engines.servers import PATIENCE_S, QUIET
+from tests.servers.tether import Tethered
 
 ROOT = Path(__file__).parents[2]
 
 
-class Process(subprocess.Popen):
+class Process(Tethered):
     def __init__(self, arguments, log, environment):
         self.log = log
         with log.open("wb") as output:
@@ -24,7 +24,6 @@ class Process(subprocess.Popen):
                 env=os.environ | environment,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
                 # A shell's background job ignores SIGINT, and so would its children.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
@@ -48,9 +47,7 @@ class Cluster(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         for process in self.processes:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With whatever it has started.
-                process.wait()
+            process.end()
             print(process.args, process.output, sep="\n")  # Shown if the test has failed.
 
     def python(self, *arguments, **environment):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import httpx
 
 from tests.servers.postgres import Postgres
+from tests.servers.tether import Tethered
 from tests.servers.tools import free_port, require
 
 PATIENCE_S = 180
@@ -28,17 +28,14 @@ def _running(command, is_ready, **environment):
         log = Path(folder, "log")
         with log.open("wb") as output:
             environment = os.environ | QUIET | {"PREFECT_HOME": folder} | environment
-            process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
-        try:
+            process = Tethered(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        with process:
             deadline = time.monotonic() + PATIENCE_S
             while not is_ready():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()}")
                 time.sleep(0.2)
             yield
-        finally:
-            process.kill()
-            process.wait()
 
 
 def _answers(url):

@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.servers.tether import Tethered
 from tests.servers.tools import free_port, require
 
 SHUTDOWN_SIGNALS = {"smart": "SIGTERM", "fast": "SIGINT", "immediate": "SIGQUIT"}
@@ -52,7 +53,10 @@ class _Server:
         """Start the server, always on the same port, and wait until it accepts connections."""
         log = self.folder / "log"
         with log.open("ab") as output:
-            self.process = subprocess.Popen(self.command, stdout=output, stderr=output, **self._account())
+            last_signal = self._shutdown_signal("immediate").removeprefix("SIG")
+            self.process = Tethered(
+                self.command, last_signal=last_signal, stdout=output, stderr=output, **self._account()
+            )
         deadline = time.monotonic() + PATIENCE_S
         while subprocess.run([self.bin / "pg_isready", "--quiet", "--dbname", self.dsn]).returncode:
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -64,6 +68,7 @@ class _Server:
         if self.process:
             self.process.send_signal(signal.Signals[self._shutdown_signal(mode)])
             self.process.wait(PATIENCE_S)
+            self.process.end()
             self.process = None
 
     def restart(self, mode="fast"):
