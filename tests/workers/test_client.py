@@ -178,7 +178,8 @@ async def test_a_follower_can_stop_at_a_suspension_or_go_through_it(store, clien
 @pytest.mark.parametrize("which", ["MIN", "MAX"])
 async def test_a_follower_is_told_of_a_missing_record(store, client, which):
     run_id = (await chain(store, draft, send).run()).run_id
-    sql = f"DELETE FROM waypost_entries WHERE position = (SELECT {which}(position) FROM waypost_entries WHERE run_id = $1)"
+    sql = f"""DELETE FROM waypost_entries
+              WHERE position = (SELECT {which}(position) FROM waypost_entries WHERE run_id = $1)"""
     await store.database.write(lambda tx: tx.execute(sql, run_id))
     with pytest.raises(WorkflowStoreError, match=f"{run_id} is damaged"):
         await anext(client.follow(run_id))

@@ -18,7 +18,7 @@ CREATE TABLE waypost_runs (
 CREATE UNIQUE INDEX waypost_runs_id ON waypost_runs (namespace, run_id);
 CREATE UNIQUE INDEX waypost_runs_key ON waypost_runs (namespace, idempotency_key) WHERE idempotency_key IS NOT NULL;
 CREATE INDEX waypost_runs_status ON waypost_runs (namespace, status, position);
-CREATE INDEX waypost_runs_name ON waypost_runs (namespace, workflow_name, position);
+CREATE INDEX waypost_runs_name ON waypost_runs (namespace, workflow_name, status, position);
 CREATE INDEX waypost_runs_due ON waypost_runs (namespace, digest, due_at_ms) WHERE due_at_ms IS NOT NULL;
 CREATE INDEX waypost_runs_thread ON waypost_runs (namespace, thread_id, status, position) WHERE thread_id IS NOT NULL;
 CREATE INDEX waypost_runs_heir ON waypost_runs (namespace, inherits) WHERE inherits IS NOT NULL;
