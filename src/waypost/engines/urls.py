@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Self
-from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote_plus, unquote, urlencode, urlsplit
 
 import msgspec
 
@@ -85,8 +85,8 @@ class EngineUrl:
 
     def failure(self, cause: object) -> WorkflowEngineError:
         text = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-        passwords = [self.parts.password or "", dict(parse_qsl(self.parts.query)).get("password", "")]
-        for password in filter(None, [*passwords, *map(unquote, passwords)]):
+        in_host, in_query = self.parts.password or "", dict(parse_qsl(self.parts.query)).get("password", "")
+        for password in filter(None, [in_host, unquote(in_host), quote_plus(in_query), in_query]):
             text = text.replace(password, "***")
         return WorkflowEngineError(
             f"Cannot use {self}: {text}. Check that it is up, and that a worker has been started "
