@@ -5,11 +5,13 @@ import functools
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from waypost.cli.options import StoreUrl
 from waypost.cli.terminal import Exit, safe
@@ -23,6 +25,17 @@ _COMMANDS = {
     "Keep": {"keeping": "export import migrate delete prune"},
 }
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
+_PASSWORD = re.compile(r"(:/+[^\s:/@]*:)\S+(?=@)|(password=)[^&\s]+")
+
+# The library's advice, as it applies to someone at a shell.
+_ADVICE = {
+    r"with upgrade_workflow\.": "with: waypost upgrade",
+    r"with WorkflowClient\.wait": "with `waypost follow`",
+    r"use start_workflow": "use `waypost start`",
+    r"pass approved=False\.": "use: waypost reject",
+    r"pass renamed=\{'(.*)': 'its new name'\}\.": r"add: --rename \1=NEW",
+    r"force the deletion\.": "add --force.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,20 +43,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = typer.main.get_command(_app(arguments[0] if arguments else ""))
+        command = _command(arguments[0] if arguments else "")
         return int(command.main(arguments, prog_name="waypost", standalone_mode=False) or Exit.OK)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        message = f"{error.format_message()} See: {context.command_path if context else 'waypost'} --help"
+        sentence = re.sub(r"(?<![.?])\Z", ".", error.format_message())
+        message = f"{sentence} See: {context.command_path if context else 'waypost'} --help"
     except WaypostError as error:
         message = str(error)
+        for advice, ours in _ADVICE.items():
+            message = re.sub(advice, ours, message)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    message = _PASSWORD.sub(r"\1\2***", message)  # A store's URL may have been given in the place of something else.
     print(f"waypost: {safe(' '.join(message.splitlines()))}", file=sys.stderr)
     return Exit.MISTAKE
 
 
-def _app(first_argument: str) -> typer.Typer:
+def _command(first_argument: str) -> TyperGroup:
     """With only the command that is called, if that is known, so that it starts quickly."""
     app = typer.Typer(epilog=_EXIT_CODES, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback(invoke_without_command=True)(_root)
@@ -56,7 +73,13 @@ def _app(first_argument: str) -> typer.Typer:
     for name, module, heading in [each for each in commands if each[0] == first_argument] or commands:
         function = getattr(importlib.import_module(f"{__name__}.{module}"), "import_" if name == "import" else name)
         app.command(name, rich_help_panel=heading)(_blocking(function))
-    return app
+    group = typer.main.get_command(app)
+    assert isinstance(group, TyperGroup)
+    for command in group, *group.commands.values():
+        for option in command.params:
+            if isinstance(option, TyperOption) and option.is_flag:
+                option.metavar = ""  # The help would say <bool>, as though it took a value.
+    return group
 
 
 def _root(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.cli import questions
+from waypost.cli import asking, questions
 from waypost.cli.loading import Source
 from waypost.cli.progress import Progress
 from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
@@ -17,7 +17,7 @@ from waypost.cli.terminal import Exit, LogLines, Terminal, short
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history.run import Run
 from waypost.runtime.client import WorkflowClient
-from waypost.runtime.events import stream_events
+from waypost.runtime.events import WorkflowEvent, stream_events
 from waypost.runtime.results import WorkflowRunResult
 from waypost.stores.store import Store
 from waypost.stores.urls import default_store, open_store
@@ -25,6 +25,8 @@ from waypost.workflows.actions import resume_workflow
 from waypost.workflows.base import Workflow
 
 Call = Coroutine[Any, Any, WorkflowRunResult]
+
+_VERBS = {"workflow-start": "Running", "workflow-fork": "Forking", "workflow-retry": "Retrying"}
 
 
 def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
@@ -71,7 +73,7 @@ class Runner:
             with logging_to(handler, logging.WARNING):
                 run = await self._watch(call)
                 while await self._ask(run):
-                    run = await self._watch(self.carry_on())
+                    run = await self._watch(self.carry_on(), recap=False)
                 return run
         except asyncio.CancelledError:
             if self.run_id:
@@ -97,8 +99,8 @@ class Runner:
             except WorkflowConflictError:
                 await asyncio.sleep(0.1)
 
-    async def _watch(self, call: Call) -> Run:
-        session, task = self.session, None
+    async def _watch(self, call: Call, *, recap: bool = True) -> Run:
+        session, terminal, task = self.session, self.session.terminal, None
 
         async def cancellable() -> WorkflowRunResult:
             nonlocal task
@@ -110,21 +112,28 @@ class Runner:
             try:
                 async for event in stream:
                     if progress is None:
-                        self.run_id, fresh = event.run_id, event.type == "workflow-start"
-                        before = None if fresh else (await session.replay(event.run_id, event.position)).run()
-                        verb = "Running" if fresh else "Continuing"
-                        session.terminal.say(f"{verb} ", (self.workflow.name, "bold"), f" as {short(event.run_id)}")
-                        progress = stack.enter_context(Progress(session.terminal, self.workflow.plan.shape, before))
+                        progress = stack.enter_context(await self._begin(event, recap=recap))
                     progress.hear(event)
             finally:
                 if task and not task.done():  # A stream's run outlives its reader, and must be handed back.
                     task.cancel()
-                    await asyncio.wait([task])
+                    if not (await asyncio.wait([task], timeout=0.5))[0]:
+                        terminal.say("Waiting for the running steps, to keep their results. Ctrl-C again leaves them.")
+                        await asyncio.wait([task])
             self.run_id = (await stream.result()).run_id
             run = await session.load(self.run_id)
             if progress:
                 progress.catch_up(run)
         return run
+
+    async def _begin(self, first: WorkflowEvent, *, recap: bool) -> Progress:
+        self.run_id, terminal = first.run_id, self.session.terminal
+        if recap:
+            verb = _VERBS.get(first.type or "", "Continuing")
+            terminal.say(f"{verb} ", (self.workflow.name, "bold"), f" as {short(first.run_id)}")
+        fresh = first.type == "workflow-start"
+        before = None if fresh else (await self.session.replay(first.run_id, first.position)).run()
+        return Progress(terminal, self.workflow.plan.shape, before, recap=recap)
 
     async def _ask(self, run: Run) -> bool:
         """Return whether any question was closed, so that the run can move."""
@@ -135,7 +144,7 @@ class Runner:
             terminal.say("Answer here, or from another terminal:" if terminal.asks else "To answer:")
             questions.show_commands(session, run, interrupt, continues=True)
             terminal.say()
-            if terminal.asks and await questions.settle(session, run.run_id, interrupt):
+            if terminal.asks and await asking.settle(session, run.run_id, interrupt):
                 return True
         return False
 

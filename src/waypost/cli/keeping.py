@@ -68,7 +68,7 @@ async def import_(
             imported = await import_runs(session.client.store, lines)
             if as_json:
                 session.terminal.json(imported)
-            present = f" It already had {len(imported.present):,} more." if imported.present else ""
+            present = f" It already had {counted(len(imported.present), 'other')}." if imported.present else ""
             label = session.client.store.database.label
             session.terminal.say(f"Imported {counted(len(imported.added), 'run')} into {label}.{present}")
 

@@ -13,6 +13,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from waypost import clock
+from waypost.cli.schemas import Schema
 from waypost.errors import ValidationError, WaypostError
 from waypost.history.values import JsonObject, JsonValue, to_json
 from waypost.runtime.client import WorkflowClient
@@ -24,8 +25,10 @@ _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h|d|w)")
 
 def _complete_run(ctx: Context, incomplete: str) -> list[str]:
     async def matching() -> list[str]:
-        async with WorkflowClient(open_store(ctx.params.get("store"), create=False)) as client:
-            return [run.run_id for run in await client.runs(search=incomplete or None)]
+        url = ctx.params.get("store") or ctx.find_root().params.get("store")
+        async with WorkflowClient(open_store(url, create=False)) as client:
+            found = await client.runs(search=incomplete or None)
+        return [run.run_id for run in found if re.fullmatch(r"[\w-]+", run.run_id)]  # A shell reads the answer.
 
     with contextlib.suppress(WaypostError):
         return asyncio.run(matching())
@@ -63,24 +66,25 @@ def _json(content: str | bytes, what: str) -> JsonValue:
         raise ValidationError(f"{what} is not JSON: {error}.") from None
 
 
-def typed_value(text: str, what: str, *, wants_text: bool = False) -> JsonValue:
-    """JSON if it is, and else text. What only starts like JSON is a mistake, and must not pass as text."""
-    if not wants_text and text.lstrip().startswith(("{", "[", '"')):
-        return _json(text, what)
-    with contextlib.suppress(ValidationError):
+def typed_value(text: str, what: str, schema: Schema | None = None) -> JsonValue:
+    """JSON if it is, and else text; but text where only that fits the schema."""
+    wants_text = schema is not None and schema.sketch() and not schema.fault(text)
+    try:
         value = _json(text, what)
-        if not wants_text or isinstance(value, str):
-            return value
-    return text
+    except ValidationError:
+        if text.lstrip().startswith(("{", "[", '"')) and not wants_text:  # A slip in JSON must not pass as text.
+            raise
+        return text
+    return text if schema and wants_text and schema.fault(value) else value
 
 
-def read_value(text: str, what: str, *, wants_text: bool = False) -> JsonValue:
+def read_value(text: str, what: str, schema: Schema | None = None) -> JsonValue:
     """A value on the command line, or the JSON in `@FILE` or on standard input."""
     if text == "-":
         return _json(sys.stdin.buffer.read(), "Standard input")
     if text.startswith("@"):
         return _json(Path(text[1:]).expanduser().read_bytes(), text[1:])
-    return typed_value(text, what, wants_text=wants_text)
+    return typed_value(text, what, schema)
 
 
 def pairs(given: Sequence[str] | None, form: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ from waypost.runtime.events import WorkflowEvent
 _MARKS = {"completed": "✓", "failed": "✗", "suspended": "?", "cancelled": "⊘", "skipped": "-", "pending": "·"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _BAR = 20
+_FEWEST = 25  # Items between two plain lines.
 
 
 @dataclass(slots=True)
@@ -64,11 +65,13 @@ def _rows(shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Row]]:
 
 
 class Progress:
-    def __init__(self, terminal: Terminal, shape: Shape, run: Run | None) -> None:
-        """`run` is where it stood when this process took it up."""
+    def __init__(self, terminal: Terminal, shape: Shape, run: Run | None, *, recap: bool) -> None:
+        """`run` is where it stood when it was taken up. Without `recap`, what had finished by then is left out."""
         self._terminal = terminal
         self._rows = dict(_rows(shape))
+        self._recap = recap
         self._width = max(len(row.label) for row in self._rows.values())
+        self._path_width = max(map(len, self._rows))
         self._statuses: dict[str, str] = {}
         self._live: Live | None = None
         if run:
@@ -83,9 +86,7 @@ class Progress:
             self._live.start()
             return self
         for path, row in self._rows.items():
-            if row.earlier:
-                self._line(path, row.counts, row.time)
-            elif row.done:
+            if self._recap and (row.earlier or row.done):
                 self._line(path, row.counts, "finished earlier")
         return self
 
@@ -137,7 +138,7 @@ class Progress:
         elif row.maps and path.endswith("]"):
             if status == "failed":
                 self._line(path, status, error)
-            elif status == "completed" and row.done < row.total and not row.done % max(1, row.total // 10):
+            elif status == "completed" and row.done < row.total and not row.done % max(_FEWEST, row.total // 10):
                 self._line(path.rpartition("[")[0], row.counts)
         elif status == "running":
             row.started_at_ms, row.earlier, row.note = event.at_ms, False, ""
@@ -152,16 +153,15 @@ class Progress:
 
     def _line(self, path: str, *words: str) -> None:
         if not self._live:
-            self._terminal.say("  ", f"{path:{self._width}}  ", "  ".join(filter(None, words)))
+            self._terminal.say("  ", f"{path:{self._path_width}}  ", "  ".join(filter(None, words)))
 
     def _render(self) -> Group:
-        rows = list(self._rows.values())
+        rows = [row for row in self._rows.values() if self._recap or not row.earlier]
         room = max(3, self._terminal.console.height - 3)
-        if len(rows) > room:  # Keep the work in view.
+        if hidden := max(0, len(rows) - room):  # Keep the work in view.
             first = next((index for index, row in enumerate(rows) if row.status not in ("completed", "skipped")), None)
             start = len(rows) - room if first is None else max(0, min(first - 2, len(rows) - room))
             rows = rows[start : start + room]
-        hidden = len(self._rows) - len(rows)
         return Group(*map(self._render_row, rows), *([Text(f"  and {hidden} more", "dim")] if hidden else []))
 
     def _render_row(self, row: _Row) -> Text:

@@ -20,6 +20,8 @@ from waypost.stores.store import Store
 from waypost.stores.urls import open_store
 from waypost.workflows.base import Workflow
 
+_CONCURRENCY, _GRACE = 100, "25s"
+
 Deps = Annotated[str | None, Option(metavar="NAME", help="The steps' deps: an object or a function in the first file.")]
 
 
@@ -28,13 +30,15 @@ async def worker(
     engine: Annotated[
         str | None, Option(metavar="URL", help="Run the steps that this engine hands out, instead of a store's runs.")
     ] = None,
-    concurrency: Annotated[int, Option(metavar="N", min=1, help="How many runs at a time.")] = 100,
-    grace: Annotated[str, Option(metavar="TIME", help="How long running steps get to finish when it stops.")] = "25s",
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="How many runs at a time.")] = _CONCURRENCY,
+    grace: Annotated[str, Option(metavar="TIME", help="How long running steps get to finish when it stops.")] = _GRACE,
     deps: Deps = None,
     store: opt.StoreUrl = None,
 ) -> None:
     """Continue the runs that are queued, answered, due or abandoned, until stopped."""
     grace_ms = opt.read_duration_ms(grace, "--grace")
+    if engine is not None and (concurrency, grace, store) != (_CONCURRENCY, _GRACE, None):
+        raise ValidationError("An engine's worker has no store, so --store, --concurrency and --grace do not apply.")
     sources = [Source(each) for each in code]
     async with sources[0].deps(deps) as made:
         if engine is not None:
@@ -69,7 +73,7 @@ async def ui(
     try:
         from waypost.ui import serve
     except ModuleNotFoundError as error:
-        raise ValidationError(f"The inspector needs {error.name}. Run: pip install 'waypost[ui]'") from None
+        raise ValidationError(str(error)) from None
     sources = [Source(each) for each in code or ()]
     if deps and not sources:
         raise ValidationError("--deps names an object in a workflow's file. Add FILE.py.")
@@ -111,7 +115,7 @@ def _stopping(stop: Callable[[bool], object]) -> Iterator[None]:
     def asked_to_stop() -> None:
         nonlocal again
         if not again:
-            print("Stopping. Press Ctrl-C again not to wait for running steps.", file=sys.stderr)
+            print("Press Ctrl-C again to stop without waiting for the running steps.", file=sys.stderr)
         stop(again)
         again = True
 

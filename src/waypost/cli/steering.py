@@ -6,11 +6,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.questions import find_question, is_approval, place_of, user_name, wants
+from waypost.cli.questions import find_question, is_approval, place_of, user_name
 from waypost.cli.reports import headline, run_as_json, say_what_continues
+from waypost.cli.schemas import Schema
 from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Terminal, short
 from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history.checkpoint import WorkflowInterrupt
+from waypost.history.values import JsonValue
 from waypost.runtime.operations import Call
 
 Question = Annotated[
@@ -36,19 +39,28 @@ class _Answer:
         """Return the run's id."""
         run = await session.load(self.run)
         key = find_question(run, self.question)
-        interrupt, value = run.interrupts.get(key), None
-        if interrupt and self.verb == "Answered" and is_approval(interrupt):  # Or "no" would count as an approval.
-            raise ValidationError(f"Run {run.run_id} asks for an approval, not for a value. Use approve or reject.")
-        if interrupt and self.value is not None:
-            value = opt.read_value(self.value, "The value", wants_text=wants(interrupt, "string"))
-        elif interrupt and self.verb == "Approved" and wants(interrupt, "boolean"):
-            value = True
+        interrupt = run.interrupts.get(key)
+        value = self._value_for(run.run_id, interrupt) if interrupt else None
         approved, by = self.verb != "Rejected", self.by or user_name()
         await session.client.answer(run.run_id, key, value, approved=approved, reason=self.reason, by=by)
         assert interrupt  # Or the store would have refused.
         about = f" ({place_of(interrupt)}, run {short(run.run_id)})"
         session.terminal.say((f"{self.verb}: ", "bold"), interrupt.reason or "Go on?", (about, "dim"))
         return run.run_id
+
+    def _value_for(self, run_id: str, interrupt: WorkflowInterrupt) -> JsonValue:
+        schema = Schema.of(interrupt)
+        if self.verb == "Answered" and is_approval(interrupt):  # Or "no" would count as an approval.
+            raise ValidationError(f"Run {run_id} asks for an approval, not for a value. Use approve or reject.")
+        if self.value is not None:
+            return opt.read_value(self.value, "The value", schema)
+        if self.verb == "Rejected" or is_approval(interrupt):
+            return None
+        if schema.is_boolean:
+            return True
+        if schema.fault(None):
+            raise ValidationError(f"Run {run_id} asks for a value: {schema.sketch()}. Give it with: waypost answer")
+        return None
 
     async def give(
         self, code: str | None, deps: str | None, engine: str | None, url: str | None, as_json: bool

@@ -153,7 +153,7 @@ def counted(number: int, noun: str) -> str:
 def duration(ms: int) -> str:
     for unit, size in ("d", 86_400_000), ("h", 3_600_000), ("min", 60_000):
         if ms >= 2 * size:
-            return f"{ms // size} {unit}"
+            return f"{round(ms / size)} {unit}"
     return f"{ms} ms" if ms < 1000 else f"{ms / 1000:.{1 if ms < 10_000 else 0}f} s"
 
 

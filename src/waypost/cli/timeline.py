@@ -63,6 +63,7 @@ async def follow(
         found, terminal = await session.load(run), session.terminal
         if found.status == "running" and await session.client.is_stranded(found.run_id):
             await say_what_continues(session, found)
+        width = max(map(len, found.header.steps), default=0)
         speaker = None  # The step whose tokens are on the current line.
         async for event in session.client.follow(found.run_id, after, until_finished=until_finished):
             if as_json:
@@ -72,9 +73,9 @@ async def follow(
             if was not in (None, speaker):
                 terminal.say()
             if speaker is None:
-                number, time, kind, *rest = _event_row(event)
-                words = [part for each in rest if each not in ("", status("")) for part in ("  ", each)]
-                terminal.say(f"{number:>4}  ", time, f"  {kind:14}", *words)
+                number, time, kind, path, moved, note = _event_row(event)
+                gap = " " * (11 - len(event.status or ""))
+                terminal.say(f"{number:>4}  ", time, f"  {kind:14}  {path:{width}}  ", moved, gap, note)
             else:
                 terminal.append(f"{'' if was == speaker else f'      {speaker}: '}{event.data}")
         found = await session.load(found.run_id)
@@ -122,7 +123,7 @@ async def diff(
 
 def _from_first_difference(before: object, after: object) -> list[str]:
     texts = [json.dumps(value, ensure_ascii=False) for value in (before, after)]
-    start = max(0, len(os.path.commonprefix(texts)) - 40)
+    start = max(0, len(os.path.commonprefix(texts)) - 40)  # noqa: RUF071
     return ["…" * bool(start) + text[start : start + 200] + "…" * (len(text) > start + 200) for text in texts]
 
 

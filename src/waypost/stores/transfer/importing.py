@@ -1,12 +1,7 @@
-"""Moving runs between stores as JSON Lines.
-
-An export holds the journal's own entries, so it is as large as what is stored. Its lines are a heading, and then
-for each run in the order of creation: any definition that is new, the run, and its entries. An import also takes
-lines that are whole checkpoints, as other programs write them.
-"""
+"""Reading runs from an export, or from lines that are whole checkpoints, as other programs write them."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -23,113 +18,25 @@ from waypost.history.checkpoint import (
 )
 from waypost.history.records import Header
 from waypost.history.replay import Replay, decode_changes, encode_changes
-from waypost.history.run import Change
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases
-from waypost.stores.database import Row, Transaction
+from waypost.stores.database import Transaction
 from waypost.stores.journal import Commit
-from waypost.stores.log import Log, fetch_entries, fetch_log, locate
-from waypost.stores.runs import no_such_run
+from waypost.stores.log import fetch_entries, fetch_log, locate
 from waypost.stores.store import Store, as_document, write_document
+from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, HeadingLine, RunLine, decode_line
 
-FORMAT = 1
-
-
-class _Line(Struct, tag_field="waypost", omit_defaults=True):
-    pass
-
-
-class _Heading(_Line, tag="export"):
-    format: int
-    runs: int  # So that a file which was cut short between two runs is noticed.
-
-
-class _Definition(_Line, tag="definition"):
-    digest: str
-    shape: Shape
-
-
-class _Run(_Line, tag="run"):
-    run_id: str
-    sequence: int
-    inherits: str | None = None
-
-
-class _Entry(_Line, tag="entry"):
-    previous: int
-    changes: list[Change]
-    checkpoint_id: str | None = None
+_NOT_UTF8 = "it is not UTF-8. Windows PowerShell's > writes UTF-16, so export with --output FILE, or save it as UTF-8"
 
 
 class _Probe(Struct):
     waypost: str | None = None
 
 
-_decode_line = msgspec.json.Decoder(_Heading | _Definition | _Run | _Entry).decode
-
-
 @dataclass(slots=True)
 class Imported:
     added: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)  # The store already had all that the file has of these.
-
-
-async def export_runs(
-    store: Store,
-    file: IO[bytes],
-    run_ids: Collection[str] = (),
-    *,
-    workflow: str | None = None,
-    statuses: Sequence[str] = (),
-) -> list[str]:
-    """Write the runs that match, as of one moment, to an empty file that can seek. Return their ids.
-
-    A run of a thread brings the whole thread, since each turn starts from the one before.
-    """
-    namespace = store.namespace
-
-    def write(line: _Line) -> None:
-        file.write(msgspec.json.encode(line) + b"\n")
-
-    def matches(row: Row) -> bool:
-        return (not wanted or row[0] in wanted) and workflow in (None, row[1]) and (not statuses or row[2] in statuses)
-
-    async def export(tx: Transaction) -> list[str]:
-        file.seek(0)  # A lost connection starts it again.
-        file.truncate()
-        sql = """SELECT run_id, workflow_name, status, thread_id, digest, sequence, inherits
-                 FROM waypost_runs WHERE namespace = $1 ORDER BY position"""
-        rows = await tx.rows(sql, namespace)
-        for missing in wanted - {row[0] for row in rows}:
-            raise no_such_run(missing, store.database.label)
-        threads = {row[3] for row in rows if row[3] is not None and matches(row)}
-        rows = [row for row in rows if matches(row) or row[3] in threads]
-        sql = "SELECT digest, shape FROM waypost_definitions WHERE namespace = $1"
-        shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
-
-        write(_Heading(FORMAT, len(rows)))
-        for run_id, _, _, _, digest, sequence, inherits in rows:
-            log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
-            given_ids = await _checkpoint_ids(tx, namespace, run_id)
-            with log.reading():
-                entries = [
-                    _Entry(each.previous, changes, given_ids.get(each.sequence)) for each, changes in log.changes()
-                ]
-                bases = [change.base for entry in entries for change in entry.changes if change.base]
-                for each in [*(base.run.header.definition_digest for base in bases), digest]:
-                    if each in shapes:
-                        write(_Definition(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
-            for line in [_Run(run_id, sequence, inherits), *entries]:
-                write(line)
-        return [row[0] for row in rows]
-
-    wanted = set(run_ids)
-    return await store.database.read(export)
-
-
-async def _checkpoint_ids(tx: Transaction, namespace: str, run_id: str) -> dict[int, str | None]:
-    sql = "SELECT sequence, checkpoint_id FROM waypost_entries WHERE namespace = $1 AND run_id = $2"
-    return {row[0]: row[1] for row in await tx.rows(sql, namespace, run_id)}
 
 
 async def import_runs(store: Store, file: IO[bytes]) -> Imported:
@@ -158,7 +65,7 @@ def _blaming(line: str) -> Iterator[None]:
     except WorkflowConflictError as error:
         raise WorkflowConflictError(message(error), run_id=error.run_id) from None
     except UnicodeDecodeError:
-        raise ValidationError(message("it is not UTF-8. Save the file as that")) from None
+        raise ValidationError(message(_NOT_UTF8)) from None
     except (ValidationError, msgspec.DecodeError) as error:
         raise ValidationError(message(error)) from None
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError, RecursionError, OverflowError) as error:
@@ -169,7 +76,7 @@ def _blaming(line: str) -> Iterator[None]:
 class _Arrival:
     """The run whose entries are being read."""
 
-    line: _Run
+    line: RunLine
     replay: Replay
     stored: dict[int, bytes] | None  # Its entries by sequence, if the store has it already.
     header: Header | None = None
@@ -192,16 +99,16 @@ class _Reader:
             self._require_whole_run()
             await self._take_checkpoint(deserialize_workflow_checkpoint(msgspec.json.decode(text)))
             return
-        line = _decode_line(text)
-        if isinstance(line, _Entry):
+        line = decode_line(text)
+        if isinstance(line, EntryLine):
             await self._take_entry(line)
             return
         self._require_whole_run()
-        if isinstance(line, _Heading):
+        if isinstance(line, HeadingLine):
             if line.format != FORMAT:
                 raise ValidationError(f"it is in format {line.format}, and this Waypost reads {FORMAT}. Upgrade it")
             self._runs_due = (self._runs_due or 0) + line.runs
-        elif isinstance(line, _Definition):
+        elif isinstance(line, DefinitionLine):
             _check_shape(line.shape)
             await journal.write_definition(self._tx, self._namespace, check_name(line.digest, "A digest"), line.shape)
         else:
@@ -249,7 +156,7 @@ class _Reader:
                 return fingerprint(replay.document()) == fingerprint(document)
         return False
 
-    async def _begin_run(self, line: _Run) -> None:
+    async def _begin_run(self, line: RunLine) -> None:
         check_name(line.run_id, "A run's id")
         if not self._runs_due:
             raise ValidationError(f"no heading announces run {line.run_id}")
@@ -271,7 +178,7 @@ class _Reader:
             raise ValidationError(f"it continues from run {run_id}, which is neither above it nor in the store")
         return log.run().state
 
-    async def _take_entry(self, entry: _Entry) -> None:
+    async def _take_entry(self, entry: EntryLine) -> None:
         if (arrival := self._arrival) is None:
             raise ValidationError("it is an entry that follows no run")
         replay, run_id = arrival.replay, arrival.line.run_id
@@ -288,16 +195,14 @@ class _Reader:
             _check_run(replay)
         if arrival.stored is None:
             await self._store_entry(arrival, entry, ends=ends)
-        elif encode_changes(decode_changes(arrival.stored.get(replay.sequence, b"[]"))) != encode_changes(
-            entry.changes
-        ):
+        elif not _is_same(arrival.stored.get(replay.sequence), entry):
             raise WorkflowConflictError(
                 f"the store has run {run_id} with another history. Delete it there first", run_id=run_id
             )
         if ends:
             self._end_run(arrival)
 
-    async def _store_entry(self, arrival: _Arrival, entry: _Entry, *, ends: bool) -> None:
+    async def _store_entry(self, arrival: _Arrival, entry: EntryLine, *, ends: bool) -> None:
         run = arrival.replay.run()
         if run.header is not arrival.header:
             await self._check_header(arrival, run.header)
@@ -335,6 +240,10 @@ class _Reader:
         if run.header.thread_id is not None and run.status == "completed":
             self._states.pop(arrival.line.inherits or "", None)
             self._states[run.run_id] = run.state
+
+
+def _is_same(stored: bytes | None, entry: EntryLine) -> bool:
+    return stored is not None and encode_changes(decode_changes(stored)) == encode_changes(entry.changes)
 
 
 def _check_run(replay: Replay) -> None:

@@ -1,0 +1,117 @@
+"""Putting an open question to the person at the terminal."""
+
+import asyncio
+from dataclasses import dataclass
+
+from waypost import clock
+from waypost.cli.options import typed_value
+from waypost.cli.questions import is_approval, user_name
+from waypost.cli.schemas import Schema
+from waypost.cli.session import Session
+from waypost.cli.terminal import Terminal
+from waypost.errors import ValidationError
+from waypost.history.checkpoint import WorkflowInterrupt
+from waypost.history.values import JsonObject, JsonValue
+
+_POLL_SECONDS = 0.2
+_YES, _NO = ("y", "yes"), ("n", "no")
+
+
+@dataclass(frozen=True)
+class _Reply:
+    approved: bool = True
+    value: JsonValue = None
+    reason: str | None = None
+
+
+class _Refused(Exception):
+    pass
+
+
+async def settle(session: Session, run_id: str, interrupt: WorkflowInterrupt) -> bool:
+    """Ask until the question is closed, here or by another process. Return False if it is left for later."""
+    asking = asyncio.create_task(_ask_and_record(session, run_id, interrupt))
+    sequence = None
+    try:
+        while not (await asyncio.wait([asking], timeout=_POLL_SECONDS))[0]:
+            seen, sequence = sequence, (await session.client.summary(run_id)).sequence
+            if seen != sequence and interrupt.interrupt_id not in (await session.load(run_id)).interrupts:
+                break
+            if interrupt.deadline_ms is not None and interrupt.deadline_ms <= clock.now_ms():
+                break
+    finally:
+        asking.cancel()
+        await asyncio.wait([asking])
+    if asking.cancelled():
+        session.terminal.say(("The question was closed meanwhile.", "dim"))
+    return asking.cancelled() or asking.result()
+
+
+async def _ask_and_record(session: Session, run_id: str, interrupt: WorkflowInterrupt) -> bool:
+    terminal = session.terminal
+    while True:
+        try:
+            reply = await (_ask_approval(terminal) if is_approval(interrupt) else _ask_value(terminal, interrupt))
+            await session.client.answer(
+                run_id,
+                interrupt.interrupt_id,
+                reply.value,
+                approved=reply.approved,
+                reason=reply.reason,
+                by=user_name(),
+            )
+            return True
+        except EOFError:  # Ctrl-D, and all else that means "later".
+            return False
+        except ValidationError as error:
+            terminal.say((str(error), "red"))
+
+
+async def _ask_approval(terminal: Terminal) -> _Reply:
+    while typed := (await terminal.ask(("Approve?", "bold"), (" [y]es, [n]o, or Enter for later:", "dim"))).lower():
+        if typed in _YES:
+            return _Reply()
+        if typed in _NO:
+            return await _refusal(terminal)
+    raise EOFError
+
+
+async def _refusal(terminal: Terminal) -> _Reply:
+    return _Reply(False, reason=await terminal.ask(("Why not?", "bold"), (" (optional):", "dim")) or None)
+
+
+async def _ask_value(terminal: Terminal, interrupt: WorkflowInterrupt) -> _Reply:
+    """An object is asked for a field at a time."""
+    schema = Schema.of(interrupt)
+    terminal.say(("Type /reject to refuse, or /later to leave it open.", "dim"))
+    try:
+        if not schema.fields:
+            return _Reply(value=(await _ask_field(terminal, "Answer", schema))["Answer"])
+        value: JsonObject = {}
+        for name, each in schema.fields.items():
+            value |= await _ask_field(terminal, name, each)
+        return _Reply(value=value)
+    except _Refused:
+        return await _refusal(terminal)
+
+
+async def _ask_field(terminal: Terminal, name: str, schema: Schema) -> JsonObject:
+    hint = "y/n" if schema.is_boolean else schema.sketch()
+    hints = ", ".join(filter(None, [schema.description, hint, "optional" * (not schema.required)]))
+    while True:
+        typed = await terminal.ask((name, "bold"), (f" ({hints}):" if hints else ":", "dim"))
+        if typed in ("/reject", "/later"):
+            raise _Refused if typed == "/reject" else EOFError
+        if schema.is_boolean and typed.lower() in _YES + _NO:
+            return {name: typed.lower() in _YES}
+        if not typed:
+            if schema.required:
+                continue
+            return {}
+        try:
+            value = typed_value(typed, "That", schema)
+            if not (fault := schema.fault(value)):
+                return {name: value}
+        except ValidationError as error:
+            fault = str(error)
+        terminal.say((fault, "red"))

@@ -1,0 +1,71 @@
+"""Writing a store's runs to a file."""
+
+from collections.abc import Collection, Sequence
+from typing import IO
+
+import msgspec
+
+from waypost.definition.shape import Shape
+from waypost.stores.database import Row, Transaction
+from waypost.stores.log import Log, fetch_entries
+from waypost.stores.runs import no_such_run
+from waypost.stores.store import Store
+from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, HeadingLine, Line, RunLine, encode_line
+
+
+async def export_runs(
+    store: Store,
+    file: IO[bytes],
+    run_ids: Collection[str] = (),
+    *,
+    workflow: str | None = None,
+    statuses: Sequence[str] = (),
+) -> list[str]:
+    """Write the runs that match, as of one moment, to an empty file that can seek. Return their ids.
+
+    A run of a thread brings the whole thread, since each turn starts from the one before.
+    """
+    namespace = store.namespace
+
+    def write(line: Line) -> None:
+        file.write(encode_line(line))
+
+    def matches(row: Row) -> bool:
+        return (not wanted or row[0] in wanted) and workflow in (None, row[1]) and (not statuses or row[2] in statuses)
+
+    async def export(tx: Transaction) -> list[str]:
+        file.seek(0)  # A lost connection starts it again.
+        file.truncate()
+        sql = """SELECT run_id, workflow_name, status, thread_id, digest, sequence, inherits
+                 FROM waypost_runs WHERE namespace = $1 ORDER BY position"""
+        rows = await tx.rows(sql, namespace)
+        for missing in wanted - {row[0] for row in rows}:
+            raise no_such_run(missing, store.database.label)
+        threads = {row[3] for row in rows if row[3] is not None and matches(row)}
+        rows = [row for row in rows if matches(row) or row[3] in threads]
+        sql = "SELECT digest, shape FROM waypost_definitions WHERE namespace = $1"
+        shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
+
+        write(HeadingLine(FORMAT, len(rows)))
+        for run_id, _, _, _, digest, sequence, inherits in rows:
+            log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
+            given_ids = await _checkpoint_ids(tx, namespace, run_id)
+            with log.reading():
+                entries = [
+                    EntryLine(each.previous, changes, given_ids.get(each.sequence)) for each, changes in log.changes()
+                ]
+                bases = [change.base for entry in entries for change in entry.changes if change.base]
+                for each in [*(base.run.header.definition_digest for base in bases), digest]:
+                    if each in shapes:
+                        write(DefinitionLine(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
+            for line in [RunLine(run_id, sequence, inherits), *entries]:
+                write(line)
+        return [row[0] for row in rows]
+
+    wanted = set(run_ids)
+    return await store.database.read(export)
+
+
+async def _checkpoint_ids(tx: Transaction, namespace: str, run_id: str) -> dict[int, str | None]:
+    sql = "SELECT sequence, checkpoint_id FROM waypost_entries WHERE namespace = $1 AND run_id = $2"
+    return {row[0]: row[1] for row in await tx.rows(sql, namespace, run_id)}

@@ -1,0 +1,51 @@
+"""The lines of an export.
+
+It holds the journal's own entries, so it is as large as what is stored. A heading comes first, and then for each
+run in the order of creation: any definition that is new, the run, and its entries.
+"""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from waypost.definition.shape import Shape
+from waypost.history.run import Change
+
+FORMAT = 1
+
+# In UTF-8, what JSON allows as it is, but a terminal would obey or an editor take for the end of a line.
+_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
+
+
+class Line(Struct, tag_field="waypost", omit_defaults=True):
+    pass
+
+
+class HeadingLine(Line, tag="export"):
+    format: int
+    runs: int  # So that a file which was cut short between two runs is noticed.
+
+
+class DefinitionLine(Line, tag="definition"):
+    digest: str
+    shape: Shape
+
+
+class RunLine(Line, tag="run"):
+    run_id: str
+    sequence: int
+    inherits: str | None = None
+
+
+class EntryLine(Line, tag="entry"):
+    previous: int
+    changes: list[Change]
+    checkpoint_id: str | None = None
+
+
+def encode_line(line: Line) -> bytes:
+    return _CONTROLS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(line)) + b"\n"
+
+
+decode_line = msgspec.json.Decoder(HeadingLine | DefinitionLine | RunLine | EntryLine).decode

@@ -1,0 +1,54 @@
+import re
+import signal
+from pathlib import Path
+
+import httpx
+
+from tests.cli.kit import FLOWS, process, until
+
+
+def test_a_worker_takes_queued_and_answered_runs_until_it_is_stopped(waypost, each_store):
+    run_id = waypost.ok("start", f"{FLOWS}:refund").strip()
+    with process("worker", FLOWS, "--deps", "currency") as worker:
+        waypost("follow", run_id, code=3)
+        waypost.ok("approve", run_id)
+        waypost.ok("follow", run_id, "--until-finished")
+        worker.terminate()
+        assert f"Run {run_id} of refund is completed" in worker.communicate()[0]
+        assert worker.returncode == 0
+    assert waypost.json("show", run_id)["text"] == "paid 180 EUR"
+    assert Path("closed").exists()
+
+
+def test_a_second_ctrl_c_hands_a_running_step_back_at_once(waypost):
+    run_id = waypost.ok("start", f"{FLOWS}:held").strip()
+    with process("worker", f"{FLOWS}:held", "--grace", "1h") as worker, process("follow", run_id) as follower:
+        assert any('"waiting"' in line for line in follower.stdout)
+        worker.send_signal(signal.SIGINT)
+        assert any("Ctrl-C again" in line for line in worker.stdout)
+        worker.send_signal(signal.SIGINT)
+        assert worker.wait() == 0
+        Path("go").touch()
+        waypost.ok("resume", run_id, FLOWS)
+        assert follower.wait() == 0
+
+
+def test_a_worker_for_an_engine_runs_the_steps_that_run_sends_there(waypost, postgres):
+    engine = f"dbos+{postgres.create_database()}"
+    with process("worker", f"{FLOWS}:refund", "--engine", engine, "--deps", "currency") as worker:
+        assert any("Taking steps" in line for line in worker.stdout)
+        run_id = waypost.run("refund", "--engine", engine)
+        assert waypost.json("approve", run_id, "--continue", FLOWS, "--engine", engine)["text"] == "paid 180 EUR"
+        worker.terminate()
+        assert worker.wait() == 0
+
+
+def test_the_inspector_prints_its_link_and_continues_runs(waypost):
+    run_id = waypost.run("refund")
+    waypost.ok("approve", run_id)
+    with process("ui", f"{FLOWS}:refund", "--port", 0) as ui:
+        link = next(found for line in ui.stdout if (found := re.search(r"http://127.0.0.1:\d+/(?=#token=)", line)))
+        assert httpx.get(link[0], trust_env=False, timeout=None).status_code == 200
+        until(lambda: waypost.json("show", run_id)["status"] == "completed")
+        ui.send_signal(signal.SIGINT)
+        assert "Traceback" not in ui.communicate()[0]
