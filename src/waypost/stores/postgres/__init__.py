@@ -74,8 +74,9 @@ class PostgresDatabase(Database):
     def _new_lane(self, loop: asyncio.AbstractEventLoop, given: Any = None) -> "Lane":
         from waypost.stores.postgres.lane import Lane
         from waypost.stores.postgres.pool import Pool
+        from waypost.stores.postgres.shortcut import Shortcut
 
-        return Lane(loop, Pool(self._server, given))
+        return Lane(loop, Pool(self._server, given), Shortcut(self._server) if self._given is None else None)
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
         lane = self._lane()

@@ -1,6 +1,8 @@
 """The hot path on Postgres: commits that wait at the same time go in one statement."""
 
 import asyncio
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -8,9 +10,12 @@ import msgspec
 
 from waypost.stores.journal import Commit, checksum
 from waypost.stores.postgres.pool import REPLY_SECONDS
-from waypost.stores.postgres.transaction import translated
 
-_CALL = f"SELECT waypost_commit({', '.join(f'${number}' for number in range(1, 20))})"
+_TYPES = (
+    *("TEXT", "TEXT", "BIGINT", "BIGINT", "BIGINT", "BYTEA", "BIGINT", "TEXT"),
+    *("TEXT", "BIGINT", "TEXT", "BOOLEAN", "BOOLEAN"),
+    *("TEXT", "BIGINT", "TEXT", "TEXT", "BIGINT", "BYTEA"),
+)
 _GROUP_BYTES = 4 * 1024 * 1024
 
 
@@ -21,7 +26,7 @@ class Waiting(NamedTuple):
 
 
 def is_common(commit: Commit) -> bool:
-    """Whether the function in commit.sql does all that this commit needs."""
+    """Whether the function in schema.sql does all that this commit needs."""
     header = commit.header
     if commit.previous < 0:
         unusual = header.thread_id is not None or header.forked_from_run_id is not None
@@ -42,37 +47,45 @@ def take_group(waiting: list[Waiting]) -> list[Waiting]:
     return group
 
 
-async def write_group(connection: Any, prefix: str, group: list[Waiting]) -> set[int]:
-    """Return the indexes of the commits that were not stored. Sending a group twice stores nothing twice."""
-    columns = zip(*(_row(each.namespace, each.commit) for each in group), strict=True)
+async def write_one(connection: Any, prefix: str, namespace: str, commit: Commit) -> bool:
+    """Return whether it was stored. Sending a commit twice stores nothing twice."""
+    row = _arguments(namespace, commit)
+    return bool(await connection.fetchval(_call_for_one(prefix, len(row)), *row, timeout=REPLY_SECONDS))
+
+
+async def write_group(connection: Any, prefix: str, group: list[Waiting]) -> list[bool]:
+    """Return whether each was stored."""
     try:
-        refused = await connection.fetchval(translated(_CALL, prefix), *columns, timeout=REPLY_SECONDS)
+        if len(group) == 1:
+            return [await write_one(connection, prefix, group[0].namespace, group[0].commit)]
+        columns = list(itertools.zip_longest(*(_arguments(each.namespace, each.commit) for each in group)))
+        return list(await connection.fetchval(_call_for_many(prefix, len(columns)), *columns, timeout=REPLY_SECONDS))
     except (asyncpg.LockNotAvailableError, asyncpg.TransactionRollbackError):
-        return set(range(len(group)))  # Someone holds one run's rows, and the others need not wait for that.
-    return {number - 1 for number in refused}
+        return [False] * len(group)  # Someone holds one run's rows, and the others need not wait for that.
 
 
-def _row(namespace: str, commit: Commit) -> tuple[object, ...]:
+@functools.cache
+def _call_for_one(prefix: str, width: int) -> str:
+    return f"SELECT {prefix}_commit({', '.join(f'${index + 1}' for index in range(width))})"
+
+
+@functools.cache
+def _call_for_many(prefix: str, width: int) -> str:
+    arrays = ", ".join(f"CAST(${index + 1} AS {_TYPES[index]}[])" for index in range(width))
+    items = ", ".join(f"item{index}" for index in range(width))
+    return f"SELECT ARRAY(SELECT {prefix}_commit({items}) FROM unnest({arrays}) AS commits ({items}))"
+
+
+def _arguments(namespace: str, commit: Commit) -> tuple[object, ...]:
+    """Those of the function in schema.sql, as far as this commit needs them."""
     header, lease, new = commit.header, commit.lease, commit.previous < 0
-    moves = new or commit.moved
-    return (
-        namespace,
-        header.run_id,
-        commit.previous,
-        commit.sequence,
-        checksum(commit.data),
-        commit.data,
-        commit.updated_at_ms,
-        commit.status if moves else None,
-        commit.due_at_ms,
-        header.definition_digest if moves else None,
-        lease and lease.token,
-        commit.releases and lease is not None,
-        commit.wakes,
-        header.workflow_name,
-        header.created_at_ms or commit.updated_at_ms,
-        header.idempotency_key,
-        lease and lease.owner_id,
-        lease and lease.expires_at_ms - lease.acquired_at_ms,
-        commit.definition and msgspec.json.encode(commit.definition[1]),
-    )
+    row: tuple[object, ...] = (namespace, header.run_id, commit.previous, commit.sequence)
+    row += (checksum(commit.data), commit.data, commit.updated_at_ms, lease and lease.token)
+    if new or commit.moved or commit.releases or commit.wakes:
+        head = (commit.status, commit.due_at_ms, header.definition_digest) if new or commit.moved else (None,) * 3
+        row += (*head, commit.releases and lease is not None, commit.wakes)
+    if new:
+        row += (header.workflow_name, header.created_at_ms or commit.updated_at_ms, header.idempotency_key)
+        row += (lease.owner_id, lease.expires_at_ms - lease.acquired_at_ms) if lease else (None, None)
+        row += (commit.definition and msgspec.json.encode(commit.definition[1]),)
+    return row

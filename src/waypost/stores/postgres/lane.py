@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import itertools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from waypost.errors import WorkflowStoreError
 from waypost.stores.journal import Commit, write_commit
 from waypost.stores.postgres.commits import Waiting, is_common, take_group, write_group
 from waypost.stores.postgres.pool import Pool
+from waypost.stores.postgres.shortcut import Shortcut
 from waypost.threads import call_soon, settle
 
 T = TypeVar("T")
@@ -19,11 +21,12 @@ _CLOSING_SECONDS = 5
 
 
 class Lane:
-    """What a caller has asked for is carried through, even if that caller is cancelled."""
+    """What has been handed to it is carried through, even if the caller is cancelled."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool, shortcut: Shortcut | None) -> None:
         self.loop = loop
         self.pool = pool
+        self._shortcut = shortcut
         self._tasks: set[asyncio.Task[None]] = set()
         self._lock = threading.Lock()
         self._waiting: list[Waiting] = []
@@ -34,11 +37,15 @@ class Lane:
         self._start(self._answer, future, work)
         return future
 
-    def commit(self, namespace: str, commit: Commit) -> "asyncio.Future[None]":
-        waiting = Waiting(namespace, commit, asyncio.get_running_loop().create_future())
+    async def commit(self, namespace: str, commit: Commit) -> None:
         if not is_common(commit):
-            self._start(self._commit_alone, waiting, False)
-            return waiting.future
+            await self.submit(lambda: self._write(namespace, commit, repeated=False))
+        elif self._committing or not (self._shortcut and self._shortcut.takes(commit)):
+            await self._queue(Waiting(namespace, commit, asyncio.get_running_loop().create_future()))
+        elif not await self._shortcut.commit(namespace, commit):
+            await self.submit(lambda: self._write(namespace, commit, repeated=True))
+
+    def _queue(self, waiting: Waiting) -> "asyncio.Future[None]":
         with self._lock:
             self._waiting.append(waiting)
             idle, self._committing = not self._committing, True
@@ -63,9 +70,8 @@ class Lane:
             _settle_all([future], None, self._closed())
             raise
 
-    async def _commit_alone(self, waiting: Waiting, repeated: bool) -> None:
-        operation = functools.partial(write_commit, namespace=waiting.namespace, commit=waiting.commit)
-        await self._answer(waiting.future, lambda: self.pool.write(operation, repeated=repeated))
+    def _write(self, namespace: str, commit: Commit, *, repeated: bool) -> Awaitable[None]:
+        return self.pool.write(lambda tx: write_commit(tx, namespace, commit), repeated=repeated)
 
     async def _commit_groups(self) -> None:
         while True:
@@ -84,27 +90,28 @@ class Lane:
     async def _commit_group(self, group: list[Waiting]) -> None:
         tries = 0
 
-        def send(connection: Any) -> Awaitable[set[int]]:
+        def send(connection: Any) -> Awaitable[list[bool]]:
             nonlocal tries
             tries += 1
             return write_group(connection, self.pool.server.prefix, group)
 
         try:
-            refused = await self.pool.run(send)
+            stored = await self.pool.run(send)
         except Exception as error:
             if len(group) == 1 or isinstance(error.__cause__, OSError):
                 return _settle_all([each.future for each in group], None, error)
-            refused = set(range(len(group)))
-        _settle_all([each.future for index, each in enumerate(group) if index not in refused], None, None)
-        for index in refused:  # Alone, each learns its own reason, or that it was stored after all.
-            self._start(self._commit_alone, group[index], tries > 1)
+            stored = [False] * len(group)
+        _settle_all([each.future for each in itertools.compress(group, stored)], None, None)
+        for each, was_stored in zip(group, stored, strict=True):
+            if not was_stored:  # Alone, it learns its own reason, or that it was stored after all.
+                alone = functools.partial(self._write, each.namespace, each.commit, repeated=tries > 1)
+                self._start(self._answer, each.future, alone)
 
     async def close(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-        self.terminate()
-
-    def terminate(self) -> None:
+        if self._shortcut:
+            self._shortcut.close_soon()
         for task in self._tasks:
             task.cancel()
         self.pool.terminate()

@@ -96,6 +96,8 @@ class Pool:
         self._given = given
         self._pool = given
         self._ready = False
+        self._spare: Any = None
+        self._acquiring = 0
         self._opening: asyncio.Task[None] | None = None
         self._anchor: asyncio.TimerHandle | None = None
 
@@ -176,7 +178,7 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[Any]:
-        connection = await self._pool.acquire()
+        connection = await self._acquire()
         try:
             yield connection
         except WaypostError:
@@ -186,13 +188,34 @@ class Pool:
                 _discard(connection)
             raise
         except BaseException as error:
-            # Its state is unknown, and a session that began read-only would stay so.
-            if not _discard(connection) and isinstance(error, asyncpg.InterfaceError):
+            was_open = _is_open(connection)
+            _discard(connection)  # Its state is unknown, and a session that began read-only would stay so.
+            if not was_open and isinstance(error, asyncpg.InterfaceError):
                 raise ConnectionError("the connection was closed") from error
             raise
         finally:
-            with contextlib.suppress(*FAILURES):  # The work is done, or has an error of its own.
-                await self._pool.release(connection)
+            await self._release(connection)
+
+    async def _acquire(self) -> Any:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            if _is_open(spare):
+                return spare
+            await self._pool.release(spare)
+        self._acquiring += 1
+        try:
+            return await self._pool.acquire()
+        finally:
+            self._acquiring -= 1
+
+    async def _release(self, connection: Any) -> None:
+        """One of its own is kept at hand, since passing through the pool costs as much as a query."""
+        wanted = self._given is None and self.server.min_size and self._spare is None and not self._acquiring
+        if wanted and _is_open(connection):
+            self._spare = connection
+            return
+        with contextlib.suppress(*FAILURES):  # The work is done, or has an error of its own.
+            await self._pool.release(connection)
 
     async def _open(self) -> None:
         """Callers that come together share one try, and so its failure."""
@@ -252,13 +275,15 @@ async def _end_stalled_clients(connection: Any) -> None:
     await connection.execute(_END_STALLED, STALL_SECONDS, timeout=REPLY_SECONDS)
 
 
-def _discard(connection: Any) -> bool:
-    """Return whether it was still open."""
+def _is_open(connection: Any) -> bool:
     with contextlib.suppress(asyncpg.InterfaceError):  # A pool takes a closed connection back by itself.
-        was_open = not connection.is_closed()
-        connection.terminate()
-        return was_open
+        return not connection.is_closed()
     return False
+
+
+def _discard(connection: Any) -> None:
+    with contextlib.suppress(asyncpg.InterfaceError):
+        connection.terminate()
 
 
 async def _leave_as_it_is(connection: object) -> None:

@@ -59,7 +59,7 @@ async def set_up(tx: PostgresTransaction, label: str, *, create: bool) -> None:
         if not await _has_tables(tx):
             # "C" orders text as SQLite and Python do, whatever the database's locale.
             tables = ";\n".join(schema()).replace(" TEXT", ' TEXT COLLATE "C"')
-            await tx.execute(f"{tables};\n{resources.files(__package__).joinpath('commit.sql').read_text('utf-8')}")
+            await tx.execute(f"{tables};\n{resources.files(__package__).joinpath('schema.sql').read_text('utf-8')}")
             await tx.execute("INSERT INTO waypost_format VALUES ($1)", FORMAT_VERSION)
     for row in await tx.rows("SELECT version FROM waypost_format"):
         check_format(label, row[0])
