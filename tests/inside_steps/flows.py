@@ -1,14 +1,32 @@
-"""Short ways to make a workflow of a step or two, and to answer it."""
+"""Short ways to make a workflow of one step, to answer it, and to crash it."""
+
+import asyncio
 
 from waypost import WorkflowGraph, WorkflowRetryPolicy, WorkflowStep, resume_workflow
 
 TWICE = WorkflowRetryPolicy(max_attempts=2, backoff_ms=0)
 
 
+class Crash(BaseException):
+    """Stops the run as a dead process would, with its step in flight."""
+
+
+class Service:
+    """A function for `ctx.once` that notes its calls, and returns how many it has had."""
+
+    def __init__(self):
+        self.calls = []
+
+    async def __call__(self, *args):
+        self.calls.append(args)
+        count = len(self.calls)
+        await asyncio.sleep(0.001)
+        return count
+
+
 def alone(work, store=None, *, budget=None, observer=None, **options):
     """A workflow whose one step, `work`, writes to `out`."""
-    kind = "agent" if hasattr(work, "name") else "executor"
-    step = WorkflowStep("work", **{kind: work}, output_key="out", **options)
+    step = WorkflowStep("work", work, output_key="out", **options)
     return WorkflowGraph(name="flow", steps=[step], edges=[], checkpoint_store=store, budget=budget, observer=observer)
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +73,9 @@ class WorkflowFunctionContext:
             arguments = to_json(args, f"ctx.once({name!r}) argument")
         except ValidationError as error:
             raise ValidationError(f"{error} Reach a client or the like through a closure instead.") from None
+        perform = functools.partial(call, function, *args, key=execution.key)
         return self._dispatch(
-            execution.effect(name, lambda: call(function, *args, key=execution.key), arguments, per_attempt=per_attempt)
+            f"ctx.once({name!r})", execution.effect(name, perform, arguments, per_attempt=per_attempt)
         )
 
     def interrupt(
@@ -101,22 +104,22 @@ class WorkflowFunctionContext:
                 except ValueError as error:  # A type can be stricter than its JSON Schema.
                     asked_for = f"{reason or ''} The last answer did not fit: {error}".strip()
 
-        return self._dispatch(ask())
+        return self._dispatch(f"ctx.interrupt({name!r})", ask())
 
     def sleep(self, name: str, duration_ms: int) -> Any:
         """Wait, for minutes or for months, without holding a process."""
         check_count(duration_ms, "duration_ms", least=0)
-        return self._dispatch(self.execution.sleep(name, duration_ms))
+        return self._dispatch(f"ctx.sleep({name!r})", self.execution.sleep(name, duration_ms))
 
     def wait_for_signal(self, name: str, *, timeout_ms: int | None = None) -> Any:
         """Return the value of the oldest unconsumed signal of this name, waiting for one if need be."""
-        return self._dispatch(self.execution.signal(name, timeout_ms))
+        return self._dispatch(f"ctx.wait_for_signal({name!r})", self.execution.signal(name, timeout_ms))
 
     def emit(self, data: object, *, kind: EmissionKind = "data") -> None:
         """Send progress or a token to whoever is streaming the run. It is no part of the run's history."""
         self.execution.emit(kind, data)
 
-    def _dispatch(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def _dispatch(self, what: str, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run it on the run's event loop, wherever the caller is."""
         execution = self.execution
         try:
@@ -124,7 +127,7 @@ class WorkflowFunctionContext:
         except RuntimeError:
             loop = None
         if loop is execution.loop:
-            return coroutine
+            return _MustAwait(execution, what, coroutine)
         if execution.closed:
             coroutine.close()
             execution.check_open()
@@ -134,4 +137,31 @@ class WorkflowFunctionContext:
         async def from_another_loop() -> Any:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, execution.loop))
 
-        return from_another_loop()
+        return _MustAwait(execution, what, from_another_loop())
+
+
+class _MustAwait(Coroutine[Any, Any, Any]):
+    """A bare coroutine is true, and only warns when it is dropped: a forgotten `await` would pass for an approval."""
+
+    def __init__(self, execution: Execution, what: str, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._execution, self._what, self._coroutine = execution, what, coroutine
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return (yield from self._coroutine.__await__())
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __bool__(self) -> bool:
+        raise ValidationError(f"{self._what} has no value until it is awaited. Put await before it.")
+
+    def __del__(self) -> None:
+        if inspect.getcoroutinestate(self._coroutine) == inspect.CORO_CREATED:
+            self._execution.forgotten = self._what
+            self.close()

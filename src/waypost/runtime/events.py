@@ -7,7 +7,8 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from waypost.history.run import Change
+from waypost.errors import ValidationError
+from waypost.history.run import Change, Run
 from waypost.history.values import JsonValue, copy
 from waypost.runtime.results import WorkflowRunResult
 
@@ -54,15 +55,28 @@ listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("wayp
 _running: set["asyncio.Task[WorkflowRunResult]"] = set()  # The loop alone would let a departed reader's run vanish.
 
 
+def tell_latest(run: Run) -> None:
+    """Stream a change that the call made before it had a driver."""
+    if (tell := listener.get()) and run.last:
+        tell(WorkflowEvent.of(run.run_id, run.last))
+
+
 class WorkflowStream:
     """Iterate it for events, then `await stream.result()`. The run goes on whether or not anyone reads."""
 
     def __init__(self, call: Coroutine[Any, Any, WorkflowRunResult]) -> None:
+        if not asyncio.iscoroutine(call):
+            raise ValidationError("stream_events takes a call without await: stream_events(resume_workflow(...)).")
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            call.close()
+            raise ValidationError("A run can be streamed only in async code. Elsewhere, use run_sync.") from None
         self._events: collections.deque[WorkflowEvent] = collections.deque()
         self._arrived = asyncio.Event()
         context = contextvars.copy_context()
         context.run(listener.set, self._add)
-        self._task = asyncio.get_running_loop().create_task(call, context=context)
+        self._task = loop.create_task(call, context=context)
         _running.add(self._task)
         self._task.add_done_callback(self._ended)
 

@@ -6,7 +6,7 @@ import contextvars
 import hashlib
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Literal, NoReturn, Protocol, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +25,6 @@ from waypost.scheduler.jobs import Ask
 from waypost.scheduler.waits import budget_hash
 
 EmissionKind = Literal["data", "token"]
-Appraiser = Callable[[JsonValue], tuple[bool, WorkflowUsage | None]]
 
 _EMISSION_KINDS = get_args(EmissionKind)
 _MAX_ATTRIBUTE_BYTES = 4096
@@ -42,6 +41,14 @@ _BUDGET_SCHEMA: JsonObject = {
 
 class Suspended(BaseException):
     """Unwinds a step that must wait. Catching it changes nothing: the step is suspended all the same."""
+
+
+class Appraisal(NamedTuple):
+    """What is known of an effect only once it has been performed."""
+
+    per_attempt: bool
+    usage: WorkflowUsage | None = None
+    last: bool = False  # The step's result will say the same at once, so it is saved only if something else follows.
 
 
 class Host(Protocol):
@@ -75,6 +82,8 @@ class Execution:
         self.closed = False  # It has ended, timed out or been stopped, though its thread may not know.
         self.withdrawn = False  # Stopped for good, as opposed to handed back.
         self.on_thread = False
+        self.forgotten: str | None = None  # A call on the context that was dropped without an await.
+        self.unsaved: Effect | None = None  # One that was appraised as the last.
         self._records = records
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
@@ -98,16 +107,19 @@ class Execution:
         arguments: JsonValue,
         *,
         per_attempt: bool = False,
-        appraise: Appraiser | None = None,
+        appraise: Callable[[], Appraisal] | None = None,
         before: Callable[[], Awaitable[None]] | None = None,
         repeatable: bool = False,
     ) -> JsonValue:
         """Perform it once, and return its result once that is saved.
 
-        `appraise` tells from the result whether it holds for this attempt alone, and what it consumed.
         `before` is awaited only if there is no record to replay.
         A `repeatable` effect's failure leaves no trace: the next one of its name takes its place.
         """
+
+        async def as_json() -> JsonValue:
+            return to_json(await perform(), f"The result of effect {name!r} in step {self.path!r}")
+
         with self.named("once", name) as numbered:
             digest = fingerprint(arguments)
             if record := self._records.get(numbered):
@@ -121,11 +133,12 @@ class Execution:
                 return copy(record.value)
             if self.asks and not self._inside():
                 raise Suspended
+            await self._catch_up()
             if before:
                 await before()
             # A task of its own, so that a sibling's suspension, which cancels a TaskGroup, cannot lose it.
             blank = Record(digest, per_attempt=per_attempt)
-            task = self.loop.create_task(self._perform(numbered, perform, blank, appraise, repeatable))
+            task = self.loop.create_task(self._perform(numbered, as_json, blank, appraise, repeatable))
             self._effects.add(task)
             task.add_done_callback(self._forget)
             return await asyncio.shield(task)
@@ -133,15 +146,15 @@ class Execution:
     async def _perform(
         self,
         name: str,
-        perform: Callable[[], Awaitable[object]],
+        perform: Callable[[], Awaitable[JsonValue]],
         record: Record,
-        appraise: Appraiser | None,
+        appraise: Callable[[], Appraisal] | None,
         repeatable: bool,
     ) -> JsonValue:
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
         _effect.set((self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
         try:
-            value = to_json(await perform(), f"The result of effect {name!r} in step {self.path!r}")
+            value = await perform()
         except (WorkflowRejectedError, WorkflowTimeoutError):
             raise  # The question inside has its own record.
         except Exception as error:
@@ -154,13 +167,23 @@ class Execution:
             await self._save(Effect(name, failed))
             raise
         self._check_not_waiting(name)
-        per_attempt, usage = appraise(value) if appraise else (record.per_attempt, None)
-        await self._save(Effect(name, Record(record.hash, value, per_attempt=per_attempt), usage))
+        appraisal = appraise() if appraise else Appraisal(record.per_attempt)
+        effect = Effect(name, Record(record.hash, value, per_attempt=appraisal.per_attempt), appraisal.usage)
+        if appraisal.last:
+            self.unsaved, self._saved[name] = effect, effect.record
+        else:
+            await self._save(effect)
         return copy(value)
 
     async def _save(self, effect: Effect) -> None:
+        await self._catch_up()
         await self.host.save(self, effect)
         self._saved[effect.name] = effect.record
+
+    async def _catch_up(self) -> None:
+        effect, self.unsaved = self.unsaved, None
+        if effect:
+            await self.host.save(self, effect)
 
     def latest(self, name: str) -> str:
         """The record that the last effect of this name made or replayed."""
@@ -254,6 +277,7 @@ class Execution:
     def named(self, kind: str, name: str) -> Iterator[str]:
         """A record's name: under the effect that it happens in, and counted where a task repeats it."""
         self.check_open()
+        self.check_awaited()
         base = self._base(kind, name)
         if base in self._busy:
             raise ValidationError(
@@ -279,9 +303,14 @@ class Execution:
         if self.closed:
             raise WorkflowConflictError(f"This attempt of step {self.path!r} has ended, timed out or been cancelled.")
 
+    def check_awaited(self) -> None:
+        if self.forgotten and not self.asks:
+            raise ValidationError(f"Step {self.path!r} calls {self.forgotten} in async code, so it must await it.")
+
     async def finish_effects(self) -> None:
         while self._effects:
             await asyncio.wait(self._effects)
+        await self._catch_up()
 
     def close(self) -> None:
         self.closed = True

@@ -1,7 +1,7 @@
 """A question's schema. It is stored as JSON Schema, so that answers can be checked without the workflow's code."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -11,16 +11,9 @@ from waypost.history.values import JsonObject, JsonValue, to_json_object
 
 def json_schema(schema: Any) -> JsonObject:
     if isinstance(schema, Mapping):
-        import jsonschema  # Slow to import.
-
-        converted = to_json_object(schema, "The question's schema")
-        try:
-            jsonschema.validators.validator_for(converted).check_schema(converted)
-        except jsonschema.SchemaError as error:
-            raise ValidationError(f"The question's schema is no valid JSON Schema: {error.message}") from None
-        return converted
+        return _checked(to_json_object(schema, "The question's schema"))
     try:
-        described = schema.model_json_schema() if _is_model(schema) else msgspec.json.schema(schema)
+        described = _adapter(schema).json_schema() if _has_model(schema) else msgspec.json.schema(schema)
     except TypeError as error:
         raise ValidationError(f"{schema!r} has no JSON Schema: {error}") from None
     return to_json_object(described, "The question's schema")
@@ -30,10 +23,43 @@ def typed(value: JsonValue, schema: Any) -> Any:
     """The answer as an instance of the schema, if that is a Python type."""
     if isinstance(schema, Mapping):
         return value
-    return (
-        schema.model_validate_json(msgspec.json.encode(value)) if _is_model(schema) else msgspec.convert(value, schema)
-    )
+    if _has_model(schema):
+        return _adapter(schema).validate_json(msgspec.json.encode(value))
+    return msgspec.convert(value, schema)
 
 
-def _is_model(schema: object) -> bool:
-    return hasattr(schema, "model_json_schema")
+def _checked(schema: JsonObject) -> JsonObject:
+    """A fault that showed only with the answer would leave a question that nobody can answer."""
+    import jsonschema  # Slow to import.
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    def follow_references(resource: Resource[Any], resolver: Any) -> None:
+        if isinstance(resource.contents, dict) and (reference := resource.contents.get("$ref")):
+            try:
+                resolver.lookup(reference)
+            except Unresolvable:
+                raise ValidationError(
+                    f"The question's schema refers to {reference!r}, which is not in it. Put that under $defs."
+                ) from None
+        for inner in resource.subresources():
+            follow_references(inner, resolver.in_subresource(inner))
+
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ValidationError(f"The question's schema is no valid JSON Schema: {error.message}") from None
+    root = Resource.from_contents(schema, default_specification=DRAFT202012)
+    follow_references(root, Registry().resolver_with_root(root))
+    return schema
+
+
+def _has_model(schema: object) -> bool:
+    return hasattr(schema, "__pydantic_core_schema__") or any(map(_has_model, get_args(schema)))
+
+
+def _adapter(schema: Any) -> Any:
+    import pydantic  # Whoever made the model has it.
+
+    return pydantic.TypeAdapter(schema)

@@ -98,7 +98,8 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
             return self
         model = cast(Model, ctx.model)
         streams = current_step().execution.streamed and _can_stream(model)
-        own = _InStep(self.name, {ctx.model_id or "given": model}, streams=streams).bound_to(self.agent)
+        recorder = Recorder(ends_step=isinstance(self, LastWord))
+        own = _InStep(self.name, {ctx.model_id or "given": model}, recorder, streams=streams).bound_to(self.agent)
         if (observer := current_observer()) is None or ctx.instrumentation_version is not None:
             return own
         settings = InstrumentationSettings(
@@ -107,12 +108,16 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         return CombinedCapability([Instrumentation(settings=settings), own])
 
 
+class LastWord(WaypostDurability):
+    """For an agent whose final response goes straight into its step's result, and so needs no record of its own."""
+
+
 class _InStep(WaypostDurability):
-    def __init__(self, name: str, models: dict[str, Model], *, streams: bool) -> None:
+    def __init__(self, name: str, models: dict[str, Model], recorder: Recorder, *, streams: bool) -> None:
         BaseDurabilityCapability.__init__(
             self, name=name, models=models, event_stream_handler=_emit_tokens if streams else None
         )
-        self._recorder = Recorder()
+        self._recorder = recorder
 
     def bound_to(self, agent: Any, *toolsets: AbstractToolset[Any]) -> "_InStep":
         bound = BaseDurabilityCapability.for_agent(self, _WithToolsets(agent, toolsets))

@@ -29,8 +29,9 @@ from pydantic_ai.durable_exec import (
 )
 
 from waypost.history.usage import WorkflowUsage
-from waypost.history.values import JsonValue, fingerprint
+from waypost.history.values import fingerprint
 from waypost.runtime.context import current_step
+from waypost.runtime.execution import Appraisal
 
 Operation = DurableOperation[Any, Any, Any]
 
@@ -41,8 +42,9 @@ class _Origin(NamedTuple):
 
 
 class Recorder(DurableOperationBackend[None]):
-    def __init__(self) -> None:
+    def __init__(self, *, ends_step: bool = False) -> None:
         self.name = ""
+        self._ends_step = ends_step  # Nothing comes between the final response and the step's result.
         self._provisional: list[str] = []  # Records that the next attempt will not have, unless a tool follows.
         self._fruitless: dict[str, _Origin] = {}  # Records since a tool last returned.
 
@@ -82,9 +84,10 @@ class Recorder(DurableOperationBackend[None]):
                 response = getattr(result, "response", result)
             return operation.result_codec.dump(result)
 
-        def appraise(_: JsonValue) -> tuple[bool, WorkflowUsage | None]:
+        def appraise() -> Appraisal:
             final = isinstance(kind, ModelRequestId) and response is not None and not _goes_on(response, params)
-            return final or bool(self._provisional), None if response is None else _usage(response)
+            usage = None if response is None else _usage(response)
+            return Appraisal(final or bool(self._provisional), usage, last=final and self._ends_step)
 
         try:
             before = execution.check_budget if asks_model else None

@@ -15,26 +15,29 @@ from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.records import Reply
 from waypost.history.values import JsonValue, as_text, to_json
-from waypost.integrations.pydantic_ai.durability import WaypostDurability
+from waypost.integrations.pydantic_ai.durability import LastWord, WaypostDurability
 from waypost.runtime.calls import call
 from waypost.runtime.context import WorkflowFunctionContext
 from waypost.runtime.execution import Execution
 from waypost.scheduler.jobs import Completed
 
+_IN_EVERY_AGENT = ("ToolSearch", "PendingMessageDrainCapability")
+
 
 async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Completed:
     agent = cast(AbstractAgent[Any, Any], step.agent)
-    budget = context.execution.host.budget
+    execution = context.execution
+    durability = LastWord() if step.history_key and _ends_at_once(agent) else WaypostDurability()
     try:
-        with agent.using_thread_executor(_StepThreads(context.execution)):
+        with agent.using_thread_executor(_StepThreads(execution)):
             result = await agent.run(
                 None if context.input is None else as_text(context.input),
                 message_history=_history(step, context),
                 deps=context.deps,
                 model_settings=None if step.max_retries is None else ModelSettings(max_retries=step.max_retries),
                 # A budget asks before it stops an agent, so it takes the place of the limit that would fail one.
-                usage_limits=UsageLimits(request_limit=None) if budget else None,
-                capabilities=None if WaypostDurability.from_agent(agent) else [WaypostDurability()],
+                usage_limits=UsageLimits(request_limit=None) if execution.host.budget else None,
+                capabilities=None if WaypostDurability.from_agent(agent) else [durability],
                 infer_name=False,
             )
     except UsageLimitExceeded as error:
@@ -46,6 +49,16 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Comp
         messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
         child_run_id=result.run_id,
         reply=Reply(agent.name) if agent.name else None,
+        usage=execution.unsaved and execution.unsaved.usage,
+    )
+
+
+def _ends_at_once(agent: AbstractAgent[Any, Any]) -> bool:
+    """Whether no output function, validator or hook of the user's runs after the final response."""
+    return (
+        isinstance(agent.output_type, type)
+        and not getattr(agent, "_output_validators", True)  # Pydantic AI has no public way to ask.
+        and all(type(each).__name__ in _IN_EVERY_AGENT for each in agent.root_capability.capabilities)
     )
 
 
