@@ -1,5 +1,7 @@
 """The small, immutable records that a run is made of. Their fields are the stored format."""
 
+import itertools
+import os
 import traceback
 from typing import Literal
 
@@ -11,6 +13,7 @@ from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, printable
 
 _MAX_ERROR_CHARS = 20_000
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class WorkflowFailure(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +32,8 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True):
         if isinstance(error, WorkflowStepError):
             return cls(_storable(str(error)), error.type, error.traceback, error.permanent)
         described = traceback.TracebackException.from_exception(error)  # Survives a broken __str__.
+        # How Waypost came to call the step is of no help to its author.
+        described.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(_OWN_CODE), described.stack)
         name = type(error).__name__
         trace = _storable("".join(described.format())) if error.__traceback__ else None
         return cls(_storable(str(described)) or name, name, trace, isinstance(error, ValidationError))

@@ -1,5 +1,7 @@
 """Folding a log, in which Waypost's own changes and whole checkpoints from outside can alternate."""
 
+import itertools
+
 import msgspec
 from msgspec.structs import replace
 
@@ -14,11 +16,28 @@ from waypost.history.snapshot import from_checkpoint, restore, take_snapshot, to
 from waypost.history.values import JsonObject
 
 _encode = msgspec.json.Encoder().encode
-decode_changes = msgspec.json.Decoder(list[Change]).decode
+_decode = msgspec.json.Decoder(list[Change]).decode
 
 
 def encode_changes(changes: list[Change]) -> bytes:
-    return _encode([replace(change, inherited=None) if change.inherits else change for change in changes])
+    """A change that follows another at the same moment is stored without its sequence and time."""
+    stored = []
+    following = None
+    for change in changes:
+        follows = (change.sequence, change.at_ms) == following
+        following = change.sequence + 1, change.at_ms
+        if change.inherits:
+            change = replace(change, inherited=None)
+        stored.append(replace(change, sequence=0, at_ms=0) if follows else change)
+    return _encode(stored)
+
+
+def decode_changes(data: bytes) -> list[Change]:
+    changes = _decode(data)
+    for before, change in itertools.pairwise(changes):
+        if not change.sequence:
+            change.sequence, change.at_ms = before.sequence + 1, before.at_ms
+    return changes
 
 
 class Replay:

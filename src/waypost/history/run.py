@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from waypost.history.checkpoint import (
     WorkflowCheckpointMigration,
@@ -29,7 +30,7 @@ class Change(Struct, omit_defaults=True, gc=False):
     detail: JsonObject | None = None
 
     # The step at `path`.
-    node: Node | None = None
+    node: Node | None = None  # A completed one leaves out its key, turn and times, which follow from the log.
     space: str = ""  # The state that it lives in: the run's, or that of the item at this path.
     state: dict[str, Patch | None] | None = None  # None: written, with the value that it had.
     output: JsonValue = None
@@ -209,8 +210,8 @@ class Run(Struct, omit_defaults=True):
             self.views[path] = self.views[path] | {key: state[key] for key in patches}
 
     def _move_step(self, change: Change, path: str, node: Node) -> None:
-        self.was = self.nodes.get(path, PENDING).status
-        self.nodes[path] = node
+        before = self.nodes.get(path, PENDING)
+        self.was, self.nodes[path] = before.status, node
         if node.status == "running":
             self.ready.pop(path, None)
             if change.view:
@@ -225,6 +226,10 @@ class Run(Struct, omit_defaults=True):
             return
         self.takeovers = 0
         if node.status == "completed":
+            began, ended = before.started_at_ms, change.at_ms
+            self.nodes[path] = replace(
+                node, key=before.key, turn=change.sequence, started_at_ms=began, finished_at_ms=ended
+            )
             self.outputs[path] = self._shared_output(change, node) if change.shares else change.output
             self.records.pop(path, None)
             if self.views.pop(path, None) is None:

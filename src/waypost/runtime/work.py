@@ -82,14 +82,14 @@ class Work:
             self._deps,
             _execution=execution,
         )
-        errors = {}
-        for outer in reversed(list(place.lineage())):  # The nearest wins.
-            context.iteration = outer.scope.lap or context.iteration
-            context.item_index = context.item_index if outer.index is None else outer.index
+        errors: dict[str, WorkflowFailure] = {}
+        for outer in place.lineage():  # The nearest wins.
+            context.iteration = context.iteration or outer.scope.lap
+            context.item_index = outer.index if context.item_index is None else context.item_index
             for edge in outer.vertex.incoming:
                 source = run.nodes[outer.scope.prefix + edge.source]
                 if source.failure and source.status == "failed":
-                    errors[edge.source] = source.failure
+                    errors.setdefault(edge.source, source.failure)
         context.errors = errors
         return context
 

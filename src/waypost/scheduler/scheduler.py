@@ -346,10 +346,15 @@ class Scheduler:
         change.usage = result.usage
         output_key, change.shares = shared or (None, None)
         change.output = None if shared else result.output
-        node = Node("completed", node.attempt, node.key, 0, node.started_at_ms, None, output_key)
-        if result.child_run_id or result.reply or result.metadata:
-            node = replace(node, child_run_id=result.child_run_id, reply=result.reply, metadata=result.metadata)
-        self._end(place, change, node)
+        change.node = Node(
+            "completed",
+            node.attempt,
+            output_key=output_key,
+            child_run_id=result.child_run_id,
+            reply=result.reply,
+            metadata=result.metadata or None,
+        )
+        self._move(place, change)
 
     def _fail(self, place: Place, failure: WorkflowFailure, *, retry: bool, write: bool = True) -> None:
         step, node = place.vertex.step, self.run.nodes.get(place.path, PENDING)
@@ -400,6 +405,9 @@ class Scheduler:
 
     def _end(self, place: Place, change: Change, node: Node) -> None:
         change.node = self._ended(node)
+        self._move(place, change)
+
+    def _move(self, place: Place, change: Change) -> None:
         self._close(place, change)
         self.ledger.add(change)
         self._agenda.append(place)
