@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.cli import flows
 from waypost import WaypostError, WorkflowClient, fork_workflow, open_store, start_workflow
+from waypost.runtime.schemas import json_schema
 from waypost.stores.transfer import export_runs, import_runs
 
 FOREIGN = (Path(__file__).parent.parent / "samples/run-v2.jsonl").read_bytes().splitlines()
@@ -40,7 +41,7 @@ def originals():
 async def import_and_read(content):
     async with WorkflowClient("memory://") as client:
         try:
-            imported = await import_runs(client.store, io.BytesIO(content))
+            imported = await import_runs(client.store, io.BytesIO(content), json_schema)
         except WaypostError as error:
             assert str(error).startswith("Line ")
             assert await client.runs() == []

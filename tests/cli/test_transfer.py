@@ -96,6 +96,21 @@ def test_a_file_that_was_cut_short_at_any_line_is_refused(waypost, exported):
     assert waypost.json("runs") == []
 
 
+@pytest.mark.parametrize(
+    ("written", "edited", "named"),
+    [
+        ('"type":"integer"', '"type":"whole"', "no valid JSON Schema"),
+        ('"#/$defs/Address"', '"#/$defs/Gone"', "which is not in it"),
+        ('"kind":"question","record"', '"deadline_ms":"soon","record"', "deadline_ms"),
+        ('"workflow-interrupt","path":"ship"', '"workflow-interrupt"', "a step has no name"),
+    ],
+)
+def test_a_run_that_could_not_be_shown_or_answered_is_refused(waypost, written, edited, named):
+    waypost.run("ship", "--store", "source.db")
+    lines = waypost.ok("export", "--store", "source.db").replace(written, edited)
+    assert named in waypost.mistake("import", "-", stdin=lines.encode())
+
+
 def test_a_newer_format_is_refused_by_name(waypost):
     assert "format 2" in waypost.mistake("import", "-", stdin=b'{"waypost": "export", "format": 2, "runs": 0}')
 

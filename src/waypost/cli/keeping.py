@@ -17,6 +17,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Terminal, counted, short
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WORKFLOW_CHECKPOINT_SCHEMA_VERSION
+from waypost.runtime.schemas import json_schema
 from waypost.stores.retention import Removal
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.workflows.actions import migrate_workflow_run_checkpoint
@@ -65,7 +66,7 @@ async def import_(
             source, lines = lines, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source, lines)
         async with Session.open(store, as_json, create=True) as session:
-            imported = await import_runs(session.client.store, lines)
+            imported = await import_runs(session.client.store, lines, json_schema)
             if as_json:
                 session.terminal.json(imported)
             present = f" It already had {counted(len(imported.present), 'other')}." if imported.present else ""

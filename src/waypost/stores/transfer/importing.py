@@ -1,7 +1,7 @@
 """Reading runs from an export, or from lines that are whole checkpoints, as other programs write them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -33,18 +33,29 @@ class _Probe(Struct):
     waypost: str | None = None
 
 
+class _Terms(Struct):
+    """What Waypost reads in an interrupt's metadata."""
+
+    kind: str = "gate"
+    schema: JsonObject | None = None
+    deadline_ms: int | None = None
+
+
 @dataclass(slots=True)
 class Imported:
     added: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)  # The store already had all that the file has of these.
 
 
-async def import_runs(store: Store, file: IO[bytes]) -> Imported:
-    """Add all that is in a file that can seek, or nothing. What the store already has is passed over."""
+async def import_runs(store: Store, file: IO[bytes], check_schema: Callable[[JsonObject], object]) -> Imported:
+    """Add all that is in a file that can seek, or nothing. What the store already has is passed over.
+
+    `check_schema` raises for a question's schema that no answer could be checked against.
+    """
 
     async def read(tx: Transaction) -> Imported:
         file.seek(0)
-        reader, number = _Reader(tx, store.namespace), 0
+        reader, number = _Reader(tx, store.namespace, check_schema), 0
         for number, line in enumerate(file, 1):
             with _blaming(f"Line {number}"):
                 if text := line.decode("utf-8-sig").strip():
@@ -84,9 +95,11 @@ class _Arrival:
 
 
 class _Reader:
-    def __init__(self, tx: Transaction, namespace: str) -> None:
+    def __init__(self, tx: Transaction, namespace: str, check_schema: Callable[[JsonObject], object]) -> None:
         self._tx = tx
         self._namespace = namespace
+        self._check_schema = check_schema
+        self._good_schemas: set[str] = set()  # Checking is slow, and runs share them.
         self._added: dict[str, bool] = {}  # Every run in the file.
         self._runs_due: int | None = None
         self._arrival: _Arrival | None = None
@@ -146,6 +159,7 @@ class _Reader:
         alone = Replay()
         alone.apply(alone.change_to(document))
         _check_run(alone)
+        self._check_questions(alone.run().interrupts.values())
         await write_document(tx, self._namespace, document)
         self._added[run_id] = True
 
@@ -190,9 +204,11 @@ class _Reader:
             if change.inherits not in (None, arrival.line.inherits):
                 raise ValidationError(f"run {run_id} continues from another run than its own line says")
             replay.apply(change)
+            self._check_questions(filter(None, (change.interrupts or {}).values()))
         ends = replay.sequence == arrival.line.sequence
         if ends:
             _check_run(replay)
+            self._check_questions(replay.run().interrupts.values())
         if arrival.stored is None:
             await self._store_entry(arrival, entry, ends=ends)
         elif not _is_same(arrival.stored.get(replay.sequence), entry):
@@ -233,6 +249,13 @@ class _Reader:
                         f"the store has a thread {thread_id!r} of its own, with run {other}", run_id=other
                     )
 
+    def _check_questions(self, interrupts: Iterable[WorkflowInterrupt]) -> None:
+        for interrupt in interrupts:
+            schema = msgspec.convert(interrupt.metadata, _Terms).schema
+            if schema is not None and (known := fingerprint(schema)) not in self._good_schemas:
+                self._check_schema(schema)
+                self._good_schemas.add(known)
+
     def _end_run(self, arrival: _Arrival) -> None:
         run, self._arrival = arrival.replay.run(), None
         if arrival.stored is None and run.status not in FINISHED:
@@ -251,6 +274,8 @@ def _check_run(replay: Replay) -> None:
     run = replay.run()
     _check_indexed(run.header)
     check_count(run.due_at_ms or 0, "A time", least=0)
+    if "" in run.nodes:
+        raise ValidationError("a step has no name")
     if any(key != interrupt.interrupt_id for key, interrupt in run.interrupts.items()):
         raise ValidationError("an interrupt is filed under another's id")
     as_document(replay.checkpoint())
