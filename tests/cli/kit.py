@@ -93,6 +93,11 @@ def process(*arguments, **options):
             child.kill()
 
 
+def paste(command, cwd):
+    """Give a shell a command that `waypost` printed."""
+    subprocess.run(command, shell=True, cwd=cwd, stdin=subprocess.DEVNULL, check=True)
+
+
 class Screen:
     def __init__(self, child, terminal):
         self.child, self._terminal = child, terminal

@@ -53,6 +53,7 @@ def test_a_command_on_existing_runs_creates_no_store(waypost, command):
         (["run", ECHO, "--set", "a=\udcff"], "Unicode"),
         (["run", ECHO, "--deps", "nope"], "has no nope to use as --deps"),
         (["run", ECHO, "--engine", "celery://127.0.0.1"], "must start with one of"),
+        (["signal", "abc", "paid", "-5"], "after --"),
         (["approve", "abc", "--deps", "x"], "Add --continue"),
         (["worker", ECHO, "--engine", "temporal://127.0.0.1:1", "--concurrency", "2"], "do not apply"),
         (["import", "missing.jsonl"], "missing.jsonl: No such file"),

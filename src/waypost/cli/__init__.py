@@ -24,6 +24,7 @@ _COMMANDS = {
     "Steer": {"steering": "approve reject answer signal cancel"},
     "Keep": {"keeping": "export import migrate delete prune"},
 }
+_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
 _PASSWORD = re.compile(r"(:/+[^\s:/@]*:)\S+(?=@)|(password=)[^&\s]+")
 
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         sentence = re.sub(r"(?<![.?])\Z", ".", error.format_message())
+        if re.match(r"No such option: -[\d.]", sentence):
+            sentence += " Give a negative number last, after --."
         message = f"{sentence} See: {context.command_path if context else 'waypost'} --help"
     except WaypostError as error:
         message = str(error)
@@ -62,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _command(first_argument: str) -> TyperGroup:
     """With only the command that is called, if that is known, so that it starts quickly."""
-    app = typer.Typer(epilog=_EXIT_CODES, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(epilog=_EXIT_CODES, context_settings=_SETTINGS)
     app.callback(invoke_without_command=True)(_root)
     commands = [
         (name, module, heading)
@@ -76,7 +79,7 @@ def _command(first_argument: str) -> TyperGroup:
     group = typer.main.get_command(app)
     assert isinstance(group, TyperGroup)
     for command in group, *group.commands.values():
-        for option in command.params:
+        for option in command.get_params(typer.Context(command, **_SETTINGS)):
             if isinstance(option, TyperOption) and option.is_flag:
                 option.metavar = ""  # The help would say <bool>, as though it took a value.
     return group

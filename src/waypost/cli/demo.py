@@ -1,5 +1,6 @@
 """`waypost demo`: choosing which run the same command means, and telling how it went."""
 
+import asyncio
 import dataclasses
 from pathlib import Path
 from typing import Annotated
@@ -37,14 +38,18 @@ async def demo(
     path = Path(output).expanduser().absolute()
     if path.is_dir() or not path.parent.is_dir():
         raise ValidationError(f"{path} {'is a folder' if path.is_dir() else 'is in no folder'}. Check --output.")
-    state = to_json({"release": dataclasses.asdict(release), "output": str(path)}, "The demo's input")
+    state = to_json({"release": dataclasses.asdict(release), "output": str(path), "model": model}, "The demo's input")
     workflow = build(model)
     async with Session.open(store, as_json, create=True, asks=not no_input) as session:
         session.code, session.anywhere = ["waypost.demo"], True
         runner = Runner(session, workflow.with_store(session.client.store))
         series = f"demo-{fingerprint([release.repository, since, limit, str(path), model])[:12]}-"
         earlier, number = await _latest(session, series)
-        run = await runner.drive(await _next_call(runner, earlier, state, f"{series}{number + 1}"))
+        try:
+            run = await runner.drive(await _next_call(runner, earlier, state, f"{series}{number + 1}"))
+        except asyncio.CancelledError:
+            session.terminal.say("Run the same command again to continue.")
+            raise
         if as_json:
             session.terminal.json(run_as_json(run))
         _say_outcome(

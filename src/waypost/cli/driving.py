@@ -78,11 +78,15 @@ class Runner:
         except asyncio.CancelledError:
             if self.run_id:
                 self.session.terminal.say(f"Stopped. Run {short(self.run_id)} keeps all that it has finished.")
-                await say_what_continues(self.session, await self.session.load(self.run_id))
             raise
 
     async def finish(self, call: Call) -> Exit:
-        run = await self.drive(call)
+        try:
+            run = await self.drive(call)
+        except asyncio.CancelledError:
+            if self.run_id:
+                await say_what_continues(self.session, await self.session.load(self.run_id))
+            raise
         terminal = self.session.terminal
         if terminal.as_json:
             terminal.json(run_as_json(run))

@@ -64,6 +64,12 @@ def _rows(shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Row]]:
             yield from _rows(step.workflow, f"{prefix}{step.name}/")
 
 
+def _path_widths(shape: Shape) -> Iterator[int]:
+    for step in shape.steps:
+        width = len(step.name) + len("[1]") * bool(step.workflow and (step.for_each or step.workflow.loop))
+        yield width + (1 + max(_path_widths(step.workflow)) if step.workflow else 0)
+
+
 class Progress:
     def __init__(self, terminal: Terminal, shape: Shape, run: Run | None, *, recap: bool) -> None:
         """`run` is where it stood when it was taken up. Without `recap`, what had finished by then is left out."""
@@ -71,13 +77,14 @@ class Progress:
         self._rows = dict(_rows(shape))
         self._recap = recap
         self._width = max(len(row.label) for row in self._rows.values())
-        self._path_width = max(map(len, self._rows))
+        self._path_width = max(_path_widths(shape))
         self._statuses: dict[str, str] = {}
         self._live: Live | None = None
         if run:
             self.catch_up(run)
             for row in self._rows.values():
                 row.earlier = row.status == "completed"
+                row.started_at_ms = clock.now_ms() if row.status == "running" else None
 
     def __enter__(self) -> Self:
         console = self._terminal.console
@@ -88,6 +95,8 @@ class Progress:
         for path, row in self._rows.items():
             if self._recap and (row.earlier or row.done):
                 self._line(path, row.counts, "finished earlier")
+            elif row.status == "running":
+                self._line(path, "started again")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -6,7 +6,7 @@ from typer import Option
 
 from waypost.cli import options as opt
 from waypost.cli.driving import runner_for
-from waypost.cli.reports import run_as_json, say_what_continues
+from waypost.cli.reports import headline, run_as_json, say_what_continues
 from waypost.cli.session import CODE
 from waypost.cli.terminal import Exit, Terminal, short
 from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
@@ -72,7 +72,10 @@ async def start(
             terminal.json({"run_id": run_id})
         else:
             terminal.datum(run_id)
-        await say_what_continues(runner.session, await runner.session.load(run_id))
+        queued = await runner.session.load(run_id)
+        if queued.status != "running":
+            terminal.say(*headline(queued))
+        await say_what_continues(runner.session, queued)
 
 
 async def resume(

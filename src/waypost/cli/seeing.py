@@ -128,6 +128,8 @@ async def show(
                     terminal.say()
                     show_commands(session, found, interrupt, continues=False)
             if sequence is None:
+                if found.status not in ("completed", "cancelled") and not found.interrupts:
+                    terminal.say()
                 await say_what_continues(session, found)
 
 

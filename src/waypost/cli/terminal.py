@@ -77,7 +77,8 @@ class Terminal:
         if self.console.is_terminal:
             self.console.print(styled(*parts), soft_wrap=not crop, no_wrap=True, overflow="ellipsis" if crop else None)
         else:
-            print("".join(map(_bare, parts)).rstrip(), file=self.console.file, flush=True)
+            # In one write, so that what a step's thread prints cannot split the line.
+            print("".join(map(_bare, parts)).rstrip() + "\n", end="", file=self.console.file, flush=True)
 
     def append(self, text: str) -> None:
         """More of the current line."""

@@ -1,4 +1,4 @@
-"""The demo's steps and their graph. Its first state is `release`, and the `output` file's path."""
+"""The demo's steps and their graph. Its first state is `release`, the `output` file's path, and any `model`."""
 
 from pathlib import Path
 
@@ -42,6 +42,8 @@ def count_files(ctx: WorkflowFunctionContext) -> dict[str, int]:
 
 
 def summarise(ctx: WorkflowFunctionContext) -> str:
+    if model := ctx.state.get("model"):  # A worker, or `waypost resume`, has the workflow that was built without one.
+        raise ValidationError(f"The summary is for {model} to write. Run the same `waypost demo` command again.")
     return notes.summary(len(ctx.state["commits"]), ctx.state["authors"], ctx.state["folders"])
 
 
