@@ -19,6 +19,8 @@ from waypost.definition.steps import (
     WorkflowReducer,
     WorkflowStep,
     WorkflowStopCondition,
+    as_list,
+    as_names,
     check_callable,
 )
 from waypost.errors import ValidationError
@@ -72,7 +74,7 @@ class Plan:
     ) -> None:
         self.name = check_name(name, "A workflow's name")
         self.version = check_name(version, "definition_version")
-        self.edges = tuple(edges)
+        self.edges = tuple(as_list(edges, "edges"))
         self.loop = loop
         self.max_concurrency = max_concurrency
         if max_concurrency is not None:
@@ -134,7 +136,7 @@ class Plan:
         roots = tuple(name for name, vertex in self.vertices.items() if not vertex.incoming)
         if not named:
             return roots
-        chosen = dict.fromkeys([named] if isinstance(named, str) else named)
+        chosen = dict.fromkeys(as_names(named, "entrypoints"))
         for name in chosen:
             if edges := self._vertex(name, "entrypoints").incoming:
                 raise self._refusal(
@@ -147,6 +149,8 @@ class Plan:
 
     def _merged(self, reducers: Mapping[str, WorkflowReducer]) -> dict[str, WorkflowReducer]:
         """Nested workflows write the same state, so their reducers are this one's too."""
+        if not isinstance(reducers, Mapping):
+            raise self._refusal("needs its reducers by key, as in reducers={'messages': operator.add}.")
         merged = dict(reducers)
         for key, reducer in merged.items():
             check_name(key, "A reducer's key")

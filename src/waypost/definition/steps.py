@@ -1,9 +1,9 @@
 """Steps, edges and gates, as users write them."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args
 
 from waypost.definition import template
 from waypost.definition.agents import is_pydantic_ai_agent
@@ -21,6 +21,8 @@ WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext"], bool | Awaitabl
 WorkflowRetryPredicate: TypeAlias = Callable[[Exception], bool | Awaitable[bool]]
 WorkflowStopCondition: TypeAlias = Callable[["WorkflowRunResult"], bool | Awaitable[bool]]
 WorkflowReducer: TypeAlias = Callable[[Any, Any], Any]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,9 @@ class WorkflowRetryPolicy:
         check_count(self.backoff_ms, "backoff_ms", least=0)
         check_count(self.max_backoff_ms, "max_backoff_ms", least=0)
         check_callable(self.retry_if, "retry_if")
+        if isinstance(self.retry_if, type) and issubclass(self.retry_if, BaseException):
+            name = self.retry_if.__name__
+            raise ValidationError(f"retry_if must be a function. Use: lambda error: isinstance(error, {name}).")
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,10 +250,21 @@ class WorkflowGate:
     def __post_init__(self) -> None:
         if not isinstance(to_json(self.reason, "A gate's reason"), str | None):
             raise ValidationError(f"A gate's reason must be a string; got {self.reason!r}.")
-        show = [self.show] if isinstance(self.show, str) else self.show
-        object.__setattr__(self, "show", tuple(check_name(key, "A key in show=") for key in show))
+        object.__setattr__(self, "show", as_names(self.show, "show"))
         if self.timeout_ms is not None:
             check_count(self.timeout_ms, "A gate's timeout_ms")
+
+
+def as_list(given: Iterable[T], what: str) -> list[T]:
+    if not isinstance(given, Iterable):
+        raise ValidationError(f"{what} must be a list; got {type(given).__name__}.")
+    return list(given)
+
+
+def as_names(given: Iterable[str], what: str) -> tuple[str, ...]:
+    """One name can stand for a list of it."""
+    names = [given] if isinstance(given, str) else as_list(given, what)
+    return tuple(check_name(name, f"A name in {what}") for name in names)
 
 
 def check_callable(function: object, what: str) -> None:

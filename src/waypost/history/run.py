@@ -125,6 +125,7 @@ class Run(Struct, omit_defaults=True):
     trace: list[Event] = []
     last: Change | None = None
     was: str | None = None  # The status that the last change left behind.
+    given_id: str | None = None  # Of the latest checkpoint, if it came from outside with an id of its own.
     log_bytes: int = 0  # What a load reads after the latest snapshot.
     lent: set[str] = set()  # Spaces whose dict a view shares, to be copied before the next write.
 
@@ -159,7 +160,7 @@ class Run(Struct, omit_defaults=True):
         self.sequence = change.sequence
         self.updated_at_ms = change.at_ms
         self.last = change
-        self.was = None
+        self.was = self.given_id = None
         moved: str | None = change.status
         failure = change.failure
 

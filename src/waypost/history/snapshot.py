@@ -83,6 +83,10 @@ def checkpoint_id(run_id: str, sequence: int) -> str:
     return f"{run_id}@{sequence}"
 
 
+def latest_id(run: Run) -> str:
+    return run.given_id or checkpoint_id(run.run_id, run.sequence)
+
+
 def to_checkpoint(run: Run) -> WorkflowCheckpoint:
     """The run's public form. It shares nothing with the run."""
     header = run.header
@@ -99,6 +103,7 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
         migrations=(),
         trace=[],
         last=None,
+        given_id=None,
     )
     reserved = _Reserved(_without_values(rest), list(run.outputs), interrupts[1:])
     metadata = copy(header.metadata) | {RESERVED: msgspec.json.decode(msgspec.json.encode(reserved))}
@@ -107,7 +112,7 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
     if transition := run.transition:
         transition.detail = copy(transition.detail)
     return WorkflowCheckpoint(
-        checkpoint_id(run.run_id, run.sequence),
+        latest_id(run),
         run.run_id,
         header.workflow_name,
         header.definition_version,
@@ -207,7 +212,9 @@ def _from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
         forked_from_checkpoint_id=checkpoint.forked_from_checkpoint_id,
         metadata=metadata,
     )
-    run.sequence, run.status, run.updated_at_ms = (checkpoint.sequence, checkpoint.status, checkpoint.updated_at_ms)
+    run.sequence, run.status, run.updated_at_ms = checkpoint.sequence, checkpoint.status, checkpoint.updated_at_ms
+    if checkpoint.checkpoint_id != checkpoint_id(run.run_id, run.sequence):
+        run.given_id = checkpoint.checkpoint_id
     run.schema_version, run.migrations = checkpoint.schema_version, tuple(checkpoint.migration_history)
     run.state, run.edges = dict(checkpoint.state), dict(checkpoint.edge_decisions)
     run.ready, run.resume_values = dict.fromkeys(checkpoint.ready_nodes), dict(checkpoint.resume_values)

@@ -171,9 +171,24 @@ def _spelled(value: object) -> object:
 
 def _dumped(model: Any) -> object:
     try:
-        return model.model_dump(mode="json")
+        dumped = model.model_dump(mode="json")
+        _check_kept(model.model_dump(warnings=False), dumped)
     except ValueError as error:
         raise _Unfit(str(error)) from None
+    return dumped
+
+
+def _check_kept(value: object, dumped: object) -> None:
+    """In a field of no fixed type, Pydantic writes NaN as null and merges the keys `1` and `"1"`."""
+    if isinstance(value, float) and not math.isfinite(value) and dumped is None:
+        raise _Unfit(f"JSON has no {value}. Use None or a string.")
+    if isinstance(value, dict) and isinstance(dumped, dict):
+        if len({*map(str, value)}) < len(value):
+            raise _Unfit("two of its keys are the same string in JSON.")
+        value, dumped = list(value.values()), list(dumped.values())
+    if isinstance(value, list | tuple) and isinstance(dumped, list) and len(value) == len(dumped):
+        for pair in zip(value, dumped, strict=True):
+            _check_kept(*pair)
 
 
 def copy(value: T) -> T:

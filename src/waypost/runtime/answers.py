@@ -29,6 +29,10 @@ def optional_text(value: object, what: str) -> str | None:
     return text
 
 
+def optional_object(value: object, what: str) -> JsonObject:
+    return {} if value is None else to_json_object(value, what)
+
+
 @dataclass(frozen=True, slots=True)
 class Response:
     """An answer as a caller gives it, checked but not yet matched to its interrupt."""
@@ -62,7 +66,7 @@ class Response:
             approved,
             optional_text(reason, "reason"),
             optional_text(by, "by"),
-            to_json_object(state_updates or {}, "state_updates"),
+            optional_object(state_updates, "state_updates"),
         )
 
     @property

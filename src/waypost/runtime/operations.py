@@ -21,9 +21,10 @@ from waypost.errors import (
 from waypost.history.checkpoint import FINISHED, RESERVED, WorkflowRunStatus
 from waypost.history.records import Header
 from waypost.history.run import Change, Run
-from waypost.history.snapshot import LEASE, checkpoint_id, take_snapshot
+from waypost.history.snapshot import LEASE, latest_id, take_snapshot
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint, to_json_object
-from waypost.runtime.answers import Response, amend, optional_text
+from waypost.runtime import events
+from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.driver import Driver, can_move, opening
 from waypost.runtime.results import Exceptions, LazyResult, WorkflowRunResult
 from waypost.runtime.setup import Setup
@@ -59,9 +60,8 @@ def new_run(
     if not isinstance(session, AgentSession | None):
         raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
     first = to_json_object(session.state, "session.state") if session else {}
-    if state is not None:
-        first |= to_json_object(state, "state")
-    about = {} if metadata is None else to_json_object(metadata, "metadata")
+    first |= optional_object(state, "state")
+    about = optional_object(metadata, "metadata")
     if reserved := about.keys() & {RESERVED, LEASE}:
         raise ValidationError(f"The metadata key {reserved.pop()!r} is Waypost's own. Choose another.")
     header = Header(
@@ -155,6 +155,7 @@ class Call:
             if lease:
                 await keeper.release(lease)
             raise
+        events.tell_latest(run)
         if lease:
             return await self._drive(lease, run)
         while lease is None:  # The owner will see the answer. Its next stop, or its death, frees the lease.
@@ -204,7 +205,7 @@ class Call:
             created_at_ms=clock.now_ms(),
             session_id=self.session.id if self.session else source.header.session_id,
             forked_from_run_id=source.run_id,
-            forked_from_checkpoint_id=at or checkpoint_id(source.run_id, source.sequence),
+            forked_from_checkpoint_id=at or latest_id(source),
         )
 
     async def cancel(self, run_id: str, reason: str | None) -> WorkflowRunResult:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
 from waypost.errors import ValidationError, WorkflowRunError
@@ -72,7 +72,8 @@ class WorkflowRunResult:
         """Raise `WorkflowRunError` if the run failed or was cancelled; else return this result."""
         if self.status not in ("failed", "cancelled"):
             return self
-        culprit = next((step.name for step in self.step_results if step.status == self.status), None)
+        suspects = [step for step in self.step_results if step.status == self.status]
+        culprit = next((step.name for step in suspects if str(step.error) == str(self.error)), None)
         message = f"Run {self.run_id} of {self.name!r} {'failed' if self.status == 'failed' else 'was cancelled'}"
         message += (f" at step {culprit!r}" if culprit else "") + (
             f": {WorkflowFailure.of(self.error)}" if self.error else "."
@@ -95,7 +96,21 @@ class Exceptions:
         return failure.to_exception() if seen is None else seen
 
 
-class _StepResult(WorkflowStepResult):
+class _Lazy:
+    """Stands for a dataclass, whose fields it works out on demand. A copy of it is that plain dataclass."""
+
+    _plain: ClassVar[Any]
+
+    def __new__(cls, *parts: Any, **fields: Any) -> Any:
+        return super().__new__(cls) if parts else cls._plain(**fields)  # `dataclasses.replace` gives only fields.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._plain, tuple(getattr(self, name) for name in self._plain.__dataclass_fields__)
+
+
+class _StepResult(_Lazy, WorkflowStepResult):
+    _plain = WorkflowStepResult
+
     def __init__(self, run: Run, path: str, name: str, iteration: int | None, exceptions: Exceptions) -> None:
         node = self._node = run.nodes[path]
         self._run, self._path = run, path
@@ -123,9 +138,6 @@ class _StepResult(WorkflowStepResult):
             return used[self._path]
         return sum((usage for path, usage in used.copy().items() if inside(path, self._path)), NO_USAGE)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WorkflowStepResult, tuple(getattr(self, name) for name in self.__dataclass_fields__)
-
 
 def _step_results(
     run: Run, names: tuple[str, ...], path: str, lap: int | None, exceptions: Exceptions
@@ -136,32 +148,24 @@ def _step_results(
             yield _StepResult(run, prefix + name, name, lap, exceptions)
 
 
-class LazyResult(WorkflowRunResult):
+class LazyResult(_Lazy, WorkflowRunResult):
     """Of a run that nothing changes any more."""
+
+    _plain = WorkflowRunResult
 
     def __init__(self, run: Run, exceptions: Exceptions | None = None, session: AgentSession | None = None) -> None:
         header = run.header
         self.run = run
         self._exceptions = exceptions or Exceptions()
         self._given_session = session
-        self.run_id, self.name, self.forked_from_run_id = (
-            header.run_id,
-            header.workflow_name,
-            header.forked_from_run_id,
-        )
-        self.status, self.usage, self.due_at_ms, self.stop_reason = (
-            run.status,
-            run.usage,
-            run.due_at_ms,
-            run.stop_reason,
-        )
+        self.run_id, self.name = header.run_id, header.workflow_name
+        self.forked_from_run_id = header.forked_from_run_id
+        self.status, self.usage = run.status, run.usage
+        self.due_at_ms, self.stop_reason = run.due_at_ms, run.stop_reason
         self.error = self._exceptions.get(None, run.failure) if run.failure else None
 
     def __repr__(self) -> str:
         return f"WorkflowRunResult(run_id={self.run_id!r}, name={self.name!r}, status={self.status!r})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WorkflowRunResult, tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
     @cached_property
     def state(self) -> WorkflowState:  # type: ignore[override]
@@ -170,7 +174,7 @@ class LazyResult(WorkflowRunResult):
     @cached_property
     def session(self) -> AgentSession:  # type: ignore[override]
         given = self._given_session or AgentSession(self.run.header.session_id or self.run_id)
-        return AgentSession(given.id, copy(self.run.state), dict(given.metadata))
+        return AgentSession(given.id, copy(self.run.state), copy(dict(given.metadata)))
 
     @cached_property
     def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]

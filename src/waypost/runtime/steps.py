@@ -70,6 +70,7 @@ async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Bo
     execution = context.execution
     try:
         completed = await body(vertex, context)
+        execution.check_awaited()
         if not execution.asks:
             return completed
     except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):

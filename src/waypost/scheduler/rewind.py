@@ -137,7 +137,8 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
         for table in (run.items, run.private, run.writers):
             table.pop(path, None)
 
-    restarts, gates = set(survey.restarts), {run.gates.pop(gate, None) for gate in survey.gates}
+    refused = [gate for gate, asked in run.gates.items() if asked in run.answers and not run.answers[asked].approved]
+    restarts, gates = set(survey.restarts), {run.gates.pop(gate, None) for gate in survey.gates + refused}
     for answer in source.answers.values():
         if answer.interrupt_id in gates or answer.path in restarts:
             del run.answers[answer.interrupt_id]

@@ -15,8 +15,8 @@ from waypost.history.checkpoint import (
 )
 from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
-from waypost.history.values import check_name, to_json_object
-from waypost.runtime.answers import Response
+from waypost.history.values import check_name
+from waypost.runtime.answers import Response, optional_object
 from waypost.runtime.operations import Call, new_run
 from waypost.runtime.results import WorkflowRunResult
 from waypost.stores.protocols import WorkflowCheckpointStore
@@ -104,7 +104,7 @@ async def fork_workflow(
     queue: bool = False,
 ) -> WorkflowRunResult:
     """Start a new run from one of a run's checkpoints, by default its latest. `queue` leaves it to a worker."""
-    updates = to_json_object(state_updates or {}, "state_updates")
+    updates = optional_object(state_updates, "state_updates")
     call = _call(workflow, deps, session)
     return await call.begin(
         await call.fork(run_id, checkpoint_id, updates, idempotency_key), "workflow-fork", queue=queue
@@ -138,7 +138,7 @@ async def upgrade_workflow(
         check_name(old, "A name in renamed"): check_name(new, "A name in renamed")
         for old, new in (renamed or {}).items()
     }
-    return await _call(workflow).upgrade(run_id, names, to_json_object(state_updates or {}, "state_updates"))
+    return await _call(workflow).upgrade(run_id, names, optional_object(state_updates, "state_updates"))
 
 
 async def migrate_workflow_run_checkpoint(

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict, Unpack
 from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import AgentObserver, AgentRunStore
 from waypost.definition.plan import Loop
-from waypost.definition.steps import WorkflowEdge, WorkflowReducer, WorkflowStopCondition, as_step
+from waypost.definition.steps import WorkflowEdge, WorkflowReducer, WorkflowStopCondition, as_list, as_step
 from waypost.errors import ValidationError
 from waypost.history.usage import WorkflowBudget
 from waypost.stores.protocols import WorkflowLeaseManager
@@ -41,7 +41,7 @@ class SequentialAgent(WorkflowGraph):
         run_store: AgentRunStore | None = None,
         **options: Unpack[GraphOptions],
     ) -> None:
-        chain = [as_step(step) for step in steps]
+        chain = [as_step(step) for step in as_list(steps, "steps")]
         edges = [WorkflowEdge(first.name, second.name) for first, second in itertools.pairwise(chain)]
         super().__init__(name=name, steps=chain, edges=edges, run_store=run_store, **options)
 

@@ -6,7 +6,15 @@ from typing import Any, TypeAlias
 from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import Agent, AgentObserver, AgentRunStore
 from waypost.definition.plan import Loop, Plan
-from waypost.definition.steps import WorkflowEdge, WorkflowGate, WorkflowReducer, WorkflowStep, as_step
+from waypost.definition.steps import (
+    WorkflowEdge,
+    WorkflowGate,
+    WorkflowReducer,
+    WorkflowStep,
+    as_list,
+    as_names,
+    as_step,
+)
 from waypost.history.usage import WorkflowBudget
 from waypost.stores.protocols import WorkflowLeaseManager
 from waypost.workflows.base import Options, StoreLike, Workflow, as_store
@@ -41,12 +49,12 @@ class WorkflowGraph(Workflow):
     ) -> None:
         plan = Plan(
             name,
-            [as_step(step) for step in steps],
+            [as_step(step) for step in as_list(steps, "steps")],
             edges,
             version=definition_version,
             entrypoints=entrypoints,
-            before=_gates(interrupt_before),
-            after=_gates(interrupt_after),
+            before=_gates(interrupt_before, "interrupt_before"),
+            after=_gates(interrupt_after, "interrupt_after"),
             max_concurrency=max_concurrency,
             reducers=reducers or {},
             loop=self._loop,
@@ -60,6 +68,6 @@ class WorkflowGraph(Workflow):
 GraphWorkflow = WorkflowGraph
 
 
-def _gates(given: Gates) -> dict[str, WorkflowGate]:
-    reasons = given if isinstance(given, Mapping) else dict.fromkeys([given] if isinstance(given, str) else given)
+def _gates(given: Gates, what: str) -> dict[str, WorkflowGate]:
+    reasons = given if isinstance(given, Mapping) else dict.fromkeys(as_names(given, what))
     return {name: gate if isinstance(gate, WorkflowGate) else WorkflowGate(gate) for name, gate in reasons.items()}
