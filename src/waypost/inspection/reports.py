@@ -1,11 +1,11 @@
 """What there is to show of a run, a checkpoint and a step."""
 
-import re
 from collections import Counter
 
 from msgspec import Struct
 
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.paths import inside
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
@@ -130,8 +130,7 @@ def checkpoint_report(story: Story) -> CheckpointReport:
 
 def step_report(story: Story, path: str) -> StepReport:
     run = story.run
-    within = re.compile(re.escape(path) + r"($|[/\[])").match
-    used = [usage for each, usage in run.step_usage.items() if within(each)]
+    used = [usage for each, usage in run.step_usage.items() if each == path or inside(each, path)]
     finishes = [each for each in story.moments if each.path == path and each.type == "workflow-step-finish"]
     return StepReport(
         path,

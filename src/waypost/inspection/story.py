@@ -91,7 +91,8 @@ class Story:
         if node:
             self._move(path, node, change)
             if node.status == "running" and (change.view or path not in self.inputs):
-                self.inputs[path] = (change.detail or {}).get("input") or _input_of(run, path)
+                told = change.detail or {}
+                self.inputs[path] = told["input"] if "input" in told else _input_of(run, path)
         if change.nodes:
             self._move_all(change.nodes, change)
         if change.interrupts or change.base or change.document:

@@ -1,6 +1,5 @@
 """The JSON API. Its docstrings are its OpenAPI description."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from waypost.inspection.comparison import Comparison, compare
 from waypost.inspection.diagram import Diagram, layout
 from waypost.inspection.story import Moment, Span
 from waypost.stores.listing import InboxItem, RunSummary
-from waypost.ui.inspector import Inspector
+from waypost.ui.inspector import Inspector, worked_out
 from waypost.ui.routing import Routes
 
 _RUN = "/runs/{run_id:path}"  # An imported run's id may hold a slash.
@@ -81,6 +80,11 @@ async def _head(inspector: Inspector, run_id: str) -> Head:
     return Head(run_id, summary.sequence, summary.status, stranded)
 
 
+async def _bare(inspector: Inspector, run_id: str) -> Shape:
+    header = (await inspector.story(run_id)).run.header
+    return Shape(header.workflow_name, "", tuple(map(StepShape, header.steps)))
+
+
 def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     client = inspector.client
 
@@ -88,7 +92,7 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     async def about(request: Request) -> About:
         """The store, the workflows that have runs in it, and the definitions that can be forked and retried."""
         user = request.state.waypost_user
-        return About(client.store.database.label, read_only, user, await client.workflows(), list(inspector.workflows))
+        return About(inspector.store_name, read_only, user, await client.workflows(), list(inspector.workflows))
 
     @routes.add("GET", "/runs")
     async def runs(
@@ -126,8 +130,8 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     @routes.add("GET", "/comparison")
     async def comparison(left: str, right: str) -> Comparison:
         """How two runs differ, at their latest checkpoints."""
-        journal = client.store.journal
-        return await asyncio.to_thread(compare, await journal.load(left), await journal.load(right))
+        logs = [await client.store.journal.log(run_id) for run_id in (left, right)]
+        return await worked_out(lambda: compare(*(log.run() for log in logs)))
 
 
 def add_views(routes: Routes, inspector: Inspector) -> None:
@@ -137,12 +141,16 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
         return await _head(inspector, run_id)
 
     @routes.add("GET", f"{_RUN}/diagram")
-    async def diagram(run_id: str, at: At = None, folded: Annotated[list[str] | None, Query()] = None) -> Diagram:
-        """The run's definition, laid out. Where the store lacks it, as for an imported run, the steps alone."""
-        header = (await inspector.story(run_id, at)).run.header
-        steps = tuple(map(StepShape, header.steps))
-        shape = await inspector.client.shape(header.definition_digest) or Shape(header.workflow_name, "", steps)
-        return await asyncio.to_thread(layout, shape, folded or ()) if shape.steps else Diagram(0, 0, [], [])
+    async def diagram(
+        run_id: str, digest: str | None = None, folded: Annotated[list[str] | None, Query()] = None
+    ) -> Diagram:
+        """The run's definition, laid out. `digest` names an earlier one, from before an upgrade.
+
+        Where the store lacks the definition, as for an imported run, it has the steps alone.
+        """
+        summary = await inspector.client.summary(run_id)
+        shape = await inspector.client.shape(digest or summary.definition_digest) or await _bare(inspector, run_id)
+        return await worked_out(lambda: layout(shape, folded or ())) if shape.steps else Diagram(0, 0, [], [])
 
     @routes.add("GET", f"{_RUN}/timeline")
     async def timeline(run_id: str, at: At = None) -> list[Span]:

@@ -1,9 +1,11 @@
 """What the API works with: a store, the workflows whose code is at hand, and the runs that it read last."""
 
 import asyncio
+import gc
 import os
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeAlias, TypeVar
 
 from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
 from waypost.history.records import Header
@@ -16,7 +18,24 @@ from waypost.workflows.base import Workflow
 
 StoreOrUrl: TypeAlias = Store | str | os.PathLike[str] | None
 
+T = TypeVar("T")
+
 _KEPT_STORIES = 4
+
+
+async def worked_out(function: Callable[[], T]) -> T:
+    """Off the event loop, and with the cycle collector at rest: it would scan a long run over and over."""
+
+    def undisturbed() -> T:
+        if not gc.isenabled():
+            return function()
+        gc.disable()
+        try:
+            return function()
+        finally:
+            gc.enable()
+
+    return await asyncio.to_thread(undisturbed)
 
 
 class Inspector:
@@ -28,12 +47,17 @@ class Inspector:
         self.workflows = {each.definition_digest: each.with_store(self.client.store) for each in given}
         self._stories: dict[object, Story] = {}
 
+    @property
+    def store_name(self) -> str:
+        """A file below the working directory goes by its path from there."""
+        return self.client.store.database.label.removeprefix(f"{Path.cwd()}{os.sep}")
+
     async def story(self, run_id: str, at: int | None = None) -> Story:
         """One page asks for several parts of the same story, so the last few are kept."""
         log = await self.client.store.journal.log(run_id, whole=True)
         at = log.head if at is None else at
         key = run_id, at, tuple(entry.checksum for entry in log.entries if entry.previous < at)
-        story = self._stories.pop(key, None) or await asyncio.to_thread(Story, log, at)
+        story = self._stories.pop(key, None) or await worked_out(lambda: Story(log, at))
         self._stories[key] = story
         if len(self._stories) > _KEPT_STORIES:
             del self._stories[next(iter(self._stories))]

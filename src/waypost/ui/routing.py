@@ -9,7 +9,11 @@ from fastapi import APIRouter, Response, params
 
 Handler: TypeAlias = Callable[..., Awaitable[object]]
 
-_REFERENCE = "#/components/schemas/{name}"
+
+class Problem(msgspec.Struct):
+    """Why a request was refused, in a sentence that can be shown."""
+
+    detail: str
 
 
 class Routes:
@@ -23,10 +27,6 @@ class Routes:
             async def encoded(**arguments: object) -> Response:
                 return Response(msgspec.json.encode(await handler(**arguments)), media_type="application/json")
 
-            (schema,), parts = msgspec.json.schema_components(
-                [handler.__annotations__["return"]], ref_template=_REFERENCE
-            )
-            self.schemas |= parts
             self.router.add_api_route(
                 path,
                 encoded,
@@ -34,8 +34,13 @@ class Routes:
                 dependencies=guards,
                 operation_id=handler.__name__,
                 response_model=None,
-                responses={200: {"content": {"application/json": {"schema": schema}}}},
+                responses={200: self._described(handler.__annotations__["return"]), "4XX": self._described(Problem)},
             )
             return handler
 
         return register
+
+    def _described(self, kind: object) -> dict[str, Any]:
+        (schema,), parts = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+        self.schemas |= parts
+        return {"content": {"application/json": {"schema": schema}}}

@@ -1,6 +1,8 @@
 // Times, amounts and names, as people read them.
 
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const figure = (number) => number.toLocaleString("en");
+
+export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const shortId = (id) => (id.length > 20 ? id.slice(0, 11) : id);
 
@@ -21,7 +23,7 @@ const UNITS = { day: 86_400_000, hour: 3_600_000, minute: 60_000 };
 export function ago(ms) {
   const gap = ms - Date.now();
   const unit = Object.keys(UNITS).find((name) => Math.abs(gap) >= UNITS[name]);
-  if (unit) return relative.format(Math.trunc(gap / UNITS[unit]), unit);
+  if (unit) return relative.format(Math.round(gap / UNITS[unit]), unit);
   return gap > 2000 ? "in under a minute" : "just now";
 }
 

@@ -1,6 +1,6 @@
 import { get, getPlain, runPath } from "../lib/api.js";
 import { h, reconcile, some } from "../lib/dom.js";
-import { cost, count, isUsed, shortId, tokens } from "../lib/format.js";
+import { cost, count, isFinished, isUsed, shortId, tokens } from "../lib/format.js";
 import { runLink } from "../lib/route.js";
 import { badge, empty } from "../parts/common.js";
 import { valueView } from "../parts/value.js";
@@ -57,7 +57,9 @@ function side(run, other) {
 }
 
 const outcome = (run, step, { status, output, error }) => [
-  h("a", { href: runLink(run.run_id, { step }) }, badge(status)),
+  status === "pending" && isFinished(run.status)
+    ? h("span.muted", "never ran")
+    : h("a", { href: runLink(run.run_id, { step }) }, badge(status)),
   error != null && h("div", valueView(error)),
   output != null && h("div", valueView(output, 2)),
 ];

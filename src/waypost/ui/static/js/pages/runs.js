@@ -77,4 +77,4 @@ function row(run) {
 const noMatch = () => empty("search", "No runs match", h("a", { href: "#/runs" }, "Clear the filters"));
 
 const noRuns = () =>
-  empty("running", "No runs yet", "Start one with ", h("code", "waypost run FILE.py"), ", and it will appear here.");
+  empty("graph", "No runs yet", "Start one with ", h("code", "waypost run FILE.py"), ", and it will appear here.");

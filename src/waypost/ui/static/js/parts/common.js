@@ -56,6 +56,8 @@ export function actionForm(submit, fields, buttons) {
     form.ariaBusy = busy = false;
   }
 
-  const form = h("form", { onsubmit }, fields, alert, h(".buttons", buttons));
+  // By the second click of a double one, another question's button may lie under the pointer.
+  const onclick = (event) => event.detail > 1 && event.preventDefault();
+  const form = h("form", { onsubmit }, fields, alert, h(".buttons", { onclick }, buttons));
   return form;
 }

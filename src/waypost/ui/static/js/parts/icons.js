@@ -20,6 +20,7 @@ const PATHS = {
   retry: "M2.5 8a5.5 5.5 0 1 0 1.8-4.1L2.5 5.5m0-3v3h3",
   compare: "M2 3h12v10H2zM8 3v10",
   theme: `${RING}v12.5M8 5l3-2.3M8 8.5l5.3-3.8M8 12l6.2-4.4`,
+  graph: "M5.5 1.5h5v4h-5zM1.5 10.5h5v4h-5zM9.5 10.5h5v4h-5zM8 5.5V8M4 10.5V8h8v2.5",
   inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 2h3l1-2H14",
   lock: "M3.5 7h9v7h-9zM5.5 7V4.5a2.5 2.5 0 0 1 5 0V7",
   search: "M7 2.5a4.5 4.5 0 1 0 0 9 4.5 4.5 0 0 0 0-9M10.3 10.3L14 14",

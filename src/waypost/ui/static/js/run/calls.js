@@ -1,7 +1,7 @@
 // What a step recorded: an agent's model requests and tool calls, and the effects of `ctx.once`.
 
 import { h, some } from "../lib/dom.js";
-import { cost, isUsed } from "../lib/format.js";
+import { cost, figure, isUsed } from "../lib/format.js";
 import { isObject, parse } from "../lib/json.js";
 import { failureView, section } from "../parts/common.js";
 import { folded, valueBlock } from "../parts/value.js";
@@ -25,7 +25,7 @@ function call({ effect: { name, record, usage }, attempt }, retried) {
       h("span.tag", kind),
       h("strong", title),
       retried && h("span.muted", attempt ? `attempt ${attempt}` : "kept"),
-      isUsed(usage) && h("span.muted", `${usage.input_tokens} in · ${usage.output_tokens} out · ${cost(usage)}`),
+      isUsed(usage) && h("span.muted", `${figure(usage.input_tokens)} in · ${figure(usage.output_tokens)} out · ${cost(usage)}`),
     ),
     record.failure ? failureView(record.failure) : record.refusal ? h("p", record.refusal) : content,
   );

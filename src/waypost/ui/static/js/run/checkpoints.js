@@ -24,7 +24,7 @@ const PHRASES = new Map([
   ["effect", "Recorded a call in"],
   ["interrupt", "Asked at"],
   ["resume", "Answered at"],
-  ["loop-lap", "Began a lap"],
+  ["loop-lap", "Began a lap of"],
   ["signal", "A signal came"],
   ["signal-received", "Took a signal in"],
   ["timer", "Time was up in"],
@@ -34,7 +34,8 @@ const PHRASES = new Map([
 export function describe({ type, path, status }) {
   const kind = type.replace(/^workflow-/, "");
   const ending = kind === "finish" ? `Run ${status}` : kind === "step-finish" && sentence(status ?? "finished");
-  return [ending || (PHRASES.get(kind) ?? sentence(kind)), path && [" ", h("strong", path)]];
+  const phrase = kind === "loop-lap" && !path ? "Began a lap" : (PHRASES.get(kind) ?? sentence(kind));
+  return [ending || phrase, path && [" ", h("strong", path)]];
 }
 
 export function checkpointsView(id) {

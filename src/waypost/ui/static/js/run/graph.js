@@ -77,10 +77,10 @@ export function graphView(id) {
     revealed = selected;
   }
 
-  async function show({ run, at, step, parameters }) {
-    const folded = parameters.getAll("folded");
-    const wanted = JSON.stringify([run.definition_digest, folded]);
-    if (wanted !== loaded) [diagram, loaded] = [await getPlain(runPath(id, "diagram"), { at, folded }), wanted];
+  async function show({ run, step, parameters }) {
+    const [digest, folded] = [run.definition_digest, parameters.getAll("folded")];
+    const wanted = JSON.stringify([digest, folded]);
+    if (wanted !== loaded) [diagram, loaded] = [await getPlain(runPath(id, "diagram"), { digest, folded }), wanted];
     context = { progress: run.progress, where: places(diagram.boxes, run.progress, step), selected: step, folded };
     const pagers = context.where.scope("").pagers.filter(isPaged);
     reconcile(laps, pagers.map((pager) => [[pager, String(parameters)], () => pagerControl(pager)]));

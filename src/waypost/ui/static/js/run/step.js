@@ -2,7 +2,7 @@
 
 import { get, runPath } from "../lib/api.js";
 import { h, some } from "../lib/dom.js";
-import { cost, duration, isUsed, statusName } from "../lib/format.js";
+import { cost, duration, figure, isUsed, statusName } from "../lib/format.js";
 import { stringify } from "../lib/json.js";
 import { here, runLink } from "../lib/route.js";
 import { badge, facts, failureView, section } from "../parts/common.js";
@@ -43,8 +43,8 @@ function summary({ path, node, usage }, { run }, parts) {
   const figures = [
     node.from && node.to && ["Took", duration(node.to - node.from)],
     node.attempt > 1 && ["Attempts", String(node.attempt)],
-    isUsed(usage) && ["Tokens in", usage.input_tokens.toLocaleString("en")],
-    isUsed(usage) && ["Tokens out", usage.output_tokens.toLocaleString("en")],
+    isUsed(usage) && ["Tokens in", figure(usage.input_tokens)],
+    isUsed(usage) && ["Tokens out", figure(usage.output_tokens)],
     isUsed(usage) && ["Cost", cost(usage)],
   ].filter(Boolean);
   return h(

@@ -51,6 +51,13 @@ function nested(lanes, depth = 1) {
   return [...groups.values()].flatMap((group) => nested(group, depth + 1));
 }
 
+/** Where room is short, the outermost name gives way first: the row above shows it too. */
+function laneName(path, status) {
+  const [, outer, inner] = path.match(/^([^/[]*)(.*)$/s);
+  const parts = inner ? [h("span.clipped.outer", outer), h("span.clipped", inner)] : h("span.clipped", outer);
+  return h(inner ? "span.name.inner" : "span.name", { "data-status": status, title: path }, icon(status), parts);
+}
+
 function lane(path, spans, scale, { run, step, past }) {
   const length = (span) => (span.end_ms ?? scale.end) - span.start_ms;
   const bars = spans.map((span) => {
@@ -69,7 +76,7 @@ function lane(path, spans, scale, { run, step, past }) {
     h(
       "a.lane",
       attributes,
-      h(/[/[]/.test(path) ? "span.name.inner" : "span.name", { "data-status": status, title: path }, icon(status), h("span.clipped", path)),
+      laneName(path, status),
       h(".track", scale.gaps.map(gap), bars.map((bar) => h("i.bar", bar)), cursor && h("i.cursor", { style: { left: cursor } })),
       h("span.muted", total),
     );
