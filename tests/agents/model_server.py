@@ -28,6 +28,10 @@ def in_turn(*replies):
     return lambda request: replies[sum(message["role"] == "assistant" for message in request["messages"])]
 
 
+def echo(request):
+    return f"You said: {request['messages'][-1]['content']}"
+
+
 def one_by_one(*replies):
     """Gives each request the next reply, whatever it asks."""
     remaining = iter(replies)
@@ -49,6 +53,7 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script = script
         self.requests = []
+        self.call_id = lambda: f"call_{uuid.uuid4().hex[:24]}"
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.environment = {"OPENAI_BASE_URL": self.url, "OPENAI_API_KEY": "none", "PYDANTIC_AI_NO_BANNER": "1"}
 
@@ -73,10 +78,10 @@ class _Handler(BaseHTTPRequestHandler):
             if isinstance(reply, int):
                 self._send(reply, "application/json", json.dumps({"error": {"message": "The script says so."}}))
             elif request.get("stream"):
-                events = [*map(json.dumps, _chunks(request, reply)), "[DONE]"]
+                events = [*map(json.dumps, _chunks(self.server, request, reply)), "[DONE]"]
                 self._send(200, "text/event-stream", "".join(f"data: {event}\n\n" for event in events))
             else:
-                self._send(200, "application/json", json.dumps(_completion(request, reply)))
+                self._send(200, "application/json", json.dumps(_completion(self.server, request, reply)))
         except ConnectionError:
             pass  # The client was killed, or gave up.
 
@@ -91,11 +96,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _completion(request, reply):
+def _completion(server, request, reply):
     if isinstance(reply, str):
         message, reason = {"content": reply}, "stop"
     else:
-        message, reason = {"tool_calls": [_call(index, *call) for index, call in enumerate(reply)]}, "tool_calls"
+        made = [_call(index, server.call_id(), *call) for index, call in enumerate(reply)]
+        message, reason = {"tool_calls": made}, "tool_calls"
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
@@ -110,13 +116,13 @@ def _completion(request, reply):
     }
 
 
-def _call(index, name, arguments):
+def _call(index, call_id, name, arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
-    return {"index": index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"index": index, "id": call_id, "type": "function", "function": function}
 
 
-def _chunks(request, reply):
-    whole = _completion(request, reply)
+def _chunks(server, request, reply):
+    whole = _completion(server, request, reply)
     [choice], usage = whole.pop("choices"), whole.pop("usage")
     whole["object"] = "chat.completion.chunk"
     words = isinstance(reply, str) and [{"content": word} for word in re.findall(r"\s*\S+\s*", reply)]

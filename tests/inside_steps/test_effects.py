@@ -19,6 +19,8 @@ from waypost import (
     retry_workflow,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
 
 async def test_an_effect_is_not_repeated_after_a_crash_a_question_or_a_retry(store):
     pay, passes = Service(), itertools.count(1)
@@ -95,6 +97,20 @@ async def test_a_per_attempt_effect_survives_a_wait_but_not_a_retry():
     workflow = alone(work, retry_policy=TWICE)
     assert output(await answer(workflow, await workflow.run())) == 2
     assert len(set(keys)) == 2
+
+
+async def test_an_error_of_a_class_without_a_name_is_replayed_as_its_bases():
+    def charge():
+        raise type("Declined", (KeyError, ValueError), {})
+
+    async def work(ctx):
+        try:
+            await ctx.once("charge", charge)
+        except ValueError:
+            return await ctx.interrupt("by_invoice")
+
+    workflow = alone(work)
+    assert output(await answer(workflow, await workflow.run(), "yes")) == "yes"
 
 
 class Declined(Exception):
@@ -305,7 +321,6 @@ def test_outside_a_run_there_is_no_step_and_no_effect():
 @pytest.mark.parametrize(
     "forget", [lambda ctx: ctx.interrupt("may_i"), lambda ctx: ctx.once("check", print), lambda ctx: ctx.sleep("s", 1)]
 )
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_a_forgotten_await_never_passes_for_a_yes(forget):
     paid = []
 
@@ -317,7 +332,6 @@ async def test_a_forgotten_await_never_passes_for_a_yes(forget):
     assert paid == []
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_no_effect_follows_a_question_that_was_not_awaited():
     pay = Service()
 

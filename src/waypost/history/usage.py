@@ -43,7 +43,7 @@ class WorkflowBudget:
         if self.max_tokens is not None:
             check_count(self.max_tokens, "max_tokens")
         cost = self.max_cost_usd
-        if cost is not None and not (isinstance(cost, int | float) and 0 < cost < math.inf):
+        if cost is not None and not (type(cost) in (int, float) and 0 < cost < math.inf):
             raise ValidationError(f"max_cost_usd must be a number above 0; got {cost!r}.")
 
     def reached(self, usage: WorkflowUsage) -> str | None:

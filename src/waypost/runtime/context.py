@@ -120,24 +120,14 @@ class WorkflowFunctionContext:
         self.execution.emit(kind, data)
 
     def _dispatch(self, what: str, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Run it on the run's event loop, wherever the caller is."""
-        execution = self.execution
+        """Async code gets something to await, and a plain function waits for the result."""
         try:
-            loop = asyncio.get_running_loop()
+            asyncio.get_running_loop()
         except RuntimeError:
-            loop = None
-        if loop is execution.loop:
-            return _MustAwait(execution, what, coroutine)
-        if execution.closed:
-            coroutine.close()
-            execution.check_open()
-        if loop is None:
-            return asyncio.run_coroutine_threadsafe(coroutine, execution.loop).result()
-
-        async def from_another_loop() -> Any:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, execution.loop))
-
-        return _MustAwait(execution, what, from_another_loop())
+            pass
+        else:
+            return _MustAwait(self.execution, what, self.execution.on_loop(coroutine))
+        return self.execution.submit(coroutine).result()
 
 
 class _MustAwait(Coroutine[Any, Any, Any]):

@@ -1,12 +1,12 @@
 """One pass through a step's function: replaying what it has on record, and noting what it must wait for."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import hashlib
-import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -15,19 +15,19 @@ from waypost.errors import (
     ValidationError,
     WorkflowConflictError,
     WorkflowRejectedError,
-    WorkflowStepError,
     WorkflowTimeoutError,
 )
-from waypost.history.records import Effect, Record, Wait, WorkflowFailure
+from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, check_count, check_name, copy, fingerprint, to_json
+from waypost.runtime import failures
 from waypost.scheduler.jobs import Ask
 from waypost.scheduler.waits import budget_hash
 
+T = TypeVar("T")
 EmissionKind = Literal["data", "token"]
 
 _EMISSION_KINDS = get_args(EmissionKind)
-_MAX_ATTRIBUTE_BYTES = 4096
 
 _BUDGET_SCHEMA: JsonObject = {
     "type": ["object", "null"],
@@ -100,6 +100,20 @@ class Execution:
         """Whether what it emits reaches anyone."""
         return getattr(self.host, "listener", None) is not None
 
+    def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """A call of one of the methods below, fit to be awaited on whichever event loop the caller has."""
+
+        async def from_another_loop() -> T:
+            return await asyncio.wrap_future(self.submit(coroutine))
+
+        return coroutine if asyncio.get_running_loop() is self.loop else from_another_loop()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+        if self.closed:  # Its loop may be gone.
+            coroutine.close()
+            self.check_open()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
     async def effect(
         self,
         name: str,
@@ -109,12 +123,10 @@ class Execution:
         per_attempt: bool = False,
         appraise: Callable[[], Appraisal] | None = None,
         before: Callable[[], Awaitable[None]] | None = None,
-        repeatable: bool = False,
     ) -> JsonValue:
         """Perform it once, and return its result once that is saved.
 
         `before` is awaited only if there is no record to replay.
-        A `repeatable` effect's failure leaves no trace: the next one of its name takes its place.
         """
 
         async def as_json() -> JsonValue:
@@ -129,7 +141,7 @@ class Execution:
                         "from its top, so put whatever varies (time, chance, a lookup) in a ctx.once of its own."
                     )
                 if record.failure:
-                    raise _raised_again(record.failure, record.raised, record.value)
+                    raise failures.error_of(record)
                 return copy(record.value)
             if self.asks and not self._inside():
                 raise Suspended
@@ -138,7 +150,7 @@ class Execution:
                 await before()
             # A task of its own, so that a sibling's suspension, which cancels a TaskGroup, cannot lose it.
             blank = Record(digest, per_attempt=per_attempt)
-            task = self.loop.create_task(self._perform(numbered, as_json, blank, appraise, repeatable))
+            task = self.loop.create_task(self._perform(numbered, as_json, blank, appraise))
             self._effects.add(task)
             task.add_done_callback(self._forget)
             return await asyncio.shield(task)
@@ -149,7 +161,6 @@ class Execution:
         perform: Callable[[], Awaitable[JsonValue]],
         record: Record,
         appraise: Callable[[], Appraisal] | None,
-        repeatable: bool,
     ) -> JsonValue:
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
         _effect.set((self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
@@ -159,12 +170,7 @@ class Execution:
             raise  # The question inside has its own record.
         except Exception as error:
             self._check_not_waiting(name)
-            if repeatable:
-                self._counts[name.rpartition("#")[0]] -= 1
-                raise
-            raised = f"{type(error).__module__}:{type(error).__qualname__}"
-            failed = Record(record.hash, _attributes(error), WorkflowFailure.of(error), raised, per_attempt=True)
-            await self._save(Effect(name, failed))
+            await self._save(Effect(name, failures.record_of(error, record.hash)))
             raise
         self._check_not_waiting(name)
         appraisal = appraise() if appraise else Appraisal(record.per_attempt)
@@ -185,10 +191,11 @@ class Execution:
         if effect:
             await self.host.save(self, effect)
 
-    def latest(self, name: str) -> str:
-        """The record that the last effect of this name made or replayed."""
+    def latest(self, name: str) -> str | None:
+        """The record that the last effect of this name made or replayed, if it got so far."""
         base = self._base("once", name)
-        return f"{base}#{self._counts[base]}"
+        numbered = f"{base}#{self._counts.get(base)}"
+        return numbered if numbered in self._saved or numbered in self._records else None
 
     def outlives_attempt(self, record_name: str) -> bool:
         return not self._record(record_name).per_attempt
@@ -316,33 +323,3 @@ class Execution:
         self.closed = True
         for task in self._effects:
             task.cancel()
-
-
-def _attributes(error: Exception) -> JsonObject | None:
-    """What an `except` clause may branch on, such as a status code. Richer values can hold secrets, and become None."""
-    found = vars(error) | ({"errno": error.errno} if isinstance(error, OSError) else {})
-    kept: JsonObject = {name: None for name in found if name.isidentifier() and not name.startswith("_")}
-    for name in kept:
-        if isinstance(found[name], str | int | float):
-            with contextlib.suppress(ValidationError):
-                kept[name] = to_json(found[name], max_bytes=_MAX_ATTRIBUTE_BYTES)
-    return kept or None
-
-
-def _raised_again(failure: WorkflowFailure, raised: str | None, attributes: JsonObject | None) -> Exception:
-    """An error that the step's `except` clauses catch as they did the first time. It imports nothing."""
-    module, _, name = (raised or "").partition(":")
-    original: object = sys.modules.get(module)
-    for part in name.split("."):
-        original = getattr(original, "__dict__", {}).get(part)
-    if isinstance(original, type) and issubclass(original, Exception):
-        with contextlib.suppress(TypeError):  # A class that cannot be extended.
-            members = {"__str__": lambda _: failure.message, "__repr__": Exception.__repr__}
-            replayed: Any = type(original.__name__, (WorkflowStepError, original), members)
-            error: Exception = replayed.__new__(replayed)
-            error.args = (failure.message,)
-            vars(error).update(vars(failure.to_exception()) | (attributes or {}))
-            if isinstance(error, OSError):
-                error.errno = vars(error).pop("errno", None)
-            return error
-    return failure.to_exception()

@@ -10,22 +10,30 @@ from waypost.errors import WorkflowRejectedError
 from waypost.history.values import JsonObject, to_json_object
 from waypost.runtime.context import current_step
 
+_APPROVAL_SCHEMA: JsonObject = {
+    "description": "Other arguments for the call, or nothing to approve it as it is.",
+    "type": ["object", "boolean", "null"],
+}
+
 
 async def ask(requests: DeferredToolRequests, name: Callable[[str, str], str]) -> DeferredToolResults:
     """All of a response's calls are asked about together, and can be answered in any order."""
-    results = DeferredToolResults()
+    execution, results = current_step().execution, DeferredToolResults()
 
     async def settle(call: ToolCallPart, *, approval: bool) -> None:
         shown: JsonObject = {"tool": call.tool_name, "arguments": call.args_as_dict()}
         if details := requests.metadata.get(call.tool_call_id):
             shown["details"] = details
+        # It is answered by the interrupt's id and not the call's, which some providers use again.
+        question = execution.question(
+            name(call.tool_name, call.tool_call_id),
+            to_json_object(shown, f"The call of tool {call.tool_name!r}"),
+            reason=f"May the agent call {call.tool_name}?" if approval else f"What does {call.tool_name} return?",
+            schema=_APPROVAL_SCHEMA if approval else None,
+            metadata={"tool_call_id": call.tool_call_id, "approval": approval},
+        )
         try:
-            answer = await current_step().execution.question(
-                name(call.tool_name, call.tool_call_id),
-                to_json_object(shown, f"The call of tool {call.tool_name!r}"),
-                reason=f"May the agent call {call.tool_name}?" if approval else f"What does {call.tool_name} return?",
-                metadata={"approval_id": call.tool_call_id, "approval": approval},
-            )
+            answer = await execution.on_loop(question)
         except WorkflowRejectedError as refusal:
             message = f"The call was refused: {refusal.reason}" if refusal.reason else "The call was refused."
             if approval:

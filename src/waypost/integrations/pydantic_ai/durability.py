@@ -1,10 +1,12 @@
 """The capability that ties one run of an agent to the step which it runs in."""
 
+import concurrent.futures
 import functools
 import itertools
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Any, cast
 
+from opentelemetry.trace import NoOpTracer
 from pydantic_ai import (
     AbstractToolset,
     AgentRunResult,
@@ -47,8 +49,9 @@ from waypost.history.values import fingerprint
 from waypost.integrations.opentelemetry import current_observer
 from waypost.integrations.pydantic_ai import approvals
 from waypost.integrations.pydantic_ai.recorder import Recorder
+from waypost.runtime.calls import call
 from waypost.runtime.context import current_step, running_step
-from waypost.runtime.execution import Suspended
+from waypost.runtime.execution import Execution, Suspended
 
 
 class WaypostDurability(BaseDurabilityCapability[Any]):
@@ -100,12 +103,13 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         streams = current_step().execution.streamed and _can_stream(model)
         recorder = Recorder(ends_step=isinstance(self, LastWord))
         own = _InStep(self.name, {ctx.model_id or "given": model}, recorder, streams=streams).bound_to(self.agent)
-        if (observer := current_observer()) is None or ctx.instrumentation_version is not None:
+        instrumented = not isinstance(ctx.tracer, NoOpTracer)
+        if instrumented or (observer := current_observer()) is None:
             return own
         settings = InstrumentationSettings(
             tracer_provider=observer.tracer_provider, include_content=observer.include_content
         )
-        return CombinedCapability([Instrumentation(settings=settings), own])
+        return CombinedCapability([await Instrumentation(settings=settings).for_run(ctx), own])
 
 
 class LastWord(WaypostDurability):
@@ -137,8 +141,8 @@ class _InStep(WaypostDurability):
         return BaseDurabilityCapability.get_wrapper_toolset(self.bound_to(self.agent, toolset), toolset)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        with current_step().execution.named("run", self.name) as numbered, replay_scope():
-            self._recorder.name = numbered.rpartition("run:")[2]
+        threads = AbstractAgent.using_thread_executor(_StepThreads(current_step().execution))
+        with self._recorder.recording(self.name), replay_scope(), threads:
             try:
                 return await super().wrap_run(ctx, handler=handler)
             except UnexpectedModelBehavior:
@@ -176,6 +180,17 @@ class _WithToolsets(WrapperAgent[Any, Any]):
     @property
     def toolsets(self) -> Sequence[AbstractToolset[Any]]:
         return self._toolsets
+
+
+class _StepThreads(concurrent.futures.Executor):
+    """Runs plain tools as the step's own threads, so that a retry waits for one that has outlived its timeout."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
+        work = call(functools.partial(fn, *args, **kwargs), key=self._execution.key)
+        return self._execution.submit(work)
 
 
 def _can_stream(model: Model) -> bool:

@@ -3,12 +3,14 @@
 A record is named by its place in the conversation, such as `agent#1/3/request`, and never by the messages before it:
 those hold times and ids, and instructions that may be edited while a run waits.
 
-The step's next attempt replays the conversation as far as its last tool call, so that no tool runs twice. Whatever the
-model said after that is asked for again, since it may be why the attempt failed.
+The step's next attempt replays as far as the last tool call, so that no tool runs twice. That includes the replies of
+the step's earlier agents, of which this one's prompt may be made. Whatever a model said after the last call is asked
+for again, since it may be why the attempt failed.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,9 +33,12 @@ from pydantic_ai.durable_exec import (
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import fingerprint
 from waypost.runtime.context import current_step
-from waypost.runtime.execution import Appraisal
+from waypost.runtime.execution import Appraisal, Execution
 
 Operation = DurableOperation[Any, Any, Any]
+
+# For each pass through a step, the provisional records of the agents that have finished in it.
+_said: "weakref.WeakKeyDictionary[Execution, dict[str, None]]" = weakref.WeakKeyDictionary()
 
 
 class _Origin(NamedTuple):
@@ -59,6 +64,16 @@ class Recorder(DurableOperationBackend[None]):
 
     def execution_attempt(self) -> int:
         return current_step().attempt
+
+    @contextlib.contextmanager
+    def recording(self, name: str) -> Iterator[None]:
+        execution = current_step().execution
+        with execution.named("run", name) as numbered:
+            said = _said.setdefault(execution, {})
+            self.name = numbered.rpartition("run:")[2]
+            self._provisional = [record for record in said if not execution.outlives_attempt(record)]
+            yield
+            said.update(dict.fromkeys(self._provisional))
 
     def place(self, turn: int, tool_name: str | None = None, call_id: str | None = None) -> str:
         # Some providers' ids are too long for a name.
@@ -89,23 +104,29 @@ class Recorder(DurableOperationBackend[None]):
             usage = None if response is None else _usage(response)
             return Appraisal(final or bool(self._provisional), usage, last=final and self._ends_step)
 
+        def note() -> None:
+            if record := execution.latest(name):
+                self._fruitless[record] = _Origin(ctx.run_step, ctx.tool_call_id)
+                if not execution.outlives_attempt(record):
+                    self._provisional.append(record)
+
         try:
             before = execution.check_budget if asks_model else None
-            value = await execution.effect(name, perform, None, appraise=appraise, before=before, repeatable=asks_model)
+            value = await execution.on_loop(execution.effect(name, perform, None, appraise=appraise, before=before))
+        except Exception:
+            if asks_model:  # If the agent gets over it, the failure is part of the conversation.
+                note()
+            raise
         finally:
             record_durable_unit(executed=live)
-        record = execution.latest(name)
-        self._fruitless[record] = _Origin(ctx.run_step, ctx.tool_call_id)
-        if not execution.outlives_attempt(record):
-            self._provisional.append(record)
+        note()
         if isinstance(kind, ModelRequestId) and not kind.streaming:
             return JSON_CODEC.load(ModelResponse, value.get("response", value))  # It may have been streamed before.
         return operation.result_codec.load(value)
 
     async def keep_conversation(self) -> None:
         """A tool is about to act on what was said, so every later attempt must hear the same."""
-        for record in self._provisional:
-            await current_step().execution.reappraise(record, per_attempt=False)
+        await _reappraise(self._provisional, per_attempt=False)
         self._provisional = []
 
     def tool_returned(self, turn: int, call_id: str) -> None:
@@ -117,8 +138,13 @@ class Recorder(DurableOperationBackend[None]):
 
     async def discard_fruitless(self) -> None:
         """The agent gave up on the model's answers. Replayed, they would only make it give up again."""
-        for record in reversed(self._fruitless):
-            await current_step().execution.reappraise(record, per_attempt=True)
+        await _reappraise(reversed(self._fruitless), per_attempt=True)
+
+
+async def _reappraise(records: Iterable[str], *, per_attempt: bool) -> None:
+    execution = current_step().execution
+    for record in records:
+        await execution.on_loop(execution.reappraise(record, per_attempt=per_attempt))
 
 
 @dataclass(frozen=True)

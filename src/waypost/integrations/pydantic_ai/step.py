@@ -1,9 +1,5 @@
 """An agent as a whole step: from the step's input and history to its output and new messages."""
 
-import asyncio
-import concurrent.futures
-import functools
-from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
@@ -16,9 +12,7 @@ from waypost.errors import ValidationError
 from waypost.history.records import Reply
 from waypost.history.values import JsonValue, as_text, to_json
 from waypost.integrations.pydantic_ai.durability import LastWord, WaypostDurability
-from waypost.runtime.calls import call
 from waypost.runtime.context import WorkflowFunctionContext
-from waypost.runtime.execution import Execution
 from waypost.scheduler.jobs import Completed
 
 _IN_EVERY_AGENT = ("ToolSearch", "PendingMessageDrainCapability")
@@ -29,17 +23,16 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Comp
     execution = context.execution
     durability = LastWord() if step.history_key and _ends_at_once(agent) else WaypostDurability()
     try:
-        with agent.using_thread_executor(_StepThreads(execution)):
-            result = await agent.run(
-                None if context.input is None else as_text(context.input),
-                message_history=_history(step, context),
-                deps=context.deps,
-                model_settings=None if step.max_retries is None else ModelSettings(max_retries=step.max_retries),
-                # A budget asks before it stops an agent, so it takes the place of the limit that would fail one.
-                usage_limits=UsageLimits(request_limit=None) if execution.host.budget else None,
-                capabilities=None if WaypostDurability.from_agent(agent) else [durability],
-                infer_name=False,
-            )
+        result = await agent.run(
+            None if context.input is None else as_text(context.input),
+            message_history=_history(step, context),
+            deps=context.deps,
+            model_settings=None if step.max_retries is None else ModelSettings(max_retries=step.max_retries),
+            # A budget asks before it stops an agent, so it takes the place of the limit that would fail one.
+            usage_limits=UsageLimits(request_limit=None) if execution.host.budget else None,
+            capabilities=None if WaypostDurability.from_agent(agent) else [durability],
+            infer_name=False,
+        )
     except UsageLimitExceeded as error:
         error.add_note("In a workflow with a budget=WorkflowBudget(...), an agent step has no limit on its requests.")
         raise
@@ -49,7 +42,7 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Comp
         messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
         child_run_id=result.run_id,
         reply=Reply(agent.name) if agent.name else None,
-        usage=execution.unsaved and execution.unsaved.usage,
+        usage=execution.unsaved.usage if execution.unsaved else None,
     )
 
 
@@ -85,14 +78,3 @@ def _as_message(kept: JsonValue) -> JsonValue:
         case {"role": "assistant", "content": content}:
             return {"kind": "response", "parts": [{"part_kind": "text", "content": as_text(content)}]}
     return kept
-
-
-class _StepThreads(concurrent.futures.Executor):
-    """Runs plain tools as the step's own threads, so that a retry waits for one that has outlived its timeout."""
-
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
-        work = call(functools.partial(fn, *args, **kwargs), key=self._execution.key)
-        return asyncio.run_coroutine_threadsafe(work, self._execution.loop)

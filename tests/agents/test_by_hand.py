@@ -1,0 +1,148 @@
+import asyncio
+
+import pytest
+from pydantic_ai import Agent, ModelHTTPError, RunContext
+
+from tests.agents.model_server import calls, echo, in_turn, one_by_one
+from tests.agents.shop import called, clerk
+from tests.inside_steps.flows import TWICE, alone, answer, error, output
+from waypost.integrations.pydantic_ai import WaypostDurability
+
+
+@pytest.mark.parametrize("given_to", ["the agent", "the run"])
+async def test_an_agent_called_by_hand_is_replayed_and_its_approvals_asked(server, store, tmp_path, given_to):
+    server.script = in_turn(calls(look_up={"order": 7}), calls(refund={"amount": 40}), "Done.")
+    durable = {"capabilities": [WaypostDurability()]}
+    for_agent, for_run = (durable, {}) if given_to == "the agent" else ({}, durable)
+    agent = clerk(server.model(), **for_agent)
+
+    async def work(ctx):
+        reply = await agent.run("Help.", deps=tmp_path, **for_run)
+        return [reply.output, await ctx.interrupt("send")]
+
+    workflow = alone(work, store)
+    result = await answer(workflow, await answer(workflow, await workflow.run()), "sent")
+    assert (output(result), called(tmp_path)) == (["Done.", "sent"], [("look_up", 7), ("refund", 40)])
+    assert len(server.requests) == result.usage.requests == 3
+
+
+async def test_a_durable_agent_also_works_as_a_step_and_outside_any(server):
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+    result = await alone(agent).run(prompt="Hi.")
+    assert (output(result), result.usage.requests, (await agent.run("Hi.")).output) == ("Hello.", 1, "Hello.")
+
+
+async def test_a_plain_function_runs_an_agent_with_run_sync(server, tmp_path):
+    server.script = in_turn(calls(look_up={"order": 7}), calls(refund={"amount": 40}), "Done.")
+
+    def work(ctx):
+        return clerk(server.model()).run_sync("Help.", deps=tmp_path, capabilities=[WaypostDurability()]).output
+
+    workflow = alone(work)
+    assert output(await answer(workflow, await workflow.run())) == "Done."
+    assert (called(tmp_path), len(server.requests)) == ([("look_up", 7), ("refund", 40)], 3)
+
+
+async def test_runs_in_a_row_and_named_runs_at_once_keep_their_own_replies(server):
+    server.script = echo
+    agent = Agent(server.model())
+
+    async def say(text, name="agent"):
+        return (await agent.run(text, capabilities=[WaypostDurability(name)])).output
+
+    async def work(ctx):
+        said = [await say("a"), await say("b"), *await asyncio.gather(say("c", "left"), say("d", "right"))]
+        await ctx.interrupt("check")
+        return said
+
+    workflow = alone(work)
+    assert output(await answer(workflow, await workflow.run())) == [f"You said: {text}" for text in "abcd"]
+    assert len(server.requests) == 4
+
+
+async def test_runs_at_once_under_one_name_are_refused(server):
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        await asyncio.gather(agent.run("a"), agent.run("b"))
+
+    assert "in two tasks at once" in str(error(await alone(work).run()))
+
+
+async def test_a_reply_that_the_step_found_wanting_is_asked_for_anew(server, tmp_path):
+    server.script = one_by_one(calls(look_up={"order": 7}), "Poor.", "Good.")
+    agent = clerk(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        reply = (await agent.run("Help.", deps=tmp_path)).output
+        assert reply == "Good."
+        return reply
+
+    assert (output(await alone(work, retry_policy=TWICE).run()), called(tmp_path)) == ("Good.", [("look_up", 7)])
+
+
+async def test_a_retry_never_gives_one_prompt_the_conversation_of_another(server, tmp_path):
+    def script(request):
+        prompt = request["messages"][0]["content"]
+        if prompt == "Choose.":
+            return next(choices)
+        return request["messages"][-1]["content"] if request["messages"][1:] else calls(look_up={"order": int(prompt)})
+
+    server.script, choices = script, iter("12")
+    agent = clerk(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        order = (await agent.run("Choose.", deps=tmp_path)).output
+        status = (await agent.run(order, deps=tmp_path)).output
+        if ctx.attempt == 1:
+            raise OSError("flaky")
+        return order, status
+
+    order, status = output(await alone(work, retry_policy=TWICE).run())
+    assert status == f"Order {order} has shipped."
+
+
+async def test_a_step_that_tries_again_by_itself_is_replayed_to_the_same_reply(server):
+    server.script = one_by_one(400, "First.", "Second.", "Third.")
+    agent, seen = Agent(server.model(), capabilities=[WaypostDurability()]), []
+
+    async def work(ctx):
+        try:
+            reply = await agent.run("Hi.")
+        except ModelHTTPError:
+            reply = await agent.run("Hi.")
+        seen.append(reply.output)
+        await ctx.interrupt("check")
+
+    workflow = alone(work)
+    output(await answer(workflow, await workflow.run()))
+    assert (seen, len(server.requests)) == (["First."] * 2, 2)
+
+
+async def test_an_agent_that_a_tool_delegates_to_is_recorded_and_counted(server, tmp_path):
+    outer, inner = in_turn(calls(delegate={}), "Done."), in_turn(calls(refund={"amount": 40}), "Refunded.")
+    server.script = lambda request: (inner if request["messages"][0]["content"] == "Refund." else outer)(request)
+    lead, helper = Agent(server.model()), clerk(server.model(), capabilities=[WaypostDurability()])
+
+    @lead.tool
+    async def delegate(ctx: RunContext) -> str:
+        return (await helper.run("Refund.", deps=tmp_path, usage=ctx.usage)).output
+
+    workflow = alone(lead)
+    result = await answer(workflow, await workflow.run(prompt="Help."))
+    assert (output(result), called(tmp_path)) == ("Done.", [("refund", 40)])
+    assert len(server.requests) == result.usage.requests == 4
+
+
+async def test_a_run_that_is_streamed_by_hand_is_replayed(server):
+    server.script = echo
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        async with agent.run_stream("a b") as reply:
+            text = await reply.get_output()
+        await ctx.interrupt("check")
+        return text
+
+    workflow = alone(work)
+    assert (output(await answer(workflow, await workflow.run())), len(server.requests)) == ("You said: a b", 1)

@@ -1,0 +1,123 @@
+import pytest
+from pydantic_ai import Agent
+
+from tests.agents.model_server import INPUT_TOKENS, OUTPUT_TOKENS, calls, in_turn, one_by_one
+from tests.agents.shop import called, clerk
+from tests.inside_steps.flows import TWICE, alone, answer, output
+from waypost import (
+    AgentRunResult,
+    ParallelAgent,
+    SequentialAgent,
+    ValidationError,
+    WorkflowBudget,
+    WorkflowClient,
+    WorkflowInterruptError,
+    WorkflowStep,
+    WorkflowUsage,
+    retry_workflow,
+)
+
+TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
+PRICE = INPUT_TOKENS * 2.5e-6 + OUTPUT_TOKENS * 10e-6  # GPT-4o's list price.
+
+
+def of(requests):
+    return WorkflowUsage(requests, requests * INPUT_TOKENS, requests * OUTPUT_TOKENS, pytest.approx(requests * PRICE))
+
+
+def looking_up(times):
+    return in_turn(*(calls(look_up={"order": order}) for order in range(times)), "Done.")
+
+
+@pytest.mark.parametrize("history_key", [None, "messages"])
+async def test_usage_adds_up_by_step_and_run_through_a_wait_and_a_retry(server, store, tmp_path, history_key):
+    server.script = one_by_one("Hello.", calls(look_up={"order": 7}), calls(refund={"amount": 1}), 400, "Done.")
+    serve = WorkflowStep("serve", clerk(server.model()), retry_policy=TWICE, history_key=history_key)
+    steps = [WorkflowStep("greet", Agent(server.model())), serve]
+    workflow = SequentialAgent(name="flow", steps=steps, checkpoint_store=store)
+    waiting = await workflow.run(prompt="Hi.", deps=tmp_path)
+    assert waiting.usage == of(3)
+    await answer(workflow, waiting, deps=tmp_path)
+    loaded = await WorkflowClient(store).get(waiting.run_id)
+    assert (loaded.usage, [step.usage for step in loaded.step_results]) == (of(4), [of(1), of(3)])
+
+
+async def test_a_retried_run_counts_what_its_source_spent_once(server, tmp_path):
+    server.script = one_by_one(calls(look_up={"order": 7}), 400, "Done.")
+    workflow = alone(clerk(server.model()))
+    failed = await workflow.run(prompt="Hi.", deps=tmp_path)
+    assert (failed.usage, (await retry_workflow(workflow, failed.run_id, deps=tmp_path)).usage) == (of(1), of(2))
+
+
+async def test_each_turn_of_a_thread_counts_only_its_own(server):
+    workflow = alone(Agent(server.model()), history_key="messages")
+    assert [(await workflow.run(prompt="Hi.", thread_id="t")).usage for _ in range(2)] == [of(1), of(1)]
+
+
+@pytest.mark.parametrize("budget", [WorkflowBudget(max_tokens=2 * TOKENS), WorkflowBudget(max_cost_usd=1.9 * PRICE)])
+async def test_a_run_stops_at_its_budget_and_an_approval_grants_as_much_again(server, store, tmp_path, budget):
+    server.script = looking_up(4)
+    workflow = alone(clerk(server.model()), store, budget=budget)
+    result, stops = await workflow.run(prompt="Hi.", deps=tmp_path), []
+    while result.interrupts:
+        stops.append((result.interrupts[0].kind, len(server.requests)))
+        result = await answer(workflow, result, deps=tmp_path)
+    assert stops == [("budget", 2), ("budget", 4)]
+    assert (output(result), result.usage, len(called(tmp_path))) == ("Done.", of(5), 4)
+
+
+async def test_an_answer_may_name_a_new_budget_if_that_leaves_room(server, tmp_path):
+    server.script = looking_up(4)
+    workflow = alone(clerk(server.model()), budget=WorkflowBudget(max_tokens=1))
+    waiting = await workflow.run(prompt="Hi.", deps=tmp_path)
+    for wrong, reason in [({"max_tokens": TOKENS}, "leaves no room"), ({"tokens": 10_000}, "does not fit")]:
+        with pytest.raises(WorkflowInterruptError, match=reason):
+            await answer(workflow, waiting, wrong, deps=tmp_path)
+    assert output(await answer(workflow, waiting, {"max_tokens": 10_000}, deps=tmp_path)) == "Done."
+
+
+async def test_a_refused_budget_cancels_the_run(server, tmp_path):
+    server.script = looking_up(1)
+    workflow = alone(clerk(server.model()), budget=WorkflowBudget(max_tokens=1), retry_policy=TWICE)
+    result = await answer(workflow, await workflow.run(prompt="Hi.", deps=tmp_path), approved=False, deps=tmp_path)
+    assert (result.status, len(server.requests)) == ("cancelled", 1)
+
+
+async def test_one_approval_frees_every_step_that_waits_for_the_budget(server):
+    agent = Agent(server.model())
+    both = ParallelAgent(name="both", steps=[WorkflowStep(name, agent) for name in "ab"])
+    steps = [WorkflowStep("first", agent), WorkflowStep("both", both)]
+    workflow = SequentialAgent(name="flow", steps=steps, budget=WorkflowBudget(max_tokens=1))
+    result = await answer(workflow, await workflow.run(prompt="Hi."), {"max_tokens": 10_000})
+    assert (result.status, result.usage) == ("completed", of(3))
+
+
+async def test_an_unknown_price_is_not_taken_as_zero(server, tmp_path):
+    server.script = looking_up(2)
+    workflow = alone(clerk(server.model("home-made")), budget=WorkflowBudget(max_cost_usd=100))
+    waiting = await workflow.run(prompt="Hi.", deps=tmp_path)
+    assert ("price is unknown" in waiting.interrupts[0].reason, len(server.requests)) == (True, 1)
+    result = await answer(workflow, waiting, deps=tmp_path)
+    assert (output(result), result.usage.cost_usd) == ("Done.", None)
+
+
+async def test_another_librarys_agent_reports_its_usage_and_is_held_to_the_budget():
+    class Other:
+        name = "other"
+
+        async def respond(self, context):
+            return AgentRunResult("Hello.", usage=WorkflowUsage(1, 7, 3, 0.5))
+
+    steps = [WorkflowStep(name, Other()) for name in "ab"]
+    workflow = SequentialAgent(name="flow", steps=steps, budget=WorkflowBudget(max_tokens=10))
+    waiting = await workflow.run()
+    assert waiting.interrupts[0].node_name == "b"
+    assert (await answer(workflow, waiting)).usage == WorkflowUsage(2, 14, 6, 1.0)
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_tokens": 0}, {"max_tokens": 1.5}, *({"max_cost_usd": bad} for bad in (0, "5", True, float("nan")))]
+)
+def test_a_limit_must_be_a_number_above_zero(limits):
+    with pytest.raises(ValidationError, match=next(iter(limits))):
+        WorkflowBudget(**limits)
