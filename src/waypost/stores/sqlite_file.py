@@ -95,7 +95,7 @@ class StoreFile:
             if (version := self._version(raw)) is not None:
                 return version
             # Small pages waste little on entries of any size. Neither setting can change once there is a table.
-            raw.executescript("PRAGMA page_size = 1024; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
+            raw.executescript("PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
             raw.execute("BEGIN IMMEDIATE")
             connection.create_tables()
             raw.execute(f"PRAGMA application_id = {_APPLICATION_ID}")

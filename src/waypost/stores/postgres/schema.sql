@@ -7,6 +7,11 @@ DROP INDEX waypost_runs_status, waypost_runs_name;
 CREATE INDEX waypost_runs_status ON waypost_runs (namespace, status, position) WHERE status IS NOT NULL;
 CREATE INDEX waypost_runs_name ON waypost_runs (namespace, workflow_name, position) WHERE workflow_name IS NOT NULL;
 
+-- An entry that fits a page stays in its row, which spares a second table's rows and index. Any column that is left
+-- out here would be moved to that table in its place.
+ALTER TABLE waypost_entries ALTER data SET STORAGE MAIN, ALTER namespace SET STORAGE MAIN,
+    ALTER run_id SET STORAGE MAIN, ALTER checkpoint_id SET STORAGE MAIN;
+
 -- The common cases of `journal.write_commit`, in one round trip. If it returns false, it has written nothing.
 -- A function keeps its plans even behind a connection pooler, and its settings keep those plans on the indexes.
 CREATE FUNCTION waypost_commit(
