@@ -43,7 +43,7 @@ async def import_and_read(content):
         try:
             imported = await import_runs(client.store, io.BytesIO(content), json_schema)
         except WaypostError as error:
-            assert str(error).startswith("Line ")
+            assert str(error).startswith(("Line ", "The input "))
             assert await client.runs() == []
             return
         assert len(await client.runs()) == len(imported.added)

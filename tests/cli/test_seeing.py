@@ -1,8 +1,9 @@
 import json
+import os
 import re
 from xml.etree import ElementTree
 
-from tests.cli.kit import FLOWS
+from tests.cli.kit import FLOWS, process
 
 
 def ids(rows):
@@ -23,6 +24,13 @@ def test_runs_are_listed_newest_first_and_filtered(waypost, each_store):
         "--until 2020-01-01": [],
     }.items():
         assert ids(waypost.json("runs", *arguments.split())) == expected
+
+
+def test_listing_runs_imports_nothing_slow(waypost):
+    waypost.run("refund")
+    with process("runs", "--store", ".waypost/waypost.db", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as child:
+        imported = set(child.communicate()[0].split())
+    assert imported & {"refund", "pydantic", "jsonschema", "asyncpg", "fastapi"} == {"refund"}
 
 
 def test_a_full_page_says_how_to_get_the_next(waypost):

@@ -111,6 +111,11 @@ def test_a_run_that_could_not_be_shown_or_answered_is_refused(waypost, written, 
     assert named in waypost.mistake("import", "-", stdin=lines.encode())
 
 
+def test_json_in_another_layout_is_told_what_a_line_must_be(waypost, exported):
+    for content in b"[%b]" % b",".join(exported), (SAMPLES / "checkpoint-v1.json").read_bytes():
+        assert "each line must be one whole JSON object" in waypost.mistake("import", "-", stdin=content)
+
+
 def test_a_newer_format_is_refused_by_name(waypost):
     assert "format 2" in waypost.mistake("import", "-", stdin=b'{"waypost": "export", "format": 2, "runs": 0}')
 

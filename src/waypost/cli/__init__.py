@@ -3,12 +3,13 @@
 import asyncio
 import functools
 import importlib
+import inspect
 import io
 import os
 import re
 import sys
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 from typer.core import TyperGroup, TyperOption
@@ -79,10 +80,23 @@ def _command(first_argument: str) -> TyperGroup:
     group = typer.main.get_command(app)
     assert isinstance(group, TyperGroup)
     for command in group, *group.commands.values():
-        for option in command.get_params(typer.Context(command, **_SETTINGS)):
-            if isinstance(option, TyperOption) and option.is_flag:
-                option.metavar = ""  # The help would say <bool>, as though it took a value.
+        hints = get_type_hints(inspect.unwrap(command.callback or _root))
+        for parameter in command.get_params(typer.Context(command, **_SETTINGS)):
+            if isinstance(parameter, TyperOption) and parameter.is_flag:
+                parameter.metavar = ""  # The help would say <bool>, as though it took a value.
+            _convert_only_when_needed(parameter, is_text=hints.get(parameter.name or "") in (str, str | None))
     return group
+
+
+def _convert_only_when_needed(parameter: Any, *, is_text: bool) -> None:
+    """Typer converts values with Pydantic, whose import is a third of a command's time. Text and defaults need none."""
+    convert = parameter.process_value
+
+    def process_value(ctx: typer.Context, value: object) -> object:
+        is_ready = (is_text and isinstance(value, str)) or (value is parameter.default and not parameter.required)
+        return value if is_ready else convert(ctx, value)
+
+    parameter.process_value = process_value
 
 
 def _root(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 from msgspec import Struct
@@ -30,7 +30,7 @@ _NOT_UTF8 = "it is not UTF-8. Windows PowerShell's > writes UTF-16, so export wi
 
 
 class _Probe(Struct):
-    waypost: str | None = None
+    waypost: Any = None
 
 
 class _Terms(Struct):
@@ -60,7 +60,7 @@ async def import_runs(store: Store, file: IO[bytes], check_schema: Callable[[Jso
             with _blaming(f"Line {number}"):
                 if text := line.decode("utf-8-sig").strip():
                     await reader.take(text)
-        with _blaming(f"Line {number}, the last,"):
+        with _blaming(f"Line {number}, the last," if number else "The input"):
             return await reader.finish()
 
     return await store.database.write(read)
@@ -108,7 +108,11 @@ class _Reader:
         self._questions: list[tuple[str, WorkflowInterrupt]] = []
 
     async def take(self, text: str) -> None:
-        if msgspec.json.decode(text, type=_Probe).waypost is None:
+        try:
+            tag = msgspec.json.decode(text, type=_Probe).waypost
+        except msgspec.DecodeError as error:
+            raise ValidationError(f"each line must be one whole JSON object ({error})") from None
+        if tag is None:
             self._require_whole_run()
             await self._take_checkpoint(deserialize_workflow_checkpoint(msgspec.json.decode(text)))
             return
