@@ -65,7 +65,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     hash: str = ""
     value: JsonValue = None
     failure: WorkflowFailure | None = None
-    raised: str | None = None  # The failure's class, as `module:name`.
+    raised: str | None = None  # The failure's classes, as `module:name`, separated by spaces.
     per_attempt: bool = False  # The next attempt starts without it.
     refusal: Literal["rejected", "expired"] | None = None
     reason: str | None = None

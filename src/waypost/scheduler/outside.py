@@ -76,7 +76,7 @@ def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) ->
 
 
 def find_interrupt(run: Run, interrupt_id: str | None, node_name: str | None = None) -> WorkflowInterrupt:
-    """The open interrupt that a caller means. An id may also be that of a tool call."""
+    """The open interrupt that a caller means."""
     if earlier := run.answers.get(interrupt_id or ""):
         verdict = (
             "expired" if earlier.expired else "was already approved" if earlier.approved else "was already refused"
@@ -88,8 +88,7 @@ def find_interrupt(run: Run, interrupt_id: str | None, node_name: str | None = N
     found = [
         interrupt
         for interrupt in run.interrupts.values()
-        if (interrupt_id is None or interrupt_id in (interrupt.interrupt_id, interrupt.metadata.get("approval_id")))
-        and node_name in (None, interrupt.node_name)
+        if interrupt_id in (None, interrupt.interrupt_id) and node_name in (None, interrupt.node_name)
     ]
     if len(found) == 1 and (interrupt_id or node_name):
         return found[0]

@@ -251,7 +251,7 @@ class Scheduler:
         job = self._execute(place, run.nodes[path], run.views[path])
         step = place.vertex.step
         if job and change.view and (step.input_template or step.prompt):
-            change.detail = {"input": job.input[:_INPUT_PREVIEW_CHARS]}
+            change.detail = {"input": _preview(job.input)}
 
     def _starting(self, place: Place, node: Node) -> Change:
         ledger = self.ledger
@@ -595,6 +595,11 @@ class Scheduler:
                 self._agenda.append(fan.open_item(index))
         self._rooms.offer(fan.limit)
         return fan
+
+
+def _preview(text: str) -> str:
+    cut = len(text) > _INPUT_PREVIEW_CHARS
+    return f"{text[:_INPUT_PREVIEW_CHARS]} [... {len(text):,} characters in all]" if cut else text
 
 
 def _plainly(error: ValidationError) -> WorkflowFailure:
