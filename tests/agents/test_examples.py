@@ -1,0 +1,75 @@
+import contextlib
+import json
+import re
+import runpy
+import sqlite3
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.agents.model_server import calls, in_turn
+from tests.agents.shop import tool_results
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(server, tmp_path, monkeypatch, capsys):
+    """Each call runs the script anew, so all that it knows of the last is in the store."""
+    monkeypatch.chdir(tmp_path)
+    for name, value in {**server.environment, "WAYPOST_STORE": str(tmp_path / "store.db")}.items():
+        monkeypatch.setenv(name, value)
+
+    def run(script, *words):
+        monkeypatch.setattr(sys, "argv", [script, "--model", server.name, *words])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr()
+
+    return run
+
+
+def test_the_support_agent_remembers_and_refunds_only_what_is_approved_and_was_paid(server, run):
+    def refund_and(verdict, *more):
+        [approval_id] = re.findall(r"--approve (\S+)", run("support_agent.py", "Refund it.").out)
+        with pytest.raises(SystemExit, match="busy"):
+            run("support_agent.py", "Hello?")
+        assert approval_id in run("support_agent.py").out
+        assert run("support_agent.py", verdict, approval_id, *more).out == "So be it.\n"
+
+    refund = [calls(refund={"number": 1042, "cents": 4900}), "So be it."]
+    server.script = in_turn(calls(look_up_order={"number": 1042}), "Sorry about the kettle.", *refund * 3)
+    assert run("support_agent.py", "Order 1042 leaks.").out == "Sorry about the kettle.\n"
+    refund_and("--reject", "--reason", "Send a photo.")
+    refund_and("--approve")
+    refund_and("--approve")
+
+    assert len(server.requests) == 8
+    assert tool_results(server.requests[-1]) == [
+        '{"item":"kettle","paid_cents":4900,"status":"delivered"}',
+        "The call was refused: Send a photo.",
+        "Refunded 4900 cents.",
+        "Not refunded: that is more than was paid.",
+    ]
+    with contextlib.closing(sqlite3.connect("refunds.db")) as ledger:
+        assert ledger.execute("SELECT number, cents FROM refunds").fetchall() == [(1042, 4900)]
+
+
+def test_the_research_workflow_rewrites_until_its_review_passes(server, run):
+    def script(request):
+        role, prompt = (message["content"] for message in request["messages"])
+        match role.split()[0]:
+            case "List":
+                return json.dumps({"questions": ["Why?", "When?"]})
+            case "Answer":
+                return f"On {prompt}"
+            case "Write":
+                assert '["On Why?", "On When?"]' in prompt
+                return "Second draft." if "Too thin." in prompt else "First draft."
+        return json.dumps({"feedback": "Too thin.", "approved": "Second draft." in prompt})
+
+    server.script = script
+    out, err = run("research.py", "Bees")
+    assert (out, "7 requests, 770 tokens" in err) == ("Second draft.\n", True)
+    assert run("research.py", "--resume", re.findall(r"wf_\w+", err)[0]).out == out
+    assert len(server.requests) == 7
