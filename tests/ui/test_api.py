@@ -62,7 +62,7 @@ async def test_an_answer_counts_once_and_a_run_without_a_worker_is_called_strand
     head = (await api.post(path, json=approval(waiting))).json()
     assert (head["status"], head["stranded"]) == ("running", True)
     again = await api.post(path, json=approval(waiting, approved=False))
-    assert (again.is_client_error, "already" in again.json()["detail"]) == (True, True)
+    assert (again.status_code, "already approved" in again.json()["detail"]) == (422, True)
     assert (await finish(store, gated, waiting.run_id)).text == "paid 42"
 
 

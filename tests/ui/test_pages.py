@@ -12,6 +12,8 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.async_api import expect
 from pydantic import BaseModel
+from pydantic_ai import Agent
+from pydantic_ai.models.test import TestModel
 
 from tests.servers.tools import require
 from tests.ui import showcase
@@ -142,6 +144,22 @@ async def test_a_double_click_does_not_approve_the_next_question_too(store, page
     await page.mouse.up(click_count=2)
     await press(page, "Reject")
     await expect(status_of(page)).to_have_text("cancelled")
+
+
+async def test_an_agents_tool_call_is_shown_and_approved_as_it_is(store, page, visit):
+    agent, deleted = Agent(TestModel()), []
+
+    @agent.tool_plain(requires_approval=True)
+    def delete_file(path: Literal["notes.txt"]):
+        deleted.append(path)
+
+    workflow = SequentialAgent(name="tidy", steps=[WorkflowStep("tidy", agent, prompt="Tidy up.")])
+    await visit(f"/runs/{(await run(workflow, store)).run_id}", workflow)
+    await expect(page.locator(".question")).to_contain_text(re.compile("delete_file.*notes.txt"))
+    assert deleted == []
+    await press(page, "Approve")
+    await expect(status_of(page)).to_have_text("completed")
+    assert deleted == ["notes.txt"]
 
 
 class Address(BaseModel):

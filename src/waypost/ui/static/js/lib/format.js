@@ -22,8 +22,10 @@ const UNITS = { day: 86_400_000, hour: 3_600_000, minute: 60_000 };
 
 export function ago(ms) {
   const gap = ms - Date.now();
-  const unit = Object.keys(UNITS).find((name) => Math.abs(gap) >= UNITS[name]);
-  if (unit) return relative.format(Math.round(gap / UNITS[unit]), unit);
+  for (const [unit, size] of Object.entries(UNITS)) {
+    const whole = Math.floor(Math.abs(gap) / size + 0.02); // Down, so that no deadline seems further off.
+    if (whole) return relative.format(Math.sign(gap) * whole, unit);
+  }
   return gap > 2000 ? "in under a minute" : "just now";
 }
 
