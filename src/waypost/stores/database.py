@@ -45,6 +45,18 @@ class Transaction(Protocol):
 Operation = Callable[[Transaction], Awaitable[T]]
 
 
+def ever_true(operation: Operation[bool]) -> Operation[bool]:
+    """For one that removes something and says whether it did: repeated, it finds that it has already."""
+    found = False
+
+    async def remembering(tx: Transaction) -> bool:
+        nonlocal found
+        found = await operation(tx) or found
+        return found
+
+    return remembering
+
+
 class Database(ABC):
     label: str  # For messages, so without any password.
     identity: Hashable  # Equal for two that hold the same tables.

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping
 
 from waypost.history.values import check_count, check_name
-from waypost.stores.database import OnDatabase, Transaction
+from waypost.stores.database import OnDatabase, Transaction, ever_true
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _COLUMNS = "run_id, owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms"
@@ -24,7 +24,8 @@ async def acquire(
     rows = await tx.rows(
         f"""INSERT INTO waypost_leases AS l VALUES ($1, $2, $5, $3, 1, {_NOW}, {_NOW}, {_NOW} + $6)
             ON CONFLICT (namespace, run_id) DO UPDATE SET
-                owner_id = $5, token = $3, fencing_token = l.fencing_token + 1,
+                owner_id = $5, token = $3,
+                fencing_token = l.fencing_token + CASE WHEN l.token = $3 THEN 0 ELSE 1 END,
                 acquired_at_ms = excluded.acquired_at_ms, renewed_at_ms = excluded.renewed_at_ms,
                 expires_at_ms = excluded.expires_at_ms
             WHERE l.token IS NULL OR l.token = $3 OR l.expires_at_ms <= {_NOW} OR owner_is_gone(l.owner_id)
@@ -70,7 +71,7 @@ class SqlLeaseManager(OnDatabase):
             sql = "UPDATE waypost_leases SET token = NULL WHERE namespace = $1 AND run_id = $2 AND token = $3"
             return bool(await tx.execute(sql, *key))
 
-        return await self.database.write(release)
+        return await self.database.write(ever_true(release))
 
     async def get(self, run_id: str) -> WorkflowExecutionLease | None:
         """The lease, expired or not, unless it was released."""

@@ -150,7 +150,6 @@ async def locate(tx: Transaction, namespace: str, checkpoint_id: str) -> tuple[s
     run_id, _, number = checkpoint_id.rpartition("@")
     if not (number.isascii() and number.isdigit() and len(number) < 16 and str(int(number)) == number):
         return None
-    sql = """SELECT checkpoint_id FROM waypost_entries
-             WHERE namespace = $1 AND run_id = $2 AND sequence >= $3 ORDER BY sequence LIMIT 1"""
-    rows = await tx.rows(sql, namespace, run_id, int(number))
-    return (run_id, int(number)) if rows and rows[0][0] is None else None
+    # `RUN@N` also finds a checkpoint that has an id of its own, since a loaded run knows only its sequence.
+    sql = "SELECT 1 FROM waypost_runs WHERE namespace = $1 AND run_id = $2 AND sequence >= $3"
+    return (run_id, int(number)) if await tx.rows(sql, namespace, run_id, int(number)) else None

@@ -41,6 +41,8 @@ class StoreFile:
     def connect(self) -> Connection:
         if sqlite3.sqlite_version_info < (3, 35):
             raise WorkflowStoreError(f"Waypost needs SQLite 3.35 or newer; this Python has {sqlite3.sqlite_version}.")
+        if self.path.is_dir():
+            raise WorkflowStoreError(f"{self.path} is a folder. Name a file, such as {self.path / 'waypost.db'}.")
         if not self.path.exists():
             if not self._create:
                 raise WorkflowStoreError(f"There is no store at {self.path}. Check the path, or run a workflow first.")
@@ -75,12 +77,15 @@ class StoreFile:
         """None for an empty database."""
         sql = "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
         advice = "It was left as it is. Choose another path for the store."
+        no_database = f"{self.path} is not a Waypost store, nor any SQLite database. {advice}"
+        if self.path.stat().st_size == 1:  # SQLite would take it for empty, and write over it.
+            raise WorkflowStoreError(no_database)
         try:
             application, version, objects = raw.execute(sql).fetchone()
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorname != "SQLITE_NOTADB":
                 raise
-            raise WorkflowStoreError(f"{self.path} is not a Waypost store, nor any SQLite database. {advice}") from None
+            raise WorkflowStoreError(no_database) from None
         if application == _APPLICATION_ID:
             return int(version)
         if application or objects:

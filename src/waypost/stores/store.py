@@ -14,7 +14,7 @@ from waypost.history.checkpoint import (
 from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases, retention
-from waypost.stores.database import Database, OnDatabase, Transaction
+from waypost.stores.database import Database, OnDatabase, Transaction, ever_true
 from waypost.stores.journal import Commit
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.log import fetch_log, locate
@@ -108,7 +108,8 @@ class Store(OnDatabase):
     async def delete(self, checkpoint_id: str) -> bool:
         """Delete one checkpoint, and leave every other readable. Return whether it existed."""
         check_name(checkpoint_id, "checkpoint_id")
-        return await self.database.write(lambda tx: retention.delete_checkpoint(tx, self.namespace, checkpoint_id))
+        delete = ever_true(lambda tx: retention.delete_checkpoint(tx, self.namespace, checkpoint_id))
+        return await self.database.write(delete)
 
 
 def as_document(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:

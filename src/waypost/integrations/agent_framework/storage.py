@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from typing import Self, TypeVar
 
 from agent_framework import WorkflowCheckpoint, WorkflowCheckpointException
@@ -11,6 +11,7 @@ from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.history.values import check_name
 from waypost.integrations.agent_framework.codec import Codec
 from waypost.integrations.agent_framework.table import Table
+from waypost.stores.database import Operation, Transaction, ever_true
 from waypost.stores.store import Store
 from waypost.stores.urls import open_store
 
@@ -56,48 +57,38 @@ class WaypostCheckpointStorage:
         name = check_name(checkpoint.workflow_name, "workflow_name")
         previous_id, content = checkpoint.previous_checkpoint_id, self._codec.encode(checkpoint)
         previous = self._at_hand.pop(previous_id, None)
-        await self._write(lambda table: table.save(checkpoint_id, name, content, previous_id, previous))
+        await self._write(lambda tx: self._table(tx).save(checkpoint_id, name, content, previous_id, previous))
         self._at_hand[checkpoint_id] = content
         if len(self._at_hand) > _RUNS_AT_HAND:
             self._at_hand.popitem(last=False)
 
     async def load(self, checkpoint_id: str) -> WorkflowCheckpoint:
         check_name(checkpoint_id, "checkpoint_id")
-
-        async def fetch(table: Table) -> bytes | None:
-            record = await table.find(checkpoint_id)
-            return await table.content(record.position) if record else None
-
-        if content := await self._read(fetch):
+        if content := await self._read(lambda tx: self._table(tx).load(checkpoint_id)):
             return self._codec.decode(content)
         raise WorkflowCheckpointException(f"There is no checkpoint {checkpoint_id!r} in {self._store.database.label}.")
 
     async def get_latest(self, *, workflow_name: str) -> WorkflowCheckpoint | None:
         """The one that was saved last, whatever the clocks said."""
         check_name(workflow_name, "workflow_name")
-
-        async def fetch(table: Table) -> bytes | None:
-            record = await table.latest(workflow_name)
-            return await table.content(record.position) if record else None
-
-        content = await self._read(fetch)
+        content = await self._read(lambda tx: self._table(tx).latest(workflow_name))
         return self._codec.decode(content) if content else None
 
     async def list_checkpoints(self, *, workflow_name: str) -> list[WorkflowCheckpoint]:
         """In the order of their saving."""
         check_name(workflow_name, "workflow_name")
-        return list(map(self._codec.decode, await self._read(lambda table: table.contents(workflow_name))))
+        return list(map(self._codec.decode, await self._read(lambda tx: self._table(tx).contents(workflow_name))))
 
     async def list_checkpoint_ids(self, *, workflow_name: str) -> list[str]:
         """In the order of their saving."""
         check_name(workflow_name, "workflow_name")
-        return await self._read(lambda table: table.ids(workflow_name))
+        return await self._read(lambda tx: self._table(tx).ids(workflow_name))
 
     async def delete(self, checkpoint_id: str) -> bool:
         """Leave every other readable. Return whether it existed."""
         check_name(checkpoint_id, "checkpoint_id")
         self._at_hand.pop(checkpoint_id, None)
-        return await self._write(lambda table: table.delete(checkpoint_id))
+        return await self._write(ever_true(lambda tx: self._table(tx).delete(checkpoint_id)))
 
     async def close(self) -> None:
         """A store that the caller gave stays open."""
@@ -110,20 +101,22 @@ class WaypostCheckpointStorage:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _read(self, use: Callable[[Table], Awaitable[T]]) -> T:
-        await self._set_up()
-        return await self._store.database.read(lambda tx: use(Table(tx, self._store.namespace)))
+    def _table(self, tx: Transaction) -> Table:
+        return Table(tx, self._store.namespace)
 
-    async def _write(self, use: Callable[[Table], Awaitable[T]]) -> T:
+    async def _read(self, operation: Operation[T]) -> T:
         await self._set_up()
-        return await self._store.database.write(lambda tx: use(Table(tx, self._store.namespace)))
+        return await self._store.database.read(operation)
+
+    async def _write(self, operation: Operation[T]) -> T:
+        await self._set_up()
+        return await self._store.database.write(operation)
 
     async def _set_up(self) -> None:
         """Where the table is there, this only reads, and so needs no right to create one."""
         if not self._has_table:
-            database, namespace = self._store.database, self._store.namespace
             try:
-                await database.read(lambda tx: Table(tx, namespace).probe())
+                await self._store.database.read(lambda tx: self._table(tx).probe())
             except WorkflowStoreError:
-                await database.write(lambda tx: Table(tx, namespace).create())
+                await self._store.database.write(lambda tx: self._table(tx).create())
             self._has_table = True

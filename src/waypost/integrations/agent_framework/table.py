@@ -77,13 +77,14 @@ class Table:
         for statement in _SCHEMA:
             await self._tx.execute(statement)
 
-    async def find(self, checkpoint_id: str | None) -> Record | None:
-        found = await self._select("namespace = $1 AND checkpoint_id = $2", self._namespace, checkpoint_id)
-        return found[0] if found else None
+    async def load(self, checkpoint_id: str) -> bytes | None:
+        record = await self._find(checkpoint_id)
+        return await self._content(record.position) if record else None
 
-    async def latest(self, workflow_name: str) -> Record | None:
+    async def latest(self, workflow_name: str) -> bytes | None:
         where = "namespace = $1 AND workflow_name = $2 ORDER BY position DESC LIMIT 1"
-        return next(iter(await self._select(where, self._namespace, workflow_name)), None)
+        found = await self._select(where, self._namespace, workflow_name)
+        return await self._content(found[0].position) if found else None
 
     async def ids(self, workflow_name: str) -> list[str]:
         sql = """SELECT checkpoint_id FROM waypost_framework
@@ -94,35 +95,24 @@ class Table:
         where = "namespace = $1 AND workflow_name = $2 ORDER BY position"
         unpacked: dict[int | None, bytes] = {}
         for record in await self._select(where, self._namespace, workflow_name):
-            unpacked[record.position] = record.unpack(unpacked.get(record.base) or await self.content(record.base))
+            unpacked[record.position] = record.unpack(unpacked.get(record.base) or await self._content(record.base))
         return list(unpacked.values())
-
-    async def content(self, position: int | None) -> bytes:
-        content = b""
-        if position is not None:
-            where = """position IN (
-                WITH RECURSIVE needed (at) AS (
-                    SELECT CAST($1 AS BIGINT) UNION SELECT base FROM waypost_framework, needed WHERE position = at)
-                SELECT at FROM needed) ORDER BY position"""
-            for record in await self._select(where, position):
-                content = record.unpack(content)
-        return content
 
     async def save(
         self, checkpoint_id: str, workflow_name: str, content: bytes, previous_id: str | None, at_hand: bytes | None
     ) -> None:
         """`at_hand` is what the previous checkpoint contained when this process saved it."""
         await self._lock()
-        if existing := await self.find(checkpoint_id):
+        if existing := await self._find(checkpoint_id):
             await self._detach(existing)
-            await self._rewrite(existing.position, content, existing.base, await self.content(existing.base))
+            await self._rewrite(existing.position, content, existing.base, await self._content(existing.base))
             sql = "UPDATE waypost_framework SET workflow_name = $2 WHERE position = $1"
             await self._tx.execute(sql, existing.position, workflow_name)
             return
         position, depth, base = None, 1, b""
-        if (previous := await self.find(previous_id)) and previous.depth < _MAX_DEPTH:
+        if (previous := await self._find(previous_id)) and previous.depth < _MAX_DEPTH:
             position, depth = previous.position, previous.depth + 1
-            base = at_hand if at_hand and checksum(at_hand) == previous.checksum else await self.content(position)
+            base = at_hand if at_hand and checksum(at_hand) == previous.checksum else await self._content(position)
         await self._tx.execute(
             """INSERT INTO waypost_framework (namespace, checkpoint_id, workflow_name, base, depth, checksum, data)
                VALUES ($1, $2, $3, $4, $5, $6, $7)""",
@@ -131,7 +121,7 @@ class Table:
 
     async def delete(self, checkpoint_id: str) -> bool:
         await self._lock()
-        if record := await self.find(checkpoint_id):
+        if record := await self._find(checkpoint_id):
             await self._detach(record)
             await self._tx.execute("DELETE FROM waypost_framework WHERE position = $1", record.position)
         return record is not None
@@ -143,7 +133,7 @@ class Table:
     async def _detach(self, record: Record) -> None:
         """Let the rows that need this one do with its base."""
         if followers := await self._select("base = $1", record.position):
-            base = await self.content(record.base)
+            base = await self._content(record.base)
             content = record.unpack(base)
             for follower in followers:
                 await self._rewrite(follower.position, follower.unpack(content), record.base, base)
@@ -151,6 +141,21 @@ class Table:
     async def _rewrite(self, position: int, content: bytes, base_position: int | None, base: bytes) -> None:
         sql = "UPDATE waypost_framework SET base = $2, checksum = $3, data = $4 WHERE position = $1"
         await self._tx.execute(sql, position, base_position, checksum(content), _pack(content, base))
+
+    async def _content(self, position: int | None) -> bytes:
+        content = b""
+        if position is not None:
+            where = """position IN (
+                WITH RECURSIVE needed (at) AS (
+                    SELECT CAST($1 AS BIGINT) UNION SELECT base FROM waypost_framework, needed WHERE position = at)
+                SELECT at FROM needed) ORDER BY position"""
+            for record in await self._select(where, position):
+                content = record.unpack(content)
+        return content
+
+    async def _find(self, checkpoint_id: str | None) -> Record | None:
+        found = await self._select("namespace = $1 AND checkpoint_id = $2", self._namespace, checkpoint_id)
+        return found[0] if found else None
 
     async def _select(self, where: str, *args: object) -> list[Record]:
         rows = await self._tx.rows(f"SELECT {_COLUMNS} FROM waypost_framework WHERE {where}", *args)

@@ -133,7 +133,7 @@ class Pool:
 
     async def run(self, use: Callable[[Any], Awaitable[T]]) -> T:
         """Call `use` with a connection; and again with another, for as long as the failure may pass."""
-        give_up_at, pause, blocked = math.inf, 0.01, False
+        give_up_at, pause, blocked, renewed = math.inf, 0.01, False, False
         while True:
             try:
                 if not self._ready:
@@ -143,6 +143,10 @@ class Pool:
                         await _end_stalled_clients(connection)
                     return await use(connection)
             except FAILURES as error:
+                if isinstance(error, asyncpg.ReadOnlySQLTransactionError) and not (renewed or self._given):
+                    renewed = True
+                    await self._renew()
+                    continue
                 give_up_at = min(give_up_at, time.monotonic() + OUTAGE_SECONDS)
                 if not (self.server.reached and isinstance(error, _PASSING) and time.monotonic() < give_up_at):
                     raise self._described(error) from error
@@ -216,6 +220,13 @@ class Pool:
             return
         with contextlib.suppress(*FAILURES):  # The work is done, or has an error of its own.
             await self._pool.release(connection)
+
+    async def _renew(self) -> None:
+        """A session stays read-only after the database is mended, or another server has become the primary."""
+        await self._pool.expire_connections()
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            await self._pool.release(spare)
 
     async def _open(self) -> None:
         """Callers that come together share one try, and so its failure."""

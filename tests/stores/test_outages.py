@@ -1,0 +1,129 @@
+"""Postgres restarts, goes away, or drops a connection between a commit and its reply."""
+
+import asyncio
+import itertools
+import uuid
+
+import pytest
+
+from tests.servers.postgres import Postgres
+from tests.stores.kit import Counter
+from tests.stores.proxy import Proxy
+from waypost import WorkflowCheckpoint, WorkflowClient, WorkflowStoreError, open_store, resume_workflow
+from waypost.stores.postgres import pool, shortcut
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Postgres() as own:
+        yield own
+
+
+@pytest.fixture
+async def proxy(postgres):
+    async with Proxy(postgres) as running:
+        yield running
+
+
+@pytest.fixture
+async def store(proxy):
+    async with open_store(f"{proxy.dsn}?namespace={uuid.uuid4().hex}") as opened:
+        await opened.load_latest("none")
+        yield opened
+
+
+@pytest.fixture(params=[2**31, 0], ids=["background", "shortcut"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(shortcut, "STREAK", request.param)
+
+
+async def at_each_commit(proxy, scenario):
+    """Play it again and again, losing the first reply, then the second, until none is left to lose."""
+    for nth in itertools.count(1):
+        proxy.lose(nth)
+        await scenario(f"key {nth}")
+        if proxy.until_loss:
+            assert nth > 1
+            return
+
+
+@pytest.mark.usefixtures("either_way")
+async def test_a_lost_reply_neither_loses_nor_doubles_a_transition(proxy, store):
+    async def scenario(key):
+        counter = Counter(store)
+        await counter.check(await counter.run(key))
+        assert counter.ran == [0, 1, 2]
+
+    await at_each_commit(proxy, scenario)
+
+
+async def test_a_lost_reply_to_a_group_harms_none_of_its_runs(proxy, store):
+    async def scenario(key):
+        counter = Counter(store, steps=2)
+        results = await asyncio.gather(*(counter.run(f"{key}.{n}") for n in range(4)))
+        assert [result.state["count"] for result in results] == [2] * 4
+        assert sorted(counter.ran) == [0] * 4 + [1] * 4
+        await counter.check(results[-1])
+
+    await at_each_commit(proxy, scenario)
+
+
+async def test_an_answer_whose_reply_is_lost_counts_once(proxy, store):
+    async def scenario(key):
+        counter = Counter(store, steps=2, interrupt_before=["add_1"])
+        waiting = await counter.run(key)
+        result = await resume_workflow(counter.flow, waiting.run_id, interrupt_id=waiting.interrupts[0].interrupt_id)
+        assert (result.status, counter.ran) == ("completed", [0, 1])
+        assert [event.type for event in result.trace].count("workflow-resume") == 1
+
+    await at_each_commit(proxy, scenario)
+
+
+async def test_the_store_s_own_methods_answer_rightly_after_a_lost_reply(proxy, store):
+    async def scenario(key):
+        first, second = (WorkflowCheckpoint(f"{key}#{n}", key, "flow", "1", "digest", n) for n in range(2))
+        assert await store.append(first) == first
+        assert await store.save(second) == second.checkpoint_id
+        assert await store.delete(first.checkpoint_id) is True
+        lease = await store.leases.acquire(key, owner_id="owner", ttl_ms=60_000)
+        assert lease.fencing_token == 1
+        assert await store.leases.release(key, token=lease.token) is True
+        assert await store.list(key) == [second]
+
+    await at_each_commit(proxy, scenario)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("mode", ["fast", "immediate"])
+async def test_busy_runs_ride_out_a_restart(server, mode):
+    restarts = []
+
+    async def restart():
+        restarts.append(asyncio.create_task(asyncio.to_thread(server.restart, mode)))
+
+    async def wait_for_it():
+        await asyncio.gather(*restarts)
+
+    async with open_store(f"{server.dsn}?namespace={uuid.uuid4().hex}") as store:
+        counters = [Counter(store, 30, {29: wait_for_it}) for _ in range(3)]
+        counters[0].meanwhile[5] = restart
+        results = await asyncio.gather(*(counter.run() for counter in counters))
+        for counter, result in zip(counters, results, strict=True):
+            await counter.check(result)
+            assert counter.ran == list(range(30))
+        assert len(await WorkflowClient(store).runs()) == 3
+
+
+async def test_a_long_outage_stops_the_run_and_it_continues_when_the_server_is_back(server, monkeypatch):
+    monkeypatch.setattr(pool, "OUTAGE_SECONDS", 0.1)
+    async with open_store(server.dsn) as store:
+        counter = Counter(store, meanwhile={1: lambda: asyncio.to_thread(server.stop)})
+        try:
+            with pytest.raises(WorkflowStoreError, match=f"127.0.0.1:{server.port}") as raised:
+                await counter.run("key")
+        finally:
+            monkeypatch.undo()
+            server.start()
+        assert server.password not in str(raised.value)
+        assert counter.ran == [0, 1]
+        await counter.check(await counter.run("key"))
