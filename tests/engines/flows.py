@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pickle
+import signal
 import time
 from pathlib import Path
 
@@ -79,6 +80,19 @@ async def hold(ctx):
         note(ctx, "cancelled")
         raise
     return os.getpid()
+
+
+@alone()
+async def block(ctx):
+    note(ctx, "block")
+    time.sleep(ctx.state["seconds"])
+    note(ctx, "unblock")
+
+
+@alone(retry_policy=THRICE)
+def poison(ctx):
+    note(ctx, "start")
+    signal.raise_signal(signal.SIGKILL)
 
 
 @alone(retry_policy=THRICE)

@@ -1,6 +1,6 @@
 """The other processes of the engine tests. In all of them, pickling raises.
 
-python -m tests.engines.process serve ENGINE
+python -m tests.engines.process serve ENGINE [MAX_DELIVERIES]
 python -m tests.engines.process call ENGINE STORE WORKFLOW FOLDER
 python -m tests.engines.process drive ENGINE STORE WORKFLOW
 """
@@ -12,6 +12,7 @@ import sys
 
 from tests.engines.flows import WORKFLOWS
 from waypost import Worker, engines
+from waypost.engines import calling
 
 
 def forbidden(*args, **kwargs):
@@ -19,7 +20,8 @@ def forbidden(*args, **kwargs):
     raise AssertionError("Something was pickled.")
 
 
-async def serve(url):
+async def serve(url, max_deliveries=calling.MAX_DELIVERIES):
+    calling.MAX_DELIVERIES = int(max_deliveries)
     logging.basicConfig()
     logging.getLogger("waypost.engines").setLevel(logging.INFO)
     await engines.serve(url, WORKFLOWS.values(), deps="the worker's")

@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import sys
+import uuid
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -21,7 +23,7 @@ from waypost import (
     cancel_workflow,
     resume_workflow,
 )
-from waypost.engines import open_adapter, serve
+from waypost.engines import calling, open_adapter, serve
 from waypost.errors import WorkflowEngineError
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE_S)
@@ -49,6 +51,11 @@ def flow(engine, tmp_path):
 @pytest.fixture
 def state(tmp_path):
     return {"folder": str(tmp_path)}
+
+
+def request_for(name, state):
+    run_id = uuid.uuid4().hex
+    return WorkflowStepRequest(name, "1", WORKFLOWS[name].definition_digest, run_id, "step", "step", state=state)
 
 
 async def test_a_step_runs_on_the_worker_with_its_deps_and_any_json_comes_back(engine, flow):
@@ -130,6 +137,54 @@ async def test_a_step_whose_worker_is_killed_or_stopped_finishes_on_another(engi
     assert [len({note["key"] for note in notes(tmp_path, event)}) for event in ("start", "charge")] == [1, 1]
 
 
+async def test_a_step_that_kills_every_worker_is_given_up(engine, flow, state, cluster, tmp_path, monkeypatch):
+    for module in calling, sys.modules[type(engine.adapter).__module__]:
+        monkeypatch.setattr(module, "MAX_DELIVERIES", 2, raising=False)
+    url = with_options(engine.server, queue="poisoned", worker_timeout_ms=3000)
+    worker = cluster.start("serve", url, 2).until_serving()
+    running = asyncio.create_task(flow("poison", url).run(state=state))
+    while not running.done():
+        if worker.poll() is not None:
+            worker = cluster.start("serve", url, 2)
+        await asyncio.wait([running], timeout=0.05)
+    [failed] = running.result().step_results
+    assert (failed.status, failed.attempts) == ("failed", 1)
+    assert "2 workers in a row" in str(failed.error) and len(notes(tmp_path)) == 2
+
+
+async def test_a_worker_whose_loop_is_blocked_past_the_worker_timeout_is_not_given_up(engine, state, tmp_path):
+    adapter = open_adapter(with_options(engine.url, worker_timeout_ms=5000))
+    holding = asyncio.create_task(adapter.dispatch(request_for("hold", state)))
+    await until(lambda: notes(tmp_path, "charge"))
+    request = request_for("block", state | {"seconds": 7})
+    blocking = asyncio.create_task(adapter.dispatch(request))
+    await until(lambda: notes(tmp_path, "block"))
+
+    await adapter.cancel(request)
+    assert notes(tmp_path, "unblock")
+    (tmp_path / "go").touch()
+    assert (await asyncio.gather(holding, blocking))[0].status == "completed"
+    assert [note["event"] for note in notes(tmp_path)] == ["start", "charge", "block", "unblock"]
+
+
+async def test_a_step_whose_only_worker_has_died_is_cancelled_for_good(engine, state, cluster, tmp_path):
+    url = with_options(engine.server, queue="deserted", worker_timeout_ms=3000)
+    worker, adapter, request = (
+        cluster.start("serve", url).until_serving(),
+        open_adapter(url),
+        request_for("hold", state),
+    )
+    waiting = asyncio.create_task(adapter.dispatch(request))
+    await until(lambda: notes(tmp_path, "charge"))
+    waiting.cancel()
+    worker.kill()
+    await adapter.cancel(request)
+
+    cluster.start("serve", url)
+    assert (await adapter.dispatch(request)).status == "failed"
+    assert len(notes(tmp_path, "start")) == 1
+
+
 async def test_cancelling_the_run_reaches_the_running_function(flow, state, tmp_path):
     workflow = flow("hold")
     running = asyncio.create_task(workflow.run(state=state, idempotency_key="key"))
@@ -153,8 +208,7 @@ async def test_a_timeout_ends_the_running_function_before_its_retry_starts(flow,
 
 
 async def test_a_step_that_was_cancelled_on_the_engine_fails_and_is_not_started_again(engine, state, tmp_path):
-    digest = WORKFLOWS["hold"].definition_digest
-    request = WorkflowStepRequest("hold", "1", digest, tmp_path.name, "step", "step", state=state)
+    request = request_for("hold", state)
     await engine.adapter.cancel(request)  # Of a step that the engine has never seen.
     waiting = asyncio.create_task(engine.adapter.dispatch(request))
     await until(lambda: notes(tmp_path, "charge"))

@@ -4,12 +4,15 @@ The run's journal stays in Waypost's store. An engine only carries each step to 
 key, and again if that worker dies. An engine's module is imported when its URL is used.
 """
 
+import asyncio
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 from waypost.adapters import WorkflowAdapter
+from waypost.engines.loops import run_on_a_new_loop
+from waypost.engines.serving import Responder
 from waypost.engines.urls import EngineUrl
 from waypost.errors import ValidationError
 
@@ -32,7 +35,11 @@ def open_adapter(url: str) -> WorkflowAdapter:
 
 async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
     """Run the steps of `workflows` that the engine at `url` hands out, until cancelled."""
-    await _module_of(EngineUrl.parse(url).engine).serve(url, workflows, deps=deps)
+    where = EngineUrl.parse(url)
+    module = _module_of(where.engine)
+    responder = Responder(module.WIRE, workflows, deps, loop=asyncio.get_running_loop())
+    # A step that blocks this loop must not silence the worker, or the engine would start it again elsewhere.
+    await run_on_a_new_loop(module.take_steps(where, responder))
 
 
 def _module_of(engine: str) -> ModuleType:

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import ClassVar
@@ -15,9 +14,6 @@ from waypost.errors import WorkflowEngineError
 
 # A step that kills every worker that takes it must not go round the cluster for ever.
 MAX_DELIVERIES = 10
-_STOP_S = 30
-
-logger = logging.getLogger("waypost.engines")
 
 
 class StepLost(Exception):
@@ -62,13 +58,9 @@ class EngineAdapter(abc.ABC):
         return self._wire.read_reply(reply, request)
 
     async def cancel(self, request: WorkflowStepRequest) -> None:
-        """Stop the step, and give it time to end, so that a retry does not run beside it."""
-        try:
-            with self._url.reporting(*self._faults), contextlib.suppress(StepLost):
-                async with asyncio.timeout(_STOP_S):
-                    await self._stop(_key_of(request))
-        except TimeoutError:
-            logger.warning("Step %r has not ended %d s after it was cancelled.", request.node_id, _STOP_S)
+        """Stop the step, and wait until it has ended or its worker is gone, so that no retry runs beside it."""
+        with self._url.reporting(*self._faults), contextlib.suppress(StepLost):
+            await self._stop(_key_of(request))
 
     @abc.abstractmethod
     async def _start(self, key: str, request: str) -> None:
@@ -80,7 +72,7 @@ class EngineAdapter(abc.ABC):
 
     @abc.abstractmethod
     async def _stop(self, key: str) -> None:
-        """Cancel the step if there is one, and return when it has ended."""
+        """Cancel the step if there is one, and return when it has ended or its worker is gone."""
 
 
 def _key_of(request: WorkflowStepRequest) -> str:
@@ -107,25 +99,32 @@ async def polls(first_s: float, longest_s: float) -> AsyncIterator[None]:
         pause_s = min(pause_s * 1.3, longest_s)
 
 
-class Watchdog:
-    """Hands a silent worker's step to another, on an engine that does not do so itself.
+class Silence:
+    """Times a worker's silence on the caller's own clock, so that the machines' clocks need not agree."""
 
-    It times the silence on the caller's own clock, so the machines' clocks need not agree.
-    """
+    def __init__(self) -> None:
+        self._sign: object = None
+        self._since = time.monotonic()
+
+    def seconds(self, sign_of_life: object) -> float:
+        if sign_of_life != self._sign:
+            self._sign, self._since = sign_of_life, time.monotonic()
+        return time.monotonic() - self._since
+
+
+class Watchdog:
+    """Hands a silent worker's step to another, on an engine that does not do so itself."""
 
     def __init__(self, requeue: Callable[[], Awaitable[object]]) -> None:
         self._requeue = requeue
         self._deliveries = 1
-        self._sign: object = None
-        self._since = time.monotonic()
+        self._silence = Silence()
 
     async def observe(self, sign_of_life: object, patience_s: float) -> None:
-        if sign_of_life != self._sign:
-            self._sign, self._since = sign_of_life, time.monotonic()
-        if time.monotonic() - self._since < patience_s:
+        if self._silence.seconds(sign_of_life) < patience_s:
             return
         if self._deliveries == MAX_DELIVERIES:
             raise StepLost.with_every_worker()
         self._deliveries += 1
         await self._requeue()
-        self._since = time.monotonic()
+        self._silence = Silence()

@@ -5,6 +5,7 @@ attributes, and the caller queues the workflow again when that stops.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import math
 import time
@@ -25,13 +26,13 @@ from dbos import (
 from dbos import error as dbos_error
 from sqlalchemy.exc import SQLAlchemyError
 
-from waypost.engines.calling import EngineAdapter, StepLost, Watchdog, polls
+from waypost.engines.calling import EngineAdapter, Silence, StepLost, Watchdog, polls
 from waypost.engines.serving import Responder, cancel_and_wait, logger, with_heartbeat
 from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire
 
 _WORKFLOW = "waypost_step"
-_WIRE = Wire("dbos", 32 * 2**20)
+WIRE = Wire("dbos", 32 * 2**20)
 _FAULTS = (dbos_error.DBOSException, SQLAlchemyError)
 _JSON = WorkflowSerializationFormat.PORTABLE  # The default is pickle.
 _QUEUE_POLL_S = 0.02
@@ -41,7 +42,7 @@ class DBOSAdapter(EngineAdapter):
     """For `dbos+postgresql://...` or `dbos+sqlite:///PATH`: DBOS's system database."""
 
     backend = "dbos"
-    _wire = _WIRE
+    _wire = WIRE
     _faults = _FAULTS
 
     def __init__(self, url: str) -> None:
@@ -74,11 +75,14 @@ class DBOSAdapter(EngineAdapter):
         return str(found.output)
 
     async def _stop(self, key: str) -> None:
-        was_running = (await self._status(key)).status == "PENDING"
         await self._client.cancel_workflow_async(key)
+        silence = Silence()
         async for _ in polls(0.01, 0.25):
             found = await self._status(key)
-            if not was_running or found.status != "CANCELLED" or "stopped" in (found.attributes or {}):
+            # `recovery_attempts` counts the workers that have taken it since it was last queued.
+            if found.status != "CANCELLED" or not found.recovery_attempts or "ended" in (found.attributes or {}):
+                return
+            if silence.seconds(found.attributes) >= self._worker_timeout_s:
                 return
 
     async def _status(self, key: str) -> WorkflowStatus:
@@ -87,9 +91,13 @@ class DBOSAdapter(EngineAdapter):
         raise StepLost("its workflow was deleted")
 
 
-def register_steps(workflows: Iterable[Any], *, deps: Any = None) -> set[asyncio.Task[str]]:
-    """Add the steps to your own DBOS application, before `DBOS.launch()`. Returns the live set of them."""
-    responder = Responder(_WIRE, workflows, deps)
+def register_steps(workflows: Iterable[Any], *, deps: Any = None) -> None:
+    """Add the steps to your own DBOS application, before `DBOS.launch()`."""
+    _register(Responder(WIRE, workflows, deps))
+
+
+def _register(responder: Responder) -> set[asyncio.Task[str]]:
+    """Returns the live set of the running steps."""
     running: set[asyncio.Task[str]] = set()
 
     @DBOS.workflow(name=_WORKFLOW, serialization_type=_JSON)
@@ -107,29 +115,30 @@ def register_steps(workflows: Iterable[Any], *, deps: Any = None) -> set[asyncio
 async def _hold(key: str, responder: Responder, request: str) -> str:
     """Run the step for as long as this delivery of it is the current one."""
 
-    async def delivery() -> int | None:
+    async def delivery() -> tuple[str, int | None]:
         found = await DBOS.list_workflows_async(workflow_ids=[key], load_input=False, load_output=False)
-        return found[0].dequeued_at if found and found[0].status == "PENDING" else None
+        return (found[0].status, found[0].dequeued_at) if found else ("DELETED", None)
+
+    async def stamp(attribute: str) -> None:
+        with contextlib.suppress(dbos_error.DBOSNonExistentWorkflowError):
+            await DBOS.update_workflow_attributes_async(key, {attribute: time.time()}, merge=True)
 
     async def beat() -> bool:
-        if await delivery() != mine:
-            return False
-        await DBOS.update_workflow_attributes_async(key, {"heartbeat": time.time()})
-        return True
+        await stamp("heartbeat")
+        return await delivery() == mine
 
     try:
-        if (mine := await delivery()) is None:
+        if "PENDING" not in (mine := await delivery()):
             raise asyncio.CancelledError
         return await with_heartbeat(responder.reply_to(request), beat)
-    except asyncio.CancelledError:
+    finally:
         # DBOS shows a workflow as cancelled at once; this tells the caller that it has really ended.
-        await DBOS.update_workflow_attributes_async(key, {"stopped": time.time()})
-        raise
+        if "CANCELLED" in await delivery():
+            await stamp("ended")
 
 
-async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
+async def take_steps(where: EngineUrl, responder: Responder) -> None:
     """DBOS is one to a process: in a process that has its own, use `register_steps`."""
-    where = EngineUrl.parse(url, "dbos")
     queue = where.options.queue
     config = DBOSConfig(
         name=f"waypost-{uuid.uuid5(uuid.NAMESPACE_URL, queue).hex[:12]}",
@@ -142,7 +151,7 @@ async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None
         enable_otlp=False,
         log_level="WARNING",
     )
-    running = register_steps(workflows, deps=deps)
+    running = _register(responder)
     try:
         with where.reporting(*_FAULTS):
             DBOS(config=config)

@@ -25,7 +25,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound, PrefectException, PrefectHTTPStatusError
 from prefect.settings import get_current_settings
 
-from waypost.engines.calling import EngineAdapter, StepLost, Watchdog, polls
+from waypost.engines.calling import EngineAdapter, Silence, StepLost, Watchdog, polls
 from waypost.engines.serving import Responder, cancel_and_wait, logger, with_heartbeat
 from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire
@@ -37,7 +37,7 @@ _REPLY = "waypost-reply"
 _HEARTBEAT = "waypost.heartbeat"
 # The server takes 512 KiB of parameters, counted as ASCII JSON. A request goes as one string, since
 # Prefect would expand the templates and block references that it found in an object.
-_WIRE = Wire("prefect", 520_000, measure=lambda text: len(json.dumps(text)))
+WIRE = Wire("prefect", 520_000, measure=lambda text: len(json.dumps(text)))
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, PrefectException)
 _QUEUE_POLL_S = 0.25
 
@@ -46,7 +46,7 @@ class PrefectAdapter(EngineAdapter):
     """For `prefect://HOST:4200/api`."""
 
     backend = "prefect"
-    _wire = _WIRE
+    _wire = WIRE
     _faults = _FAULTS
 
     async def _start(self, key: str, request: str) -> None:
@@ -79,9 +79,12 @@ class PrefectAdapter(EngineAdapter):
     async def _stop(self, key: str) -> None:
         async with _client(self._url) as client:
             await client.set_flow_run_state((await _find_run(client, key)).id, states.Cancelling())
+            silence = Silence()
             async for _ in polls(0.1, 1):
-                if (await _find_run(client, key)).state_type != StateType.CANCELLING:
+                if (run := await _find_run(client, key)).state_type != StateType.CANCELLING:
                     return
+                if silence.seconds(run.labels.get(_HEARTBEAT)) >= self._worker_timeout_s:
+                    await client.set_flow_run_state(run.id, states.Cancelled())
 
 
 async def run_step(request: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
@@ -90,7 +93,7 @@ async def run_step(request: str, workflows: Iterable[Any], *, deps: Any = None) 
     if context is None or context.flow_run is None:
         raise ValidationError(f"Call run_step inside a @flow named {FLOW_NAME!r} that takes `request: str`.")
     async with get_client() as client:
-        await _hold(client, context.flow_run.id, Responder(_WIRE, workflows, deps), request)
+        await _hold(client, context.flow_run.id, Responder(WIRE, workflows, deps), request)
 
 
 async def _hold(client: PrefectClient, run_id: UUID, responder: Responder, request: str) -> None:
@@ -101,10 +104,8 @@ async def _hold(client: PrefectClient, run_id: UUID, responder: Responder, reque
         return run.state_id if run.state_type == StateType.RUNNING else None
 
     async def beat() -> bool:
-        if await delivery() != mine:
-            return False
         await client.update_flow_run_labels(run_id, {_HEARTBEAT: time.time()})
-        return True
+        return await delivery() == mine
 
     if (mine := await delivery()) is None:
         raise asyncio.CancelledError
@@ -116,11 +117,9 @@ async def _hold(client: PrefectClient, run_id: UUID, responder: Responder, reque
             raise
 
 
-async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
+async def take_steps(where: EngineUrl, responder: Responder) -> None:
     """Take the deployment's runs as Prefect's own runner does, but without a new process for each."""
-    where = EngineUrl.parse(url, "prefect")
     queue = where.options.queue
-    responder = Responder(_WIRE, workflows, deps)
     running: dict[UUID, asyncio.Task[None]] = {}
     async with _client(where) as client:
         with where.reporting(*_FAULTS):

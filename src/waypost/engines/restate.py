@@ -5,7 +5,6 @@ Restate pushes work: a worker is an HTTP/2 server that Restate must be able to r
 
 import asyncio
 import contextlib
-import signal
 import socket
 import sys
 from collections.abc import Iterable
@@ -16,10 +15,10 @@ from urllib.parse import urlsplit
 import httpx
 import hypercorn.asyncio
 import restate
-from restate.exceptions import RetryableError
+from restate.exceptions import RetryableError, TerminalError
 from restate.serde import BytesSerde
 
-from waypost.engines.calling import EngineAdapter, StepLost
+from waypost.engines.calling import MAX_DELIVERIES, EngineAdapter, StepLost
 from waypost.engines.serving import Responder, cancel_and_wait, logger
 from waypost.engines.urls import DEFAULT_CONCURRENCY, DEFAULT_QUEUE, EngineUrl, RestateOptions
 from waypost.engines.wire import Wire
@@ -27,7 +26,7 @@ from waypost.errors import ValidationError, WorkflowEngineError
 
 _HANDLER = "step"
 # A replay holds a request and its result together, in the 32 MiB that Restate gives an invocation.
-_WIRE = Wire("restate", 10 * 2**20)
+WIRE = Wire("restate", 10 * 2**20)
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL)
 _NO_LIMIT = timedelta(days=365)  # By default Restate starts a step again after eleven minutes.
 
@@ -58,7 +57,7 @@ class RestateAdapter(EngineAdapter):
     """For `restate://HOST:8080`, the ingress. Cancelling also needs the admin API."""
 
     backend = "restate"
-    _wire = _WIRE
+    _wire = WIRE
     _faults = _FAULTS
 
     def __init__(self, url: str) -> None:
@@ -71,24 +70,43 @@ class RestateAdapter(EngineAdapter):
         self._server.checked(await self._server.call("POST", url, content=request, headers=headers))
 
     async def _wait(self, key: str) -> str:
-        url = f"{self._server.ingress}/restate/invocation/{self._queue}/{_HANDLER}/{key}/attach"
-        while True:
-            with contextlib.suppress(httpx.ReadTimeout):
-                response = await self._server.call("GET", url, read_s=self._worker_timeout_s)
-                if response.status_code == httpx.codes.CONFLICT:
-                    raise StepLost("it was cancelled or killed there")
-                if response.status_code != httpx.codes.GATEWAY_TIMEOUT:  # A proxy's limit on waiting.
-                    return self._server.checked(response).text
-            # Restate retries a step only at the address where it began, so move it to the newest worker.
-            # That is refused while the step runs, and is not needed if a worker comes back at that address.
-            with contextlib.suppress(WorkflowEngineError, *_FAULTS):
-                await self._manage(key, "resume?deployment=latest")
+        while (reply := await self._attach(key)) is None:
+            await self._move_if_stranded(key)
+        return reply
 
     async def _stop(self, key: str) -> None:
         response = await self._manage(key, "cancel")
-        if response.status_code not in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT):  # Unknown, or ended.
-            self._server.checked(response)
-            await self._wait(key)
+        if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT):  # Unknown, or ended.
+            return
+        self._server.checked(response)
+        # Restate needs a worker even to cancel, but the next one that it finds will not start the step.
+        while await self._attach(key) is None and not await self._move_if_stranded(key):
+            pass
+
+    async def _attach(self, key: str) -> str | None:
+        """The reply, or None if there is none within the worker timeout."""
+        url = f"{self._server.ingress}/restate/invocation/{self._queue}/{_HANDLER}/{key}/attach"
+        try:
+            response = await self._server.call("GET", url, read_s=self._worker_timeout_s)
+        except httpx.ReadTimeout:
+            return None
+        match response.status_code:
+            case httpx.codes.GATEWAY_TIMEOUT:  # A proxy's limit on waiting.
+                return None
+            case httpx.codes.CONFLICT:
+                raise StepLost("it was cancelled or killed there")
+            case httpx.codes.GONE:
+                raise StepLost.with_every_worker()
+        return self._server.checked(response).text
+
+    async def _move_if_stranded(self, key: str) -> bool:
+        """Restate retries a step only at the address where it began, so move it to the newest worker.
+
+        That is refused while the step runs, and is not needed if a worker comes back at that address.
+        """
+        with contextlib.suppress(WorkflowEngineError, *_FAULTS):
+            return (await self._manage(key, "resume?deployment=latest")).is_success
+        return False
 
     async def _manage(self, key: str, action: str) -> httpx.Response:
         server = self._server
@@ -106,7 +124,7 @@ def step_service(
     concurrency: int = DEFAULT_CONCURRENCY,
 ) -> restate.Service:
     """The service to add to your own endpoint: `restate.app([..., step_service([flow])])`."""
-    return _Steps(Responder(_WIRE, workflows, deps), queue, concurrency).service
+    return _Steps(Responder(WIRE, workflows, deps), queue, concurrency).service
 
 
 class _Steps:
@@ -130,12 +148,19 @@ class _Steps:
 
         async def run() -> bytes:
             work.append(_this_task())
+            if len(work) == 1:
+                return b""
             async with self._slots:
                 return (await self._responder.reply_to(request)).encode()
 
         self._handlers.add(handler := _this_task())
         try:
-            return await context.run_typed("step", run, restate.RunOptions(serde=BytesSerde()))
+            # Each delivery adds an empty entry to the invocation's journal before it runs the step, and
+            # Restate replays those of earlier deliveries. So this loop counts them across workers.
+            for _ in range(MAX_DELIVERIES + 1):
+                if reply := await context.run_typed("step", run, restate.RunOptions(serde=BytesSerde())):
+                    return reply
+            raise TerminalError(str(StepLost.with_every_worker()), status_code=httpx.codes.GONE.value)
         except asyncio.CancelledError:
             raise RetryableError("The worker is stopping.") from None
         finally:
@@ -148,10 +173,9 @@ def _this_task() -> asyncio.Task[Any]:
     return cast(asyncio.Task[Any], asyncio.current_task())
 
 
-async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
-    where = EngineUrl.parse(url, "restate")
+async def take_steps(where: EngineUrl, responder: Responder) -> None:
     options = cast(RestateOptions, where.options)
-    steps = _Steps(Responder(_WIRE, workflows, deps), options.queue, options.concurrency)
+    steps = _Steps(responder, options.queue, options.concurrency)
     endpoint = restate.app([steps.service], identity_keys=[options.identity_key] if options.identity_key else None)
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
@@ -164,7 +188,6 @@ async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None
     config.bind = [f"fd://{listener.detach()}"]
     config.errorlog = logger.getChild("hypercorn")
     config.keep_alive_max_requests = sys.maxsize  # Closing a connection would cut off the steps on it.
-    sigterm_ends_us = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
     stop = asyncio.Event()
     serving = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=stop.wait))
@@ -173,10 +196,6 @@ async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None
         with where.reporting(*_FAULTS):
             deployment = {"uri": address, "force": True}
             server.checked(await server.call("POST", f"{server.admin}/deployments", json=deployment))
-        if sigterm_ends_us:
-            # The SDK hooks SIGTERM on its first request, after which the signal would stop nothing.
-            with contextlib.suppress(NotImplementedError):
-                asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
         logger.info("Taking steps from %s, on %s.", where, address)
         await asyncio.shield(serving)
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from waypost.adapters import WorkflowStepRequest
+from waypost.engines.loops import run_on
 from waypost.engines.wire import Wire
 from waypost.errors import ValidationError
 from waypost.runtime.remote import StepHost
@@ -18,20 +19,27 @@ logger = logging.getLogger("waypost.engines")
 class Responder:
     """Request text in, reply text out. A step's own failure is a reply, so that no engine retries it."""
 
-    def __init__(self, wire: Wire, workflows: Iterable[Any], deps: Any) -> None:
+    def __init__(
+        self, wire: Wire, workflows: Iterable[Any], deps: Any, *, loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
         self._wire = wire
         self._host = StepHost(workflows, deps=deps)
+        self._loop = loop  # Where the steps run, if not where they are asked for.
 
     async def reply_to(self, text: str | bytes) -> str:
         try:
             request = WorkflowStepRequest.from_json(text)
         except ValidationError as error:
             return self._wire.write_refusal(error)
-        return self._wire.write_reply(await self._host.dispatch(request), request)
+        step = self._host.dispatch(request)
+        return self._wire.write_reply(await (run_on(self._loop, step) if self._loop else step), request)
 
 
 async def with_heartbeat(work: Coroutine[Any, Any, str], beat: Callable[[], Awaitable[bool]]) -> str:
-    """Await `work`, and cancel it when `beat` says that the step is no longer this worker's."""
+    """Await `work`, and cancel it when `beat` says that the step is no longer this worker's.
+
+    The beats go on until it has ended, which tells its caller to hold back the retry.
+    """
     task = asyncio.create_task(work)
 
     async def keep_beating() -> None:

@@ -21,7 +21,7 @@ from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire
 
 _ACTIVITY = "waypost_step"
-_WIRE = Wire("temporal", 2_000_000)  # The server takes 2 MiB, its own framing included.
+WIRE = Wire("temporal", 2_000_000)  # The server takes 2 MiB, its own framing included.
 _NO_LIMIT = timedelta(days=365)  # Temporal wants one; a step's own is `timeout_ms`.
 
 
@@ -29,7 +29,7 @@ class TemporalAdapter(EngineAdapter):
     """For `temporal://HOST:7233/NAMESPACE`. With your own `client`, only the URL's options count."""
 
     backend = "temporal"
-    _wire = _WIRE
+    _wire = WIRE
     _faults = (RPCError,)
 
     def __init__(self, url: str = "temporal://", *, client: Client | None = None) -> None:
@@ -78,8 +78,10 @@ class TemporalAdapter(EngineAdapter):
 
 def step_activity(workflows: Iterable[Any], *, deps: Any = None) -> Callable[[RawValue], Awaitable[RawValue]]:
     """The activity to add to your own worker: `Worker(client, activities=[..., step_activity([flow])])`."""
-    responder = Responder(_WIRE, workflows, deps)
+    return _activity(Responder(WIRE, workflows, deps))
 
+
+def _activity(responder: Responder) -> Callable[[RawValue], Awaitable[RawValue]]:
     async def beat() -> bool:
         activity.heartbeat()  # Temporal answers by cancelling the activity if it is no longer wanted.
         return True
@@ -91,13 +93,11 @@ def step_activity(workflows: Iterable[Any], *, deps: Any = None) -> Callable[[Ra
     return run_step
 
 
-async def serve(url: str, workflows: Iterable[Any], *, deps: Any = None) -> None:
-    where = EngineUrl.parse(url, "temporal")
-    run_step = step_activity(workflows, deps=deps)
+async def take_steps(where: EngineUrl, responder: Responder) -> None:
     worker = Worker(
         await _connect(where),
         task_queue=where.options.queue,
-        activities=[run_step],
+        activities=[_activity(responder)],
         max_concurrent_activities=where.options.concurrency,
         # A cancellation arrives with a heartbeat, and by default most heartbeats are held back.
         max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_S),

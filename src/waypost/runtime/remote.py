@@ -34,8 +34,6 @@ from waypost.scheduler.jobs import Ask, Completed, Execute, Failed, Refused, Wai
 
 logger = logging.getLogger("waypost")
 
-_CANCEL_SECONDS = 60  # An adapter may wait for the step to end.
-
 
 class _Sent(Struct, omit_defaults=True):
     """What a Waypost step needs beyond the request's own fields."""
@@ -46,6 +44,7 @@ class _Sent(Struct, omit_defaults=True):
     iteration: int | None = None
     item_index: int | None = None
     errors: dict[str, WorkflowFailure] = {}
+    nested_in: str | None = None  # The name of the step's own workflow, if that is not the run's.
 
 
 class _Returned(Struct, omit_defaults=True):
@@ -80,6 +79,7 @@ class Dispatch:
             context.iteration,
             context.item_index,
             dict(context.errors),
+            None if context.workflow_name == header.workflow_name else context.workflow_name,
         )
         self._request = WorkflowStepRequest(
             header.workflow_name,
@@ -129,11 +129,10 @@ class Dispatch:
         return cast(Completed, Failed(failure, returned.retry and context.attempt < policy.max_attempts))
 
     async def cancel(self) -> None:
-        """Tell the engine that the step is cancelled or timed out."""
+        """Tell the engine that the step is cancelled or timed out. The adapter may wait for it to end."""
         if not self._answered and (cancel := getattr(self._adapter, "cancel", None)):
             try:
-                async with asyncio.timeout(_CANCEL_SECONDS):
-                    await cancel(self._request)
+                await cancel(self._request)
             except Exception:
                 logger.exception("Step %r could not be cancelled on its engine.", self._request.node_id)
 
@@ -237,7 +236,7 @@ class StepHost:
         prefix = request.node_id[: request.node_id.rfind("/") + 1]
         context = WorkflowFunctionContext(
             request.workflow_run_id,
-            request.workflow_name,
+            sent.nested_in or request.workflow_name,
             vertex.step.name,
             request.attempt,
             key,
