@@ -278,7 +278,7 @@ def _check_run(replay: Replay) -> None:
     run = replay.run()
     _check_indexed(run.header)
     check_count(run.due_at_ms or 0, "A time", least=0)
-    if "" in run.nodes:
+    if "" in run.nodes or "" in run.header.steps:
         raise ValidationError("a step has no name")
     if any(key != interrupt.interrupt_id for key, interrupt in run.interrupts.items()):
         raise ValidationError("an interrupt is filed under another's id")
