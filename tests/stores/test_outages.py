@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import threading
 import uuid
 
 import pytest
 
+from tests.graphs.kit import until
 from tests.servers.postgres import Postgres
 from tests.stores.kit import Counter
 from tests.stores.proxy import Proxy
@@ -91,6 +93,28 @@ async def test_the_store_s_own_methods_answer_rightly_after_a_lost_reply(proxy, 
         assert await store.list(key) == [second]
 
     await at_each_commit(proxy, scenario)
+
+
+async def test_a_client_that_stalls_with_a_run_locked_is_cut_off(postgres, monkeypatch):
+    monkeypatch.setattr(pool, "STALL_SECONDS", 0.3)
+    url = f"{postgres.dsn}?namespace={uuid.uuid4().hex}"
+    locked, woken = threading.Event(), threading.Event()
+
+    async def stall(tx):
+        if not locked.is_set():
+            await tx.rows("SELECT 1 FROM waypost_runs WHERE namespace = $1 FOR UPDATE", store.namespace)
+            locked.set()
+            await until(woken.is_set)
+
+    async def lock_the_run():
+        stalled.append(other.database.write(stall))
+        await until(locked.is_set)
+
+    async with open_store(url) as store, open_store(url) as other:
+        stalled, counter = [], Counter(store, meanwhile={1: lock_the_run})
+        await counter.check(await counter.run())
+        woken.set()
+        await stalled[0]
 
 
 @pytest.mark.usefixtures("either_way")

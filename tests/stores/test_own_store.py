@@ -1,6 +1,7 @@
 """Workflows on a user's five-method store, and with a lease manager apart from the store."""
 
 import asyncio
+import copy
 import operator
 
 import pytest
@@ -89,6 +90,18 @@ async def test_a_replaced_owner_writes_nothing_more_even_if_the_manager_says_tha
     next_hold.release()
     await new.check(await successor)
     assert (old.ran, new.ran) == ([0, 1], [1, 2])
+
+
+async def test_without_a_manager_the_same_store_object_keeps_others_out_and_another_takes_over():
+    old, task, hold = await held(store := OwnStore(), None)
+    with pytest.raises(WorkflowConflictError):
+        await Counter(store).run("key")
+    elsewhere = Counter(copy.copy(store))
+    await elsewhere.check(await elsewhere.run("key"))
+    hold.release()
+    with pytest.raises(WorkflowLeaseLostError):
+        await task
+    assert old.ran == [0, 1]
 
 
 async def test_a_cancellation_reaches_the_owner(store):

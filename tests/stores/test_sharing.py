@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +79,8 @@ def test_a_program_that_never_closes_its_store_exits_without_a_word(store_url):
         from waypost import open_store
 
         store = open_store(sys.argv[1])
-        print(asyncio.run(Counter(store, 100).run()).status, [each.name for each in threading.enumerate() if not each.daemon])
+        result = asyncio.run(Counter(store, 100).run())
+        print(result.status, [each.name for each in threading.enumerate() if not each.daemon])
     """
     assert output_of(program(code, store_url)) == "completed ['MainThread']"
 
@@ -152,6 +154,28 @@ async def test_the_callers_pool_is_enough_with_one_connection_and_is_left_open_a
             with pytest.raises(WorkflowStoreError, match="another event loop"):
                 await asyncio.to_thread(asyncio.run, store.list())
         assert await pool.fetch(changed) == []
+
+
+async def test_a_pool_of_the_callers_works_behind_pgbouncer(pgbouncer):
+    async with asyncpg.create_pool(pgbouncer.dsn, min_size=1, max_size=3, statement_cache_size=0) as pool:
+        store = PostgresWorkflowCheckpointStore(pool=pool, namespace=uuid.uuid4().hex)
+        await asyncio.gather(*(count(store) for _ in range(5)))
+
+
+async def test_with_a_pool_and_a_dsn_the_lease_is_renewed_while_a_step_blocks_the_loop(postgres):
+    namespace = uuid.uuid4().hex
+
+    async def block():
+        renewed = f"SELECT renewed_at_ms > acquired_at_ms FROM waypost_leases WHERE namespace = '{namespace}'"
+        while postgres.sql(renewed) != "t":
+            time.sleep(0.01)
+
+    async with (
+        asyncpg.create_pool(postgres.dsn, min_size=1, max_size=1) as pool,
+        PostgresWorkflowCheckpointStore(postgres.dsn, pool=pool, namespace=namespace) as store,
+    ):
+        counter = Counter(store, meanwhile={0: block}, lease_heartbeat_ms=50)
+        await counter.check(await counter.run())
 
 
 async def test_commits_are_synced_even_where_the_server_would_not(postgres):
