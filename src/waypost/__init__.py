@@ -85,7 +85,7 @@ from waypost.runtime.results import (
     validate_workflow_expectations,
 )
 from waypost.runtime.worker import Worker
-from waypost.stores.listing import InboxItem, RunSummary
+from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.memory import (
     InMemoryWorkflowCheckpointStore,
     InMemoryWorkflowLeaseManager,
@@ -145,6 +145,7 @@ __all__ = [
     "InboxItem",
     "JsonValue",
     "LoopAgent",
+    "Page",
     "ParallelAgent",
     "PostgresWorkflowCheckpointStore",
     "PostgresWorkflowLeaseManager",

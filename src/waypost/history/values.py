@@ -247,5 +247,7 @@ def check_name(name: object, what: str) -> str:
 
 def check_count(number: object, what: str, *, least: int = 1) -> None:
     """Counts and durations are whole numbers that fit a database column with room to add them."""
-    if not isinstance(number, int) or isinstance(number, bool) or not least <= number < 2**53:
+    if not isinstance(number, int) or isinstance(number, bool) or number < least:
         raise ValidationError(f"{what} must be a whole number of at least {least}; got {number!r}.")
+    if number >= 2**53:
+        raise ValidationError(f"{what} is too large: it must be under 2**53.")
