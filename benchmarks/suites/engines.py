@@ -12,7 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from benchmarks.harness import TIME, Workload
+from benchmarks.harness import DISK, TIME, Workload
 
 STEPS = 20
 A_STEP = "Time a step, ms"
@@ -36,6 +36,7 @@ async def count(workflow):
 async def measure(bench, workflow):
     await bench.measure(lambda: count(workflow))
     bench.record(A_STEP, statistics.median(bench.samples[TIME]) / STEPS)
+    del bench.samples[DISK]  # It would leave out what the engine stores.
 
 
 async def local(bench):

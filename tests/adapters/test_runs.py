@@ -5,12 +5,18 @@ import threading
 from dataclasses import replace
 
 import pytest
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models.function import FunctionModel
 
 from waypost import (
     CallbackWorkflowAdapter,
+    LoopAgent,
     SequentialAgent,
     ValidationError,
     WorkflowAdapterCapabilities,
+    WorkflowBuilder,
+    WorkflowClient,
     WorkflowRetryPolicy,
     WorkflowStep,
     WorkflowStepExecutorRegistry,
@@ -214,6 +220,45 @@ def alone(function, name="alone", **options):
 async def test_a_host_tells_two_workflows_of_one_shape_apart():
     first, second = alone(lambda ctx: 1, "first"), alone(lambda ctx: 2, "second")
     assert (await hosted(first, second).run()).state == {"out": 1}
+
+
+async def test_a_hosted_step_has_the_context_that_it_would_have_locally():
+    def look(ctx):
+        errors = {name: error.message for name, error in ctx.errors.items()}
+        return [ctx.workflow_name, ctx.step_name, ctx.attempt, ctx.input, ctx.iteration, ctx.item_index, errors]
+
+    step = WorkflowStep("look", executor=look, executor_ref="look", for_each="items", output_key="seen")
+    workflow = (
+        WorkflowBuilder("outer")
+        .add_step(WorkflowStep("divide", executor=lambda ctx: 1 / 0, executor_ref="divide"))
+        .add_step(WorkflowStep("mend", LoopAgent(name="inner", steps=[step], max_iterations=2)))
+        .add_edge("divide", "mend", on_error=True)
+        .build()
+    )
+    for flow in workflow, hosted(workflow):
+        seen = (await flow.run(state={"items": ["a"]})).state["seen"]
+        assert seen == [["inner", "look", 1, "a", 2, 0, {"divide": "division by zero"}]]
+
+
+async def test_a_hosted_pydantic_ai_agent_continues_its_conversation_and_counts_its_usage():
+    def count(messages, info):
+        return ModelResponse([TextPart(f"{len(messages)} messages")])
+
+    step = WorkflowStep("chat", Agent(FunctionModel(count)), executor_ref="chat", history_key="chat", output_key="out")
+    workflow = LoopAgent(name="chat", steps=[step], max_iterations=2)
+    local, remote = await workflow.run(prompt="hello"), await hosted(workflow).run(prompt="hello")
+    assert (remote.state["out"], remote.usage) == ("3 messages", local.usage)
+    assert remote.usage.output_tokens > 0
+
+
+async def test_a_hosted_step_waits_for_a_signal():
+    async def wait(ctx):
+        return await ctx.wait_for_signal("paid")
+
+    workflow = hosted(alone(wait))
+    waiting = await workflow.run()
+    await WorkflowClient(workflow.checkpoint_store).signal(waiting.run_id, "paid", 180)
+    assert (await resume_workflow(workflow, waiting.run_id)).state == {"out": 180}
 
 
 @pytest.mark.parametrize(

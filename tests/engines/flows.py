@@ -82,6 +82,9 @@ async def hold(ctx):
     return os.getpid()
 
 
+HOLD = WORKFLOWS["hold"]  # For the command line to find.
+
+
 @alone()
 async def block(ctx):
     note(ctx, "block")

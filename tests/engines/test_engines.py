@@ -1,7 +1,6 @@
 """One suite for all four engines, each with a real server and its worker in another process."""
 
 import asyncio
-import signal
 import sys
 import uuid
 from types import SimpleNamespace
@@ -124,11 +123,13 @@ async def test_a_step_whose_worker_is_killed_or_stopped_finishes_on_another(engi
         assert not running.done(), running.result().step_results
         return any(note["pid"] == worker.pid for note in notes(tmp_path, "charge"))
 
-    for ending in signal.SIGKILL, signal.SIGINT:
-        await until(has_the_step)
-        worker.send_signal(ending)
-        await asyncio.to_thread(worker.wait, PATIENCE_S)
-        worker = cluster.start("serve", url)
+    await until(has_the_step)
+    worker.kill()
+    worker = cluster.python("-m", "waypost", "worker", f"{flows.__file__}:HOLD", "--engine", url)
+    await until(has_the_step)
+    worker.terminate()
+    assert await asyncio.to_thread(worker.wait, PATIENCE_S) == 0
+    worker = cluster.start("serve", url)
     await until(has_the_step)
     (tmp_path / "go").touch()
 

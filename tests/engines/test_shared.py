@@ -1,5 +1,6 @@
 """What the engines share, where no server is needed."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from waypost import ValidationError, WorkflowStepOutcome, WorkflowStepRequest
 from waypost.engines import open_adapter
 from waypost.engines.calling import MAX_DELIVERIES, StepLost, Watchdog
+from waypost.engines.loops import run_on, run_on_a_new_loop
 from waypost.engines.serving import Responder
 from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire
@@ -72,6 +74,29 @@ def test_the_client_gets_the_url_without_our_options(url, target):
 def test_a_password_that_a_client_repeats_is_hidden(url):
     parsed = EngineUrl.parse(url)
     assert "s3c" not in f"{parsed} {parsed!r} {parsed.failure('bad s3c@ret or s3c%40ret')}"
+
+
+@pytest.mark.parametrize("path", ["dbos.sqlite", "/var/dbos.sqlite"])
+def test_a_database_file_is_named_by_its_path(path):
+    assert str(EngineUrl.parse(f"dbos+sqlite:///{path}")) == f"dbos at {path}"
+
+
+async def test_work_on_another_loop_is_cancelled_there_and_waited_for():
+    home, started, seen = asyncio.get_running_loop(), asyncio.Event(), []
+
+    async def step():
+        started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            await asyncio.sleep(0.01)
+            seen.append(asyncio.get_running_loop())
+
+    there_and_back = asyncio.create_task(run_on_a_new_loop(run_on(home, step())))
+    await started.wait()
+    there_and_back.cancel()
+    await asyncio.wait([there_and_back])
+    assert there_and_back.cancelled() and seen == [home]
 
 
 async def test_a_request_from_a_newer_caller_is_refused_and_not_redelivered():

@@ -7,8 +7,10 @@ caller schedules the run again when that stops.
 
 import asyncio
 import contextlib
+import functools
 import json
 import math
+import ssl
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -172,7 +174,14 @@ def _client(url: EngineUrl) -> PrefectClient:
         f"{parts.scheme}://{url.host}{parts.path.rstrip('/') or '/api'}",
         auth_string=unquote(f"{parts.username}:{parts.password}") if parts.password else login,
         api_key=settings.key.get_secret_value() if settings.key else None,
+        httpx_settings={"verify": _tls(settings.ssl_cert_file, verify=not settings.tls_insecure_skip_verify)},
     )
+
+
+@functools.cache
+def _tls(cert_file: str | None, *, verify: bool) -> ssl.SSLContext:
+    """Each new client would read the certificates again, while the event loop waits."""
+    return ssl.create_default_context(cafile=cert_file) if cert_file and verify else httpx.create_ssl_context(verify)
 
 
 async def _find_deployment(client: PrefectClient, queue: str) -> UUID | None:

@@ -5,6 +5,7 @@ Restate pushes work: a worker is an HTTP/2 server that Restate must be able to r
 
 import asyncio
 import contextlib
+import logging
 import socket
 import sys
 from collections.abc import Iterable
@@ -187,6 +188,8 @@ async def take_steps(where: EngineUrl, responder: Responder) -> None:
     config = hypercorn.Config()
     config.bind = [f"fd://{listener.detach()}"]
     config.errorlog = logger.getChild("hypercorn")
+    config.errorlog.setLevel(logging.WARNING)
+    config.graceful_timeout = _NO_LIMIT.total_seconds()  # A plain function cannot be stopped.
     config.keep_alive_max_requests = sys.maxsize  # Closing a connection would cut off the steps on it.
 
     stop = asyncio.Event()
@@ -201,7 +204,7 @@ async def take_steps(where: EngineUrl, responder: Responder) -> None:
     finally:
         stop.set()
         steps.hand_back()
-        await serving
+        await asyncio.shield(serving)  # A second cancellation need not wait for Hypercorn.
 
 
 def _listen(address: str) -> socket.socket:

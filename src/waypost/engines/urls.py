@@ -70,7 +70,8 @@ class EngineUrl:
         return cls(engine, options, parts._replace(query=urlencode(theirs)))
 
     def __str__(self) -> str:
-        return f"{self.engine} at {self.host}{self.parts.path}"
+        path = self.parts.path[1:] if self.parts.scheme == "sqlite" else self.parts.path
+        return f"{self.engine} at {self.host}{path}"
 
     @property
     def host(self) -> str:
