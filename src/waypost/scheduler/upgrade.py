@@ -34,9 +34,18 @@ def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, s
     return run
 
 
+def _around(path: str) -> Iterator[str]:
+    """The paths of the steps, laps and items that contain it."""
+    return (path[: cut.start()] for cut in re.finditer(r"[/\[]", path))
+
+
 class _Step(NamedTuple):
     shape: StepShape
     incoming: set[tuple[object, ...]]  # All that its routing depends on.
+
+    @property
+    def sources(self) -> set[object]:
+        return {facts[0] for facts in self.incoming}
 
     @property
     def kind(self) -> object:
@@ -102,18 +111,24 @@ class _Upgrade:
         self._old_shape = old  # A store of the user's own keeps none.
         self._old = dict(renaming.steps(old)) if old else {}
         self._new = dict(_Renaming({}).steps(plan.shape))
+        ran = [path for path, node in self._run.nodes.items() if node.attempt]
+        self._begun = {*ran, *(outer for path in ran for outer in _around(path))}
 
         # What the walk through the new plan finds to keep.
         self._paths: set[str] = set()
         self._edges: set[str] = set()
         self._gates: set[str] = set()
         self._past: set[str] = set()  # Finished laps, items and nested workflows, which stay as they ran.
+        self._misplaced: list[str] = []
 
     def result(self) -> Run:
         self._check_whole()
         self._workflow(self._plan, "")
         self._drop_the_rest()
-        self._write_state()
+        if self._misplaced:  # Told last, since a forgotten rename looks like this too.
+            raise self._refusal(self._misplaced[0])
+        self._move_outputs()
+        self._update_state()
         return self._run
 
     def _refusal(self, problem: str) -> WorkflowDefinitionMismatchError:
@@ -123,10 +138,15 @@ class _Upgrade:
         source, old = self._source, self._old_shape
         begun = {static(path) for path, node in source.nodes.items() if node.key}
         known = {path for path, _ in _Renaming({}).steps(old)} if old else {*map(static, source.nodes)}
-        for path in self._renamed:
+        for path, name in self._renamed.items():
+            new_path = _Renaming(self._renamed).path(path)
             if path not in known:
                 raise self._refusal(f"renamed= names {path!r}, which is no step of its old definition.")
-            if path in begun and path in self._new and _Renaming(self._renamed).path(path) != path:
+            if new_path not in self._new:
+                raise self._refusal(
+                    f"renamed= gives {path!r} the name {name!r}, which is no step of the new definition."
+                )
+            if path in begun and path in self._new and new_path != path:
                 raise self._refusal(
                     f"the new step {path!r} would get the renamed one's idempotency key. Rename it too."
                 )
@@ -138,37 +158,45 @@ class _Upgrade:
             if answer and not answer.approved:
                 raise self._refusal(f"its gate at {answer.path!r} was refused. Let it end, or cancel it.")
 
-    def _workflow(self, plan: Plan, path: str) -> None:
+    def _workflow(self, plan: Plan, path: str, *, afresh: bool = False) -> None:
         *earlier, latest = prefixes(self._run, plan, path)
         for prefix in earlier:
             self._past.add(prefix[:-1])
             for name in plan.names:
                 self._run.nodes.setdefault(prefix + name, Node("skipped"))
         for name in plan.order:
-            self._step(plan.vertices[name], latest, latest + name)
+            self._step(plan.vertices[name], latest, latest + name, afresh=afresh)
 
-    def _step(self, vertex: Vertex, prefix: str, path: str) -> None:
+    def _step(self, vertex: Vertex, prefix: str, path: str, *, afresh: bool) -> None:
+        """A step with a key and no attempt waits to be retried. It keeps the key, since its effects go by that."""
         run = self._run
         node, old, new = run.nodes.get(path, PENDING), self._old.get(static(path)), self._new[static(path)]
         self._paths.add(path)
-        edges = [prefix + edge.id for edge in vertex.incoming]
+        if old and old.kind != new.kind and (node.key or path in self._begun):
+            raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
+        edges = {prefix + edge.id for edge in vertex.incoming}
         unfinished = [
             edge.source
             for edge in vertex.incoming
-            if run.nodes.get(prefix + edge.source, PENDING).status in ("pending", "running", "suspended")
+            if run.nodes.get(prefix + edge.source, PENDING).status not in (*FINISHED, "skipped")
         ]
-        if node.attempt:
-            if unfinished:
-                raise self._refusal(f"step {path!r} has run, but now comes after the unfinished {unfinished[0]!r}.")
-            if old and old.kind != new.kind:
-                raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
-            self._inside(vertex, path)
-        elif unfinished or not run.edges.keys() >= set(edges) or (old and old.incoming != new.incoming):
+        if path in self._begun:
+            afresh = False
+            self._misplaced += [
+                f"step {path!r} has run, but now comes after the unfinished {source!r}."
+                for source in unfinished
+                if not (old and static(prefix + source) in old.sources)
+            ]
+        elif unfinished or not run.edges.keys() >= edges or (old and old.incoming != new.incoming):
+            afresh = True
+        self._inside(vertex, path, afresh=afresh)
+        if afresh:
             run.ready.pop(path, None)
-            if run.nodes.pop(path, PENDING).key:  # From the run that this one retries, and its effects go by it.
+            run.nodes.pop(path, None)
+            if node.key:
                 run.nodes[path] = Node(key=node.key)
             return
-        self._edges.update(edges)
+        self._edges |= edges
         if self._stands(vertex.before):
             self._gates.add(f"before:{path}")
         if self._stands(vertex.after) or path in run.regates:
@@ -178,15 +206,17 @@ class _Upgrade:
         """An approval covers only what was shown."""
         return gate is not None and self._updates.keys().isdisjoint(gate.show)
 
-    def _inside(self, vertex: Vertex, path: str) -> None:
+    def _inside(self, vertex: Vertex, path: str, *, afresh: bool) -> None:
         items = [indexed(path, index) for index in range(len(self._run.items.get(path, ())))]
         self._paths.update(items)
         for each in (path, *items):
             node = self._run.nodes.get(each, PENDING)
+            if afresh:
+                self._run.views.pop(each, None)
             if node.status in FINISHED:
                 self._past.add(each)
-            elif vertex.plan and node.key and not (vertex.step.for_each and each == path):
-                self._workflow(vertex.plan, each)
+            elif vertex.plan and (node.key or each in self._begun) and not (vertex.step.for_each and each == path):
+                self._workflow(vertex.plan, each, afresh=afresh)
 
     def _drop_the_rest(self) -> None:
         run = self._run
@@ -203,18 +233,28 @@ class _Upgrade:
                 run.interrupts.pop(run.gates.pop(gate), None)
 
     def _is_past(self, path: str) -> bool:
-        return any(path[: cut.start()] in self._past for cut in re.finditer(r"[/\[]", path))
+        return not self._past.isdisjoint(_around(path))
 
-    def _write_state(self) -> None:
-        run = self._run
-        for path in reversed(run.outputs):
-            # As when a function, and with it its key, was renamed: later steps will look under the new key.
+    def _move_outputs(self) -> None:
+        """As when a function, and with it its key, was renamed: later steps will look under the new key."""
+        in_use = {step.shape.output_key for step in self._new.values()}
+        for path, output in reversed(self._run.outputs.items()):
             old, new = self._old.get(static(path)), self._new.get(static(path))
-            if old and new and (key := new.shape.output_key) and key != old.shape.output_key:
-                for state in self._states_that_see(path):
-                    state.setdefault(key, run.outputs[path])
-        for state in (run.state, *run.private.values(), *run.views.values()):
-            state.update(self._updates)
+            old_key, key = old.shape.output_key if old else None, new.shape.output_key if new else None
+            if not key or key == old_key:
+                continue
+            for state in self._states_that_see(path):
+                if old_key is None or old_key in in_use:
+                    state.setdefault(key, output)
+                elif old_key in state:  # The key itself was renamed, with whatever has been written to it since.
+                    state.setdefault(key, state[old_key])
+
+    def _update_state(self) -> None:
+        run = self._run
+        run.state.update(self._updates)
+        for path, state in (*run.private.items(), *run.views.items()):
+            in_item = path in run.private or run.space_of(path)
+            state.update({key: value for key, value in self._updates.items() if not (in_item and key == "item")})
 
     def _states_that_see(self, path: str) -> list[JsonObject]:
         """The state that the step wrote to, and the copies of it that unfinished steps have."""
