@@ -49,6 +49,7 @@ async def crash_at_every_commit(
     answers: Mapping[str, object] | None = None,
     signals: Mapping[str, object] | None = None,
     trust_once: bool = False,
+    may_fail: bool = False,
     **inputs: Any,
 ) -> list[WorkflowRunResult]:
     """Run it unharmed; then, for each commit, run it anew, crash just before that is saved, and recover.
@@ -58,15 +59,21 @@ async def crash_at_every_commit(
 
     `inputs` are those of `run`. Gates are approved, and questions and signals served from `answers` and `signals`.
     `trust_once` accepts the one repeat that `ctx.once` cannot prevent: a crash between the call and its record.
+    `may_fail` is for testing a run that is meant to fail.
     """
     inputs = {"idempotency_key": "crash-test", **inputs}
     unharmed = _Trial(workflow, None, answers or {}, signals or {}, inputs)
     results = [await unharmed.finish()]
+    if results[0].status == "failed" and not may_fail:
+        raise ValidationError(
+            f"Workflow {workflow.name!r} fails without any crash, so its later steps cannot be checked. "
+            f"If it is meant to, pass may_fail=True. Its error: {results[0].error}"
+        ) from results[0].error
     if not unharmed.notes:
         raise ValidationError(
             f"Workflow {workflow.name!r} ended {results[0].status} without a call of note_effect, so no repeat could "
             "be seen. Call waypost.testing.note_effect in the fakes that stand for its services."
-        ) from results[0].error
+        )
     expected = unharmed.effects(trust_once)
     faults: dict[object, str] = {}
     for number in itertools.count(1):
@@ -171,7 +178,7 @@ class _Trial:
         return collections.Counter((note.path, note.what) for note in acted.values())
 
     def describe(self, path: str, what: str, count: int) -> str:
-        note = next(note for note in self.notes if note[:2] == (path, what))
+        note = min((note for note in self.notes if note[:2] == (path, what)), key=lambda note: note.key is not None)
         if note.key is not None:
             advice = "Its key changes when the step runs again. Use ctx.effect_key."
         elif note.in_once:

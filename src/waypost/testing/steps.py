@@ -7,7 +7,7 @@ from typing import Any, Self
 from waypost.errors import ValidationError
 from waypost.history.records import Effect, WorkflowFailure
 from waypost.history.usage import NO_USAGE
-from waypost.history.values import JsonValue, to_json, to_json_object
+from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.runtime.context import WorkflowFunctionContext, running_step
 from waypost.runtime.execution import EmissionKind, Execution
 from waypost.runtime.views import StateView
@@ -56,12 +56,21 @@ class _Rehearsal(Execution):
         self._context.effects.append((name, to_json(result)))
         return result
 
-    async def question(self, name: str, payload: JsonValue, *, reason: str | None = None, **_: Any) -> JsonValue:
+    async def question(
+        self, name: str, payload: JsonValue, *, reason: str | None = None, schema: JsonObject | None = None, **_: Any
+    ) -> JsonValue:
+        import jsonschema  # Slow to import, and every pytest session loads this module.
+
         questions = self._context.questions
-        if questions.count((name, payload)) >= 100:  # As when the answer does not fit the question's schema.
+        if questions.count((name, payload)) >= 100:  # As when a type is stricter than its JSON Schema.
             raise ValidationError(f"The step keeps asking {name!r}, whatever it is answered. {reason or ''}".strip())
         questions.append((name, payload))
-        return reply(self._answers, "answers", name, payload)
+        answer = reply(self._answers, "answers", name, payload)
+        try:
+            jsonschema.validate(answer, schema or {})
+        except jsonschema.ValidationError as error:
+            raise ValidationError(f"answers[{name!r}] does not fit at {error.json_path}: {error.message}") from None
+        return answer
 
     async def sleep(self, name: str, duration_ms: int) -> None:
         self._context.slept_ms += duration_ms
