@@ -11,7 +11,7 @@ import asyncio
 import sys
 
 from pydantic import BaseModel, Field
-from pydantic_ai import Agent, NativeOutput
+from pydantic_ai import Agent, NativeOutput, UserError
 
 from waypost import (
     LoopAgent,
@@ -92,5 +92,5 @@ if __name__ == "__main__":
     action.add_argument("--resume", metavar="RUN_ID")
     try:
         asyncio.run(main(parser.parse_args()))
-    except WaypostError as error:
+    except (WaypostError, UserError) as error:
         sys.exit(str(error))

@@ -16,7 +16,7 @@ import sqlite3
 import sys
 
 from pydantic import PositiveInt
-from pydantic_ai import Agent
+from pydantic_ai import Agent, UserError
 
 from waypost import (
     SequentialAgent,
@@ -98,5 +98,5 @@ if __name__ == "__main__":
     action.add_argument("--reject", metavar="ID")
     try:
         asyncio.run(main(parser.parse_args()))
-    except WaypostError as error:
+    except (WaypostError, UserError) as error:
         sys.exit(str(error))

@@ -4,7 +4,8 @@
   with its conversation and dwarfs the recording, so the times are taken around it. *Recording* runs from a request or
   a tool being handed to Waypost until its result is back, less the time of the request or tool itself. *Bare commit*
   is one synced insert of the same bytes at the same point of the same agent, on a connection of its own. Both are
-  medians over all the calls of a run.
+  medians over all the calls of a run. *In all* is the whole run's time beyond that of the same agent without
+  Waypost, over its requests and tool calls: the commit, the recording, and Pydantic AI's hooks for durable engines.
 - **A chat** is one run a turn on one thread, with a prompt of 200 bytes and a reply of 2,000.
 
 *Stored over messages* is what the database grew by, over the conversation as Pydantic AI writes it in JSON.
@@ -22,6 +23,7 @@ from benchmarks.harness import Workload
 RECORDING = "Recording a call, µs"
 BARE = "Bare commit of a call, µs"
 BEYOND = "Recording beyond the bare commit, µs"
+IN_ALL = "Added to a call in all, µs"
 STORED = "Stored over messages, %"
 
 _chance = random.Random(0)
@@ -58,7 +60,15 @@ def record_bytes(bench, empty, messages):
     bench.record(STORED, 100 * (bench.store.size() - empty) / len(json.dumps(messages, separators=(",", ":"))))
 
 
+async def seconds(call):
+    began = time.perf_counter()
+    await call
+    return time.perf_counter() - began
+
+
 async def tool_calls(bench):
+    from pydantic_ai import UsageLimits
+
     from benchmarks.contestants import bare, waypost
     from waypost.integrations.pydantic_ai.recorder import Recorder
 
@@ -98,10 +108,13 @@ async def tool_calls(bench):
 
     async with waypost.connect(bench.store) as store, bare.connect(bench.store) as execute:
         await execute("CREATE TABLE calls (record text)")
-        workflow, empty = workflow_of(agent_that(calls_tools=bench.size), store), bench.store.size()
+        agent = agent_that(calls_tools=bench.size)
+        workflow, empty = workflow_of(agent, store), bench.store.size()
         record_bytes(bench, empty, await run(timed, recording))
         for _ in range(bench.repeats):
-            await run(timed, recording)
+            durable = await seconds(run(timed, recording))
+            plain = await seconds(agent.run("Read.", usage_limits=UsageLimits(request_limit=None)))
+            bench.record(IN_ALL, (durable - plain) / len(recording) * 1e6)
             await run(committed, commits)
             ours, floor = (statistics.median(samples) * 1e6 for samples in (recording, commits))
             for figure, value in {RECORDING: ours, BARE: floor, BEYOND: ours - floor}.items():

@@ -343,7 +343,6 @@ async def test_no_effect_follows_a_question_that_was_not_awaited():
     assert pay.calls == []
 
 
-@pytest.mark.xfail(reason="A step's end does not yet look for a forgotten await.")
 async def test_no_step_follows_a_question_that_was_not_awaited():
     paid = []
 

@@ -48,7 +48,6 @@ async def test_an_event_names_its_item_and_attempt_also_from_a_plain_function():
     assert sorted(seen) == [("work[0]", 1, "a"), ("work[0]", 2, "a"), ("work[1]", 1, "b"), ("work[1]", 2, "b")]
 
 
-@pytest.mark.xfail(reason="The answer itself is not yet streamed.")
 async def test_a_resume_streams_from_its_answer_on_with_no_gap(store):
     workflow = alone(lambda ctx: ctx.emit(ctx.interrupt("say")), store)
     stream = workflow.stream()
