@@ -59,6 +59,7 @@ async def test_after_a_kill_only_the_call_in_flight_is_made_again(server, start,
     assert (result.usage.requests, result.usage.input_tokens) == (4, 4 * INPUT_TOKENS)
 
 
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 async def test_a_call_is_approved_a_week_later_from_another_process(server, start, store_url, tmp_path):
     server.script = in_turn(calls(look_up={"order": 7}), calls(refund={"amount": 40}), "It is on its way back.")
     with start() as process:

@@ -85,6 +85,8 @@ async def test_the_timeout_ends_a_request_that_hangs(server):
 
 async def test_the_retry_of_a_tool_that_timed_out_waits_for_its_thread(server, tmp_path):
     server.script = in_turn(calls(look_up={"order": 7}), "Done.")
+    await alone(clerk(server.model())).run(prompt="Warm up, so that imports use none of the time.", deps=tmp_path)
+    (tmp_path / "notes").unlink()
     (tmp_path / "hold-7").touch()
     workflow = alone(clerk(server.model()), timeout_ms=2000, retry_policy=TWICE)
     stream = workflow.stream(prompt="Go.", deps=tmp_path)
@@ -94,7 +96,7 @@ async def test_the_retry_of_a_tool_that_timed_out_waits_for_its_thread(server, t
             assert len(notes(tmp_path)) == 1
             (tmp_path / "hold-7").unlink()
     first, second = notes(tmp_path)
-    assert (output(await stream.result()), first, len(server.requests)) == ("Done.", second, 2)
+    assert (output(await stream.result()), first, len(server.requests)) == ("Done.", second, 4)
 
 
 async def test_a_tool_that_raised_is_called_again_under_its_key_and_the_model_is_not(server, store):

@@ -19,8 +19,6 @@ from waypost import (
     retry_workflow,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-
 
 async def test_an_effect_is_not_repeated_after_a_crash_a_question_or_a_retry(store):
     pay, passes = Service(), itertools.count(1)

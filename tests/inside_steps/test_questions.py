@@ -57,6 +57,19 @@ async def test_parallel_branches_that_ask_under_one_name_each_get_their_own_answ
     assert (await answer(workflow, result, "two")).state == {second: "one", first: "two"}
 
 
+async def test_of_two_callers_that_answer_together_one_wins(store):
+    pay = Service()
+
+    async def work(ctx):
+        return await ctx.once("pay", pay, await ctx.interrupt("amount"))
+
+    workflow = alone(work, store)
+    waiting = await workflow.run()
+    outcomes = await asyncio.gather(*(answer(workflow, waiting, amount) for amount in (0, 1)), return_exceptions=True)
+    [winner] = [amount for amount in (0, 1) if not isinstance(outcomes[amount], WorkflowInterruptError)]
+    assert (output(outcomes[winner]), pay.calls) == (1, [(winner,)])
+
+
 async def test_each_lap_of_each_item_asks_for_itself(store):
     pay = Service()
 

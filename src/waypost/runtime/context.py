@@ -149,6 +149,7 @@ class _MustAwait(Coroutine[Any, Any, Any]):
         self._coroutine.close()
 
     def __bool__(self) -> bool:
+        self.close()
         raise ValidationError(f"{self._what} has no value until it is awaited. Put await before it.")
 
     def __del__(self) -> None:

@@ -30,7 +30,7 @@ async def ask(requests: DeferredToolRequests, name: Callable[[str, str], str]) -
             to_json_object(shown, f"The call of tool {call.tool_name!r}"),
             reason=f"May the agent call {call.tool_name}?" if approval else f"What does {call.tool_name} return?",
             schema=_APPROVAL_SCHEMA if approval else None,
-            metadata={"tool_call_id": call.tool_call_id, "approval": approval},
+            metadata={"name": call.tool_name, "tool_call_id": call.tool_call_id, "approval": approval},
         )
         try:
             answer = await execution.on_loop(question)
