@@ -94,3 +94,9 @@ def test_inside_with_it_is_the_current_step():
         assert (current_step().errors["charge"].message, current_step().attempt) == ("down", 2)
     with pytest.raises(ValidationError, match="outside a workflow step"):
         current_step()
+
+
+async def test_a_question_with_an_opaque_record_goes_by_the_name_that_people_see():
+    ctx = step_context(answers={"refund": True})
+    assert await ctx.execution.question("agent#1/1/refund-cc20", 40, metadata={"name": "refund"}) is True
+    assert ctx.questions == [("refund", 40)]

@@ -1,10 +1,13 @@
 import asyncio
+import functools
 import random
 import re
 import subprocess
+import uuid
 
 import pytest
 
+from tests.stores.proxy import Proxy
 from tests.workers.kit import HOUR_MS, approve, chain, draft, gated, send, until
 from waypost import (
     ValidationError,
@@ -205,3 +208,17 @@ async def test_what_compaction_drops_is_nowhere_in_the_file(tmp_path):
         assert b"secret-state" in on_disk(tmp_path)
         await WorkflowClient(store).compact(result.run_id)
         assert b"secret" not in on_disk(tmp_path)
+
+
+@pytest.mark.parametrize("removal", ["delete", "prune", "compact"])
+async def test_a_removal_whose_reply_is_lost_still_says_what_went(postgres, removal):
+    async with Proxy(postgres) as proxy, WorkflowClient(f"{proxy.dsn}?namespace={uuid.uuid4().hex}") as client:
+        run_id = (await chain(client.store, draft, send).run()).run_id
+        remove = functools.partial(
+            getattr(client, removal), **{"status": "completed"} if removal == "prune" else {"run_id": run_id}
+        )
+        expected = await remove(dry_run=True)
+        proxy.lose(1)
+        removed = await remove()
+        assert not proxy.until_loss
+        assert (removed.run_ids, removed.bytes) == ([run_id], expected.bytes)

@@ -293,7 +293,15 @@ class WorkflowClient:
         )
 
     async def _remove(self, operation: Operation[Removal]) -> Removal:
-        removal = await self._database.write(operation)
+        tries: list[Removal] = []
+
+        async def remove(tx: Transaction) -> Removal:
+            # After a lost reply it runs again, and finds nothing left if the first try was stored.
+            removal = await operation(tx)
+            tries.append(tries[-1] if tx.repeated and not removal.bytes else removal)
+            return tries[-1]
+
+        removal = await self._database.write(remove)
         if removal.run_ids and not removal.dry_run:
             await self._database.reclaim()
         return removal

@@ -57,10 +57,18 @@ class _Rehearsal(Execution):
         return result
 
     async def question(
-        self, name: str, payload: JsonValue, *, reason: str | None = None, schema: JsonObject | None = None, **_: Any
+        self,
+        name: str,
+        payload: JsonValue,
+        *,
+        reason: str | None = None,
+        schema: JsonObject | None = None,
+        metadata: JsonObject | None = None,
+        **_: Any,
     ) -> JsonValue:
         import jsonschema  # Slow to import, and every pytest session loads this module.
 
+        name = (metadata or {}).get("name", name)  # A tool's approval goes by the tool.
         questions = self._context.questions
         if questions.count((name, payload)) >= 100:  # As when a type is stricter than its JSON Schema.
             raise ValidationError(f"The step keeps asking {name!r}, whatever it is answered. {reason or ''}".strip())
