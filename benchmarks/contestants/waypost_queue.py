@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from benchmarks import inputs
 from benchmarks.contestants.waypost import connect, in_line, increment, steps_of
 from tests.workers import program
-from tests.workers.kit import WEEK_MS, gated, send, until
+from tests.workers.kit import WEEK_MS, copy_runs, gated, send, until
 from tests.workers.processes import Fleet
 from waypost import Worker, WorkflowClient, clock, start_workflow
 from waypost.stores import queue
@@ -111,6 +111,8 @@ async def backlog(bench):
         client, workflow = WorkflowClient(store), gated(store, send, timeout_ms=WEEK_MS)
         await asyncio.gather(*(workflow.run() for _ in range(REAL_RUNS)))
         await copy_runs(store, bench.size // REAL_RUNS - 1)
+        if not bench.store.path:
+            await store.database.write(lambda tx: tx.execute("ANALYZE"))
         bench.check((await store.database.read(lambda tx: tx.rows("SELECT count(*) FROM waypost_interrupts")))[0][0])
 
         for _ in range(20 * bench.repeats):
@@ -136,23 +138,3 @@ async def claim(store, workflow):
     database, ttls = store.database, {workflow.definition_digest: 30_000}
     await database.read(lambda tx: queue.next_due(tx, store.namespace, ttls))
     return await database.write(lambda tx: queue.claim(tx, store.namespace, ttls, "bench", clock.now_ms(), 100))
-
-
-async def copy_runs(store, copies):
-    columns = {
-        "runs": "workflow_name, digest, status, sequence, created_at_ms, updated_at_ms, due_at_ms",
-        "entries": "previous, sequence, checksum, data",
-        "leases": "owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms",
-        "interrupts": "interrupt_id, data",
-    }
-
-    async def copy(tx):
-        for table, names in columns.items():
-            await tx.execute(
-                f"""WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {copies})
-                    INSERT INTO waypost_{table} (namespace, run_id, {names})
-                    SELECT namespace, run_id || '-' || n, {names} FROM copies CROSS JOIN waypost_{table}"""
-            )
-
-    if copies:
-        await store.database.write(copy)

@@ -6,7 +6,8 @@
 - **To a step's start** is timed from before the call that enqueues or answers, to the step's first line in an idle
   worker's process, 50 times. A takeover is timed from the SIGKILL of one of two workers.
 - **Waiting runs** each have a question open, with a deadline in a week. The first 1,000 are run, and the others
-  are copies of their rows. A claim is a worker's look for work and its lease of one queued run. A page has 50 rows.
+  are copies of their rows; Postgres then analyses its tables, as autovacuum would have while they grew. A claim is a
+  worker's look for work and its lease of one queued run. A page has 50 rows.
   The idle worker's share of a core is its process's, over 10 s.
 """
 

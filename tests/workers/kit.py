@@ -55,3 +55,24 @@ async def approve(client, run_id, value=None):
 
 def types(result):
     return [event.type for event in result.trace]
+
+
+async def copy_runs(store, copies):
+    """Multiply what a store holds, far sooner than running them would."""
+    columns = {
+        "runs": "workflow_name, digest, status, sequence, created_at_ms, updated_at_ms, due_at_ms",
+        "entries": "previous, sequence, checksum, data",
+        "leases": "owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms",
+        "interrupts": "interrupt_id, data",
+    }
+
+    async def copy(tx):
+        for table, names in columns.items():
+            await tx.execute(
+                f"""WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {copies})
+                    INSERT INTO waypost_{table} (namespace, run_id, {names})
+                    SELECT namespace, run_id || '-' || n, {names} FROM copies CROSS JOIN waypost_{table}"""
+            )
+
+    if copies:
+        await store.database.write(copy)

@@ -45,6 +45,7 @@ class InboxItem:
 
 _RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
     CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from FROM waypost_runs"""
+_ITS_RUN = "FROM waypost_runs r WHERE r.namespace = i.namespace AND r.run_id = i.run_id"
 
 
 class _Where:
@@ -120,15 +121,13 @@ async def workflow_names(tx: Transaction, namespace: str) -> list[str]:
 async def inbox(
     tx: Transaction, namespace: str, *, workflow: str | None, after: int | None, limit: int
 ) -> Page[InboxItem]:
-    """Oldest first."""
+    """Oldest first. With a join, a planner that lacks statistics would sort every question to find the first."""
     where = _Where(namespace)
-    where.add("r.workflow_name = ?", workflow)
+    where.add(f"EXISTS (SELECT 1 {_ITS_RUN} AND r.workflow_name = ?)", workflow)
     where.add("i.position > ?", after)
     rows = await tx.rows(
-        f"""SELECT i.position, r.run_id, r.workflow_name, r.digest, i.data
-            FROM waypost_interrupts i CROSS JOIN waypost_runs r
-            WHERE i.namespace = $1 AND r.namespace = $1 AND r.run_id = i.run_id{where.sql}
-            ORDER BY i.position LIMIT {limit + 1}""",
+        f"""SELECT i.position, i.run_id, (SELECT workflow_name {_ITS_RUN}), (SELECT digest {_ITS_RUN}), i.data
+            FROM waypost_interrupts i WHERE i.namespace = $1{where.sql} ORDER BY i.position LIMIT {limit + 1}""",
         *where.args,
     )
     page: Page[InboxItem] = Page()
