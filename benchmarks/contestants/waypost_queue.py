@@ -118,8 +118,8 @@ async def backlog(bench):
         for _ in range(20 * bench.repeats):
             run_id = await start_workflow(workflow)
             with timing("Time to claim, ms"):
-                [(_, lease)] = await claim(store, workflow)
-            assert lease.run_id == run_id
+                [claimed] = await claim(store, workflow)
+            assert claimed.lease.run_id == run_id
             await client.cancel(run_id)
             with timing("Time for the inbox's first page, ms"):
                 assert len(await client.inbox()) == PAGE

@@ -20,12 +20,14 @@ from waypost.errors import (
     WorkflowRunNotFoundError,
     WorkflowStoreError,
 )
+from waypost.history.run import Run
 from waypost.history.values import check_count
 from waypost.runtime.driver import Driver
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.operations import Call
 from waypost.runtime.setup import Setup
 from waypost.stores import queue
+from waypost.stores.log import Log
 from waypost.stores.store import Store
 from waypost.threads import call_soon
 
@@ -189,13 +191,13 @@ class Worker:
             return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in dues.values())])
         owner_id = database.owner_id
         claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, room))
-        for digest, lease in claimed:
+        for digest, lease, log in claimed:
             driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
             driver.listener = self._relay.hear
             driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
             if self._stopping:
                 driver.leave(0)
-            task = asyncio.create_task(self._drive(driver, lease.run_id))
+            task = asyncio.create_task(self._drive(driver, lease.run_id, log))
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
         return 0 if claimed else _CONTENDED_SECONDS
@@ -204,10 +206,10 @@ class Worker:
         del self._drivers[task]
         self._wanted.set()
 
-    async def _drive(self, driver: Driver, run_id: str) -> None:
+    async def _drive(self, driver: Driver, run_id: str, log: Log | None) -> None:
         last_pause_ms = self._pauses_ms.pop(run_id, 0)
         try:
-            run = await driver.drive()
+            run = await driver.drive(_intact(log))
             await Call(driver.setup).result(run)
             outcome = "handed back" if run.status == "running" else run.status
             logger.info("Run %s of %s is %s.", run_id, run.header.workflow_name, outcome)
@@ -280,6 +282,13 @@ class _Relay:
                 with contextlib.suppress(WorkflowStoreError):  # They are passing news, and no part of any run.
                     await self._store.database.write(lambda tx: queue.publish(tx, self._store.namespace, batches))
             self._sending = {}
+
+
+def _intact(log: Log | None) -> Run | None:
+    """A damaged run is left for its driver to load, which reports it and lets go of its lease."""
+    with contextlib.suppress(WorkflowStoreError):
+        return log.run() if log else None
+    return None
 
 
 def _by_digest(setups: Iterable[Setup]) -> dict[str, Setup]:

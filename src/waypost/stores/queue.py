@@ -1,9 +1,11 @@
 """What workers ask of a store: runs to claim, a place to say that they are alive, and a way to followers."""
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from waypost.stores import leases
 from waypost.stores.database import Transaction
+from waypost.stores.log import Entry, Log
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _EMISSIONS_KEPT_MS = 60_000
@@ -16,6 +18,12 @@ _UNHINDERED = f"""
     AND (r.thread_id IS NULL OR (
         SELECT 1 FROM waypost_runs earlier WHERE earlier.namespace = r.namespace AND earlier.thread_id = r.thread_id
         AND earlier.status IN ('running', 'suspended') AND earlier.position + 0 < r.position LIMIT 1) IS NULL)"""
+
+
+class Claim(NamedTuple):
+    digest: str
+    lease: WorkflowExecutionLease
+    log: Log | None  # Of a run that has only been queued, which then needs no load of its own.
 
 
 async def next_due(tx: Transaction, namespace: str, digests: Collection[str]) -> dict[str, int]:
@@ -32,18 +40,26 @@ async def next_due(tx: Transaction, namespace: str, digests: Collection[str]) ->
 
 async def claim(
     tx: Transaction, namespace: str, ttl_ms_by_digest: Mapping[str, int], owner_id: str, now_ms: int, limit: int
-) -> list[tuple[str, WorkflowExecutionLease]]:
-    """Lease the runs that have been due the longest. Return each with its digest."""
-    sql = f"""SELECT due_at_ms, position, run_id, digest FROM waypost_runs r
+) -> list[Claim]:
+    """Lease the runs that have been due the longest."""
+    sql = f"""SELECT due_at_ms, position, run_id, digest, sequence = 0 AND inherits IS NULL FROM waypost_runs r
               WHERE namespace = $1 AND digest = $2 AND due_at_ms <= $3 AND {_UNHINDERED}
               ORDER BY due_at_ms LIMIT $4 FOR UPDATE OF r SKIP LOCKED"""
     found = [tuple(row) for digest in ttl_ms_by_digest for row in await tx.rows(sql, namespace, digest, now_ms, limit)]
-    chosen = {run_id: digest for _, _, run_id, digest in sorted(found)[:limit]}
+    chosen = {run_id: digest for _, _, run_id, digest, _ in sorted(found)[:limit]}
     taken: dict[str, WorkflowExecutionLease] = {}
     for ttl_ms in {ttl_ms_by_digest[digest] for digest in chosen.values()}:
         run_ids = [run_id for run_id, digest in chosen.items() if ttl_ms_by_digest[digest] == ttl_ms]
         taken |= await _lease(tx, namespace, run_ids, owner_id, ttl_ms)
-    return [(digest, taken[run_id]) for run_id, digest in chosen.items() if run_id in taken]
+    logs = await _first_entries(tx, namespace, [run_id for _, _, run_id, _, new in found if new and run_id in taken])
+    return [Claim(digest, taken[run_id], logs.get(run_id)) for run_id, digest in chosen.items() if run_id in taken]
+
+
+async def _first_entries(tx: Transaction, namespace: str, run_ids: list[str]) -> dict[str, Log]:
+    sql = """SELECT run_id, previous, sequence, checksum, data FROM waypost_entries
+             WHERE namespace = $1 AND run_id = ANY($2) AND sequence = 0"""
+    rows = await tx.rows(sql, namespace, tx.array(run_ids)) if run_ids else ()
+    return {run_id: Log(run_id, 0, [Entry(*entry)]) for run_id, *entry in rows}
 
 
 async def _lease(
