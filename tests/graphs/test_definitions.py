@@ -131,6 +131,11 @@ def test_an_exception_class_is_no_retry_predicate():
         WorkflowRetryPolicy(3, retry_if=OSError)
 
 
+def test_an_edge_name_cannot_pass_for_a_path():
+    with pytest.raises(ValidationError, match="contains /"):
+        WorkflowEdge("a", "b", name="inner/ok")
+
+
 def test_a_condition_must_be_a_function():
     with pytest.raises(ValidationError, match="'a->b' must be a function"):
         WorkflowEdge("a", "b", True)

@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import json
 import operator
@@ -120,6 +121,15 @@ async def test_a_reducer_applies_in_commit_order_and_its_result_is_stored(step, 
         (lambda current, written: copy.deepcopy(current) + written, [[{"a": [1]}], [2]], [{"a": [1]}, 2]),
         (lambda current, written: [*current, json.dumps(current)], [[{"a": 1}], 0], [{"a": 1}, '[{"a": 1}]']),
         (lambda current, written: [*current, isinstance(current[0], dict)], [[{}], 0], [{}, True]),
+        (lambda current, written: {**current, **written}, [{"a": [1]}, {"b": 2}, {"a": [3]}], {"a": [3], "b": 2}),
+        (lambda current, written: written | current, [{"a": 1}, {"b": 2, "a": 3}], {"b": 2, "a": 1}),
+        (
+            lambda current, written: {"a": current["a"].append(written) or current["a"]},
+            [{"a": []}, 1, 2],
+            {"a": [1, 2]},
+        ),
+        (lambda current, written: {"n": [*current["n"], written]}, [{"n": [], "old": 0}, 1, 2], {"n": [1, 2]}),
+        (lambda current, written: [written, *current[1:], current[0]], [[[0]], [1], [2]], [[2], [0], [1]]),
         (operator.add, [[1], Replace([2]), [3]], [2, 3]),
         (operator.add, [[1], WorkflowFunctionResult(Replace([2]))], [2]),
         (operator.add, [[1], writes(k=Replace([]))], []),
@@ -129,7 +139,7 @@ async def test_a_reducer_merges_every_write_of_a_key_that_exists_but_replace(ste
     steps = [step(str(number), value, output_key="k") for number, value in enumerate(values)]
     flow = graph(steps, ">".join(each.name for each in steps), reducers={"k": reducer})
     result = (await flow.run()).raise_for_status()
-    assert result.state["k"] == (await history(flow, result))[-1].state["k"] == expected
+    assert repr(result.state["k"]) == repr((await history(flow, result))[-1].state["k"]) == repr(expected)
 
 
 async def test_state_updates_bypass_the_reducer(step):
@@ -151,3 +161,9 @@ async def test_concurrent_runs_of_one_workflow_keep_their_own_state(step, store)
     await until(lambda: hold.entered == 5)
     hold.release()
     assert [(await task).state["log"] for task in tasks] == [[number] * 2 for number in range(5)]
+
+
+async def test_a_step_that_fails_before_it_starts_races_for_its_key_like_any_other(step):
+    steps = [step("a", output_key="k"), step("wait", lambda ctx: asyncio.sleep(0.01)), step("slow", Hold())]
+    steps.append(step("each", for_each="missing", output_key="k", error_policy="capture"))
+    assert "'a' and 'each' both write 'k'" in str((await graph(steps, "wait>each").run()).error)

@@ -1,5 +1,7 @@
 """The scheduler alone, with plain values: any order of events, and a crash or a fork after any single change."""
 
+import collections
+import itertools
 import os
 import random
 
@@ -114,6 +116,15 @@ def begin(seed):
     return world, run, decode_changes(encode_changes(first + simulation.ledger.changes))
 
 
+def lasting_approvals(run):
+    """The gates that were answered before any step failed. No restart can come before those."""
+    calm = itertools.takewhile(lambda event: event.status != "failed", run.trace)
+    answered = collections.Counter(event.path for event in calm if event.type == "workflow-resume")
+    answers = collections.Counter(answer.path for answer in run.answers.values())
+    gates = {gate: run.answers[asked].path for gate, asked in run.gates.items() if asked in run.answers}
+    return {gate for gate, path in gates.items() if answered[path] == answers[path]}
+
+
 def history(changes, seed, most=40):
     """The run after each change, or after some where there are very many."""
     chosen, replay = set(random.Random(seed).sample(range(len(changes)), min(most, len(changes)))), Replay()
@@ -180,7 +191,7 @@ def test_a_retry_keeps_keys_and_approvals_and_completes_once_the_fault_is_mended
     simulation = Simulation(world, again, seed)
     simulation.views = {}
     end = simulation.to_the_end()
-    assert not {gate for gate, asked in source.gates.items() if asked in source.answers} & set(simulation.asked)
+    assert not lasting_approvals(source) & set(simulation.asked)
     assert all(
         end.nodes[path].key == node.key for path, node in source.nodes.items() if node.key and end.nodes[path].key
     )

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.simulation.test_scheduler import SEEDS, Simulation, begin, history
+from tests.simulation.test_scheduler import SEEDS, Simulation, begin, history, lasting_approvals
 from tests.simulation.worlds import World, check_end
 from waypost import WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
@@ -58,7 +58,7 @@ def test_with_every_step_renamed_a_run_ends_as_it_would_have_and_asks_nothing_tw
         simulation = Simulation(renamed, upgraded(source, old, renamed.workflow.plan, names, updates), seed)
         assert simulation.finished == set(map(new_name, source.outputs))
         check_end(renamed, simulation.to_the_end())
-        assert not set(map(new_name, answered)) & set(simulation.asked)
+        assert not set(map(new_name, lasting_approvals(source))) & set(simulation.asked)
         assert to_checkpoint(source) == before
 
 

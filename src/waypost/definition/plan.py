@@ -26,6 +26,8 @@ from waypost.definition.steps import (
 from waypost.errors import ValidationError
 from waypost.history.values import check_count, check_name
 
+MAX_NESTING = 50
+
 
 @dataclass(frozen=True, slots=True)
 class Loop:
@@ -82,6 +84,9 @@ class Plan:
         self.vertices: dict[str, Vertex] = {}
         self._add_steps(steps)
         self.names = tuple(self.vertices)
+        self.depth: int = 1 + max(vertex.plan.depth if vertex.plan else 0 for vertex in self.vertices.values())
+        if self.depth > MAX_NESTING:
+            raise self._refusal(f"nests workflows over {MAX_NESTING} deep. To repeat steps, use a LoopAgent.")
         self._add_edges()
         for step_name, gate in before.items():
             self._vertex(step_name, "interrupt_before").before = gate
@@ -181,11 +186,18 @@ class Plan:
             else:
                 yield prefix + name, vertex
 
-    def first_gate(self) -> WorkflowGate | None:
+    def gates(self) -> Iterator[WorkflowGate]:
+        """At any depth."""
         for vertex in self.vertices.values():
-            if gate := vertex.before or vertex.after or (vertex.plan and vertex.plan.first_gate()):
-                return gate
-        return None
+            yield from filter(None, (vertex.before, vertex.after))
+            if vertex.plan:
+                yield from vertex.plan.gates()
+
+    @cached_property
+    def gates_as_one(self) -> WorkflowGate:
+        gates = list(self.gates())
+        shown = dict.fromkeys(key for gate in gates for key in gate.show)
+        return WorkflowGate(gates[0].reason, list(shown), gates[0].timeout_ms) if gates else WorkflowGate()
 
     def ordered(self, one: str, other: str) -> bool:
         """Whether either step leads to the other."""

@@ -232,6 +232,8 @@ class WorkflowEdge:
         for name in (self.name, self.definition_revision):
             if name is not None:
                 check_name(name, "An edge's name or revision")
+        if self.name and "/" in self.name:
+            raise ValidationError(f"Edge name {self.name!r} contains /, which paths use. Rename it.")
         check_callable(self.condition, f"The condition of edge {self.id!r}")
 
     @property

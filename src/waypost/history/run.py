@@ -12,6 +12,7 @@ from waypost.history.checkpoint import (
     WorkflowRunStatus,
     WorkflowTransition,
 )
+from waypost.history.outputs import Outputs
 from waypost.history.patch import Patch, Splice, patched
 from waypost.history.records import PENDING, Answer, Effect, Header, Node, Owner, Record, Signal, WorkflowFailure
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
@@ -48,6 +49,8 @@ class Change(Struct, omit_defaults=True, gc=False):
     ready: tuple[str, ...] = ()
     laps: dict[str, int] | None = None
     drop_views: tuple[str, ...] = ()
+    drop_gates: tuple[str, ...] = ()  # These ask again.
+    regates: tuple[str, ...] = ()
     interrupts: dict[str, WorkflowInterrupt | None] | None = None
     answer: Answer | None = None
     signal: Signal | None = None
@@ -103,7 +106,9 @@ class Run(Struct, omit_defaults=True):
     writers: dict[str, dict[str, str]] = {}  # By space and key, the step that wrote it last.
 
     nodes: dict[str, Node] = {}
-    outputs: dict[str, JsonValue] = {}  # In the order of completion.
+    completed: dict[str, JsonValue] = {}  # These three hold `outputs`, and are stored only as that.
+    lines: dict[str, int] = {}
+    longest: list[JsonValue] = []
     records: dict[str, dict[str, Record]] = {}
     items: dict[str, list[JsonValue]] = {}
     laps: dict[str, int] = {}
@@ -113,7 +118,7 @@ class Run(Struct, omit_defaults=True):
     interrupts: dict[str, WorkflowInterrupt] = {}
     answers: dict[str, Answer] = {}
     gates: dict[str, str] = {}  # From `before:pay` to its latest interrupt.
-    regates: dict[str, None] = {}  # Finished nested workflows, for whose inner gates a fork asks again.
+    regates: dict[str, None] = {}  # Steps whose inner gates are asked again, as one, once they have finished.
     resume_values: JsonObject = {}
     signals: dict[str, list[Signal]] = {}
     signal_keys: dict[str, None] = {}
@@ -132,6 +137,10 @@ class Run(Struct, omit_defaults=True):
     @property
     def run_id(self) -> str:
         return self.header.run_id
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.completed, self.lines, self.longest)
 
     @property
     def transition(self) -> WorkflowTransition | None:
@@ -179,8 +188,8 @@ class Run(Struct, omit_defaults=True):
             self.nodes.update(change.nodes)
         if change.laps:
             self.laps.update(change.laps)
-        for path in change.drop_views:
-            self.views.pop(path, None)
+        if change.drop_views or change.drop_gates or change.regates:
+            self.forget(change)
         if change.interrupts:
             self._ask_or_answer(change, change.interrupts)
         if change.signal:
@@ -191,6 +200,14 @@ class Run(Struct, omit_defaults=True):
         if change.status or change.owner or change.released:
             self._move_run(change)
         self.trace.append(Event(change.type, change.path, moved, failure.message if failure else None))
+
+    def forget(self, change: Change) -> None:
+        """Drop what steps saw, and what was approved, before a restart that changes what they rest on."""
+        for path in change.drop_views:
+            self.views.pop(path, None)
+        for gate in change.drop_gates:
+            self.gates.pop(gate, None)
+        self.regates |= dict.fromkeys(change.regates)
 
     def _write(self, change: Change, patches: dict[str, Patch | None]) -> None:
         space = change.space
@@ -231,24 +248,27 @@ class Run(Struct, omit_defaults=True):
             self.nodes[path] = replace(
                 node, key=before.key, turn=change.sequence, started_at_ms=began, finished_at_ms=ended
             )
-            self.outputs[path] = self._shared_output(change, node) if change.shares else change.output
+            if change.shares:
+                self._share_output(change, path, node.output_key or "")
+            else:
+                self.completed[path] = change.output
             self.records.pop(path, None)
-            if self.views.pop(path, None) is None:
+            if self.views.pop(path, None) is None:  # Only a leaf has a view.
                 for table in (self.items, self.private, self.writers):
                     table.pop(path, None)
         else:
             self.ready.pop(path, None)
 
-    def _shared_output(self, change: Change, node: Node) -> JsonValue:
-        key = node.output_key or ""
+    def _share_output(self, change: Change, path: str, key: str) -> None:
         value = self.space(change.space)[key]
         if change.shares == "whole":
-            return value
-        if change.shares == "last":
-            return value[-1]
-        patch = (change.state or {})[key]
-        assert isinstance(patch, Splice)
-        return patch.added
+            self.outputs.add(path, value, change.space + key)
+        elif change.shares == "last":
+            self.completed[path] = value[-1]
+        else:
+            patch = (change.state or {})[key]
+            assert isinstance(patch, Splice)
+            self.completed[path] = patch.added
 
     def _record(self, change: Change, path: str) -> None:
         usage = change.usage

@@ -45,16 +45,18 @@ def restore(snapshot: Snapshot) -> Run:
     latest: JsonObject = {}
     for path, patch in snapshot.outputs.items():
         key = run.nodes[path].output_key or ""
-        run.outputs[path] = patched(latest.get(key), patch)
+        output = patched(latest.get(key), patch)
+        run.outputs.add(path, output, key or None)
         if key:
-            latest[key] = run.outputs[path]
+            latest[key] = output
     run.state = {key: patched(latest.get(key), patch) for key, patch in snapshot.state.items()}
     return _with_views(run, snapshot)
 
 
 def _without_values(run: Run) -> Snapshot:
     last = run.last and replace(run.last, state=None, output=None, effect=None, inherited=None, base=None)
-    snapshot = Snapshot(clone(replace(run, state={}, private={}, views={}, outputs={}, last=last, log_bytes=0)))
+    bare = replace(run, state={}, private={}, views={}, completed={}, lines={}, longest=[], last=last, log_bytes=0)
+    snapshot = Snapshot(clone(bare))
     snapshot.private = {path: diff(run.state, state) for path, state in run.private.items()}
     sharers: dict[int, list[str]] = {}
     for path, view in run.views.items():
@@ -220,7 +222,7 @@ def _from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
     run.ready, run.resume_values = dict.fromkeys(checkpoint.ready_nodes), dict(checkpoint.resume_values)
     run.nodes = {path: _node(run.nodes.get(path, PENDING), node) for path, node in checkpoint.nodes.items()}
     completed = {path: node.output for path, node in checkpoint.nodes.items() if node.status == "completed"}
-    run.outputs = {path: None for path in reserved.completed if path in completed} | completed
+    run.completed = {path: None for path in reserved.completed if path in completed} | completed
     oldest = [checkpoint.pending_interrupt] if checkpoint.pending_interrupt else []
     run.interrupts = {each.interrupt_id: each for each in oldest + reserved.later_interrupts}
     if moved := checkpoint.transition:

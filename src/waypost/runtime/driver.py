@@ -14,7 +14,7 @@ from waypost.errors import WaypostError, WorkflowLeaseLostError, WorkflowRunNotF
 from waypost.history.checkpoint import FINISHED
 from waypost.history.records import Effect, Owner, WorkflowFailure
 from waypost.history.run import Change, Run
-from waypost.history.snapshot import take_snapshot
+from waypost.history.snapshot import clone, take_snapshot
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime import events
@@ -67,6 +67,7 @@ class Driver:
         self._ledger: Ledger
         self._scheduler: Scheduler | None = None  # None when the run must be loaded.
         self._at_hand: Run | None = None
+        self._last_loaded: Run | None = None  # Kept once others write to the run, so that each load is short.
         self._holding: Holding | None = None
         self._committed = -1
         self._established = False  # The run's log names this owner.
@@ -146,11 +147,13 @@ class Driver:
         run_id, self._changed = self._lease.run_id, False
         at_hand, self._at_hand = self._at_hand, None
         try:
-            run = at_hand or await self.setup.keeper.journal.load(run_id)
+            run = at_hand or await self.setup.keeper.journal.load(run_id, self._last_loaded)
         except WorkflowRunNotFoundError:
             if self._established:
                 raise lease_lost(run_id) from None
             raise
+        if self._established:
+            self._last_loaded = clone(run)
         self._ledger = ledger = Ledger(run, clock.now_ms())
         self._tell_missed()
         self._committed = run.sequence

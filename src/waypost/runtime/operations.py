@@ -45,6 +45,11 @@ def _optional_name(value: str | None, what: str) -> str | None:
     return None if value is None else check_name(value, what)
 
 
+def _check_session(session: object) -> None:
+    if session is not None and not isinstance(session, AgentSession):
+        raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
+
+
 def new_run(
     setup: Setup,
     *,
@@ -57,8 +62,7 @@ def new_run(
     thread_id: str | None,
 ) -> Run:
     plan = setup.plan
-    if not isinstance(session, AgentSession | None):
-        raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
+    _check_session(session)
     first = to_json_object(session.state, "session.state") if session else {}
     first |= optional_object(state, "state")
     about = optional_object(metadata, "metadata")
@@ -91,6 +95,9 @@ class Call:
     setup: Setup
     deps: Any = None
     session: AgentSession | None = None
+
+    def __post_init__(self) -> None:
+        _check_session(self.session)
 
     async def run(self, new: Run, kind: str = "workflow-start", *, recover: bool = True) -> WorkflowRunResult:
         """Drive a new run, or the one that already has its idempotency key."""

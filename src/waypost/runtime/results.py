@@ -1,5 +1,6 @@
 """What a caller gets back. Each part is made from the run when it is first asked for."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,8 @@ from waypost.history.values import JsonObject, copy
 from waypost.runtime.views import StateView
 from waypost.scheduler.reading import last_completed, text_of
 from waypost.scheduler.tree import Scope
+
+_MOST_WITH_VARIABLES = 40
 
 
 @dataclass
@@ -88,6 +91,8 @@ class Exceptions:
         self._seen: dict[tuple[str | None, WorkflowFailure], Exception] = {}
 
     def add(self, path: str, failure: WorkflowFailure, error: Exception) -> None:
+        if len(self._seen) > _MOST_WITH_VARIABLES:  # Each failed item would else keep its copy of the state.
+            traceback.clear_frames(error.__traceback__)
         self._seen[path, failure] = error
         self._seen.setdefault((None, failure), error)  # For whatever contains the step, and fails with it.
 
@@ -155,7 +160,7 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     def __init__(self, run: Run, exceptions: Exceptions | None = None, session: AgentSession | None = None) -> None:
         header = run.header
-        self.run = run
+        self.run, self._state = run, run.state
         self._exceptions = exceptions or Exceptions()
         self._given_session = session
         self.run_id, self.name = header.run_id, header.workflow_name
@@ -169,12 +174,12 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     @cached_property
     def state(self) -> WorkflowState:  # type: ignore[override]
-        return copy(self.run.state)
+        return copy(self._state)
 
     @cached_property
     def session(self) -> AgentSession:  # type: ignore[override]
         given = self._given_session or AgentSession(self.run.header.session_id or self.run_id)
-        return AgentSession(given.id, copy(self.run.state), copy(dict(given.metadata)))
+        return AgentSession(given.id, copy(self._state), copy(dict(given.metadata)))
 
     @cached_property
     def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
@@ -228,7 +233,7 @@ class ResultSoFar(LazyResult):
         self, run: Run, scope: Scope, state: JsonObject, earlier: list[WorkflowStepResult], exceptions: Exceptions
     ) -> None:
         super().__init__(run, exceptions)
-        self._scope = scope
+        self._scope, self._state = scope, state
         self._earlier = earlier  # Shared from lap to lap, so that reading the results does not make them all anew.
         self.name = scope.plan.name
         self.state = StateView(state)  # type: ignore[assignment]

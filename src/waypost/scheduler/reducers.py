@@ -1,13 +1,15 @@
-"""Calling a user's reducer, which may change its arguments, without copying a long list every time."""
+"""Calling a user's reducer, which may change its arguments, without copying a large value every time."""
 
+import itertools
 import operator
 from typing import Any, NoReturn
 
 from waypost.definition.steps import WorkflowReducer
-from waypost.history.patch import Patch, Splice, diff
-from waypost.history.values import JsonValue, copy, to_json
+from waypost.history.patch import Edit, Patch, Splice, diff, diff_member
+from waypost.history.values import JsonObject, JsonValue, copy, to_json
 
 _APPENDERS = (operator.add, operator.iadd, operator.concat)
+_MERGERS = (operator.or_, operator.ior)
 
 
 class _Changed(BaseException):
@@ -37,38 +39,49 @@ def _frozen(value: JsonValue) -> JsonValue:
     return value
 
 
+def _merge(current: JsonObject, members: JsonObject) -> Patch | None:
+    changed = {key: patch for key, value in members.items() if (patch := diff_member(current, key, value, 1))}
+    return Edit(changed) if changed else None
+
+
 class Reducing:
-    """Keeps a frozen twin of each reduced list. If the twin's items come back in place, the rest was appended."""
+    """Keeps frozen twins of a reduced list's items, or an object's members. One that comes back is unchanged."""
 
     def __init__(self) -> None:
-        self._twins: dict[tuple[str, str], tuple[list[JsonValue], list[JsonValue]]] = {}
+        self._twins: dict[str, dict[str, tuple[list[JsonValue], list[JsonValue]]]] = {}  # By space and key.
 
     def patch(
         self, reducer: WorkflowReducer, space: str, key: str, current: JsonValue, written: JsonValue
     ) -> Patch | None:
-        what = f"The reducer's result for {key!r}"
-        if type(current) is not list:
-            return diff(current, to_json(reducer(copy(current), copy(written)), what))
-        count = len(current)
-        if reducer in _APPENDERS and type(written) is list:
-            return Splice(count, count, written)
-        twin = self._twin(space, key, current)
+        kind, what = type(current), f"The reducer's result for {key!r}"
+        if kind is type(written) is list and reducer in _APPENDERS:
+            return Splice(len(current), len(current), written)
+        if kind is type(written) is dict and reducer in _MERGERS:
+            return _merge(current, written)
+        if kind not in (list, dict):
+            return diff(current, to_json(reducer(current, copy(written)), what))
+
+        count, twins = len(current), self._twins_of(space, key, current if kind is list else list(current.values()))
         try:
-            result = reducer(twin.copy(), copy(written))
+            result = reducer(twins.copy() if kind is list else dict(zip(current, twins, strict=True)), copy(written))
         except _Changed:
             result = reducer(copy(current), copy(written))
-        if type(result) is list and len(result) >= count and all(map(operator.is_, twin, result)):
-            return Splice(count, count, to_json(result[count:], what))
+        if type(result) is kind and len(result) >= count:
+            if isinstance(result, list) and all(map(operator.is_, twins, result)):
+                return Splice(count, count, to_json(result[count:], what))
+            if isinstance(result, dict) and all(map(operator.eq, current, result)):
+                differs = itertools.chain(map(operator.is_not, twins, result.values()), itertools.repeat(True))
+                return _merge(current, to_json(dict(itertools.compress(result.items(), differs)), what))
         return diff(current, to_json(result, what))
 
-    def _twin(self, space: str, key: str, current: list[JsonValue]) -> list[JsonValue]:
-        seen, twin = self._twins.get((space, key), ([], []))
-        if len(seen) > len(current) or not all(map(operator.is_, seen, current)):
-            twin = []
-        twin += map(_frozen, current[len(twin) :])
-        self._twins[space, key] = current, twin
-        return twin
+    def _twins_of(self, space: str, key: str, values: list[JsonValue]) -> list[JsonValue]:
+        seen, twins = self._twins.setdefault(space, {}).get(key, ([], []))
+        del twins[len(values) :]
+        for index in itertools.compress(itertools.count(), map(operator.is_not, seen, values)):
+            twins[index] = _frozen(values[index])
+        twins += map(_frozen, values[len(twins) :])
+        self._twins[space][key] = values, twins
+        return twins
 
     def forget(self, space: str) -> None:
-        for entry in [entry for entry in self._twins if entry[0] == space]:
-            del self._twins[entry]
+        self._twins.pop(space, None)

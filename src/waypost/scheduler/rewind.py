@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from waypost.definition.plan import Plan, Vertex
 from waypost.errors import WorkflowConflictError
-from waypost.history.paths import indexed
+from waypost.history.paths import around, indexed
 from waypost.history.records import PENDING, Header, Node
 from waypost.history.run import Change, Run
 from waypost.history.snapshot import clone
@@ -13,31 +13,49 @@ from waypost.history.values import JsonObject
 from waypost.scheduler.reading import prefixes
 
 
-class _Survey:
-    """What is left to do in a run, found by walking its plan."""
+def gated_steps(run: Run) -> set[str]:
+    """The nested workflows, maps and items in which a gate has asked."""
+    return {outer for gate in run.gates for outer in around(gate.partition(":")[2])}
 
-    def __init__(self, run: Run) -> None:
+
+class _Survey:
+    """What is left to do in a run, found by walking its plan.
+
+    Of a step, `behind` says that work before it restarts, and `followed` that work after it is left to do.
+    """
+
+    def __init__(self, run: Run, plan: Plan, path: str = "") -> None:
         self.run = run
         self.restarts: list[str] = []
         self.unbegun: list[str] = []  # Those restarts that have no finished work inside.
         self.stale: list[str] = []  # Restarts behind another restart, whose writes they must see.
+        self.passed: list[str] = []  # Failures that a later lap has had its own go at.
         self.edges: list[str] = []
-        self.gates: list[str] = []  # Those that guard something that is left to do.
-        self.regates: list[str] = []
         self.handlers: list[str] = []
+        # Those that guard something that is left to do, each with whether it is behind a restart.
+        self.gates: dict[str, bool] = {}
+        self.regates: dict[str, bool] = {}
+        self._gated = gated_steps(run)
+        self._workflow(plan, path, behind=False, followed=False)
 
-    def workflow(self, plan: Plan, path: str, *, behind: bool = False, followed: bool = False) -> bool:
-        """Return whether anything in it stays. `followed` says that work after it is left to do."""
-        laps = list(prefixes(self.run, plan, path))
+    def _workflow(self, plan: Plan, path: str, *, behind: bool, followed: bool) -> bool:
+        """Return whether anything in it stays."""
+        laps, loop = list(prefixes(self.run, plan, path)), plan.loop
+        followed = followed or (loop is not None and len(laps) < loop.max_iterations)
         kept = False
         for prefix in laps:
-            restarts = len(self.restarts)
-            latest = prefix == laps[-1]
-            kept |= self._graph(plan, prefix, behind, latest and (followed or plan.loop is not None))
+            restarts, latest = len(self.restarts), prefix == laps[-1]
+            again, after_restart = self._forwards(plan, prefix)
+            if latest or not (loop and loop.stop_condition):
+                kept |= self._backwards(plan, prefix, again, after_restart, behind, latest and followed)
+            else:  # Mending it would repeat what the loop does until it succeeds, unseen by its stop condition.
+                self.passed += [prefix + name for name in plan.names if again[name]]
+                kept = True
             behind = behind or len(self.restarts) > restarts
         return kept
 
-    def _graph(self, plan: Plan, prefix: str, behind: bool, followed: bool) -> bool:
+    def _forwards(self, plan: Plan, prefix: str) -> tuple[dict[str, bool], dict[str, bool]]:
+        """Of each step: whether it is left to do, and whether one that leads to it is."""
         run = self.run
         again: dict[str, bool] = {}
         after_restart: dict[str, bool] = {}
@@ -50,22 +68,32 @@ class _Survey:
             again[name] = not stays and (node.status != "skipped" or after_restart[name])
             if node.attempt and any(edge.on_error and run.edges.get(prefix + edge.id) for edge in vertex.incoming):
                 self.handlers.append(prefix + name)
+        return again, after_restart
 
+    def _backwards(
+        self,
+        plan: Plan,
+        prefix: str,
+        again: dict[str, bool],
+        after_restart: dict[str, bool],
+        behind: bool,
+        followed: bool,
+    ) -> bool:
         kept = False
         leads_on: dict[str, bool] = {}
         for name in reversed(plan.order):
-            vertex, path = plan.vertices[name], prefix + name
+            vertex, path, stale = plan.vertices[name], prefix + name, behind or after_restart[name]
             leads_on[name] = followed or any(again[edge.target] or leads_on[edge.target] for edge in vertex.outgoing)
             if again[name] or leads_on[name]:
-                self.gates += [f"before:{path}", f"after:{path}"]
+                self.gates |= {f"before:{path}": stale, f"after:{path}": stale or again[name]}
             if again[name]:
                 if after_restart[name]:
                     self.edges += [prefix + edge.id for edge in vertex.incoming]
-                kept |= self._restart(vertex, path, behind or after_restart[name], leads_on[name], item=False)
-            elif run.nodes[path].attempt:
+                kept |= self._restart(vertex, path, stale, leads_on[name], item=False)
+            elif self.run.nodes[path].attempt:
                 kept = True
-                if leads_on[name] and vertex.plan and not vertex.step.for_each and self._gated(vertex.plan, path):
-                    self.regates.append(path)
+                if leads_on[name] and path in self._gated:
+                    self.regates[path] = stale
         return kept
 
     def _restart(self, vertex: Vertex, path: str, behind: bool, followed: bool, *, item: bool) -> bool:
@@ -76,70 +104,78 @@ class _Survey:
             self.stale.append(path)
         kept = False
         if vertex.step.for_each and not item:
-            for index in range(len(self.run.items.get(path, ()))):
-                if self.run.nodes.get(indexed(path, index), PENDING).done:
-                    kept = True
-                else:
-                    kept |= self._restart(vertex, indexed(path, index), behind, followed, item=True)
+            for each in (indexed(path, index) for index in range(len(self.run.items.get(path, ())))):
+                if not self.run.nodes.get(each, PENDING).done:
+                    kept |= self._restart(vertex, each, behind, followed, item=True)
+                    continue
+                kept = True
+                if followed and each in self._gated:
+                    self.regates[path] = behind
         elif vertex.plan:
-            kept = self.workflow(vertex.plan, path, behind=behind, followed=followed)
+            kept = self._workflow(vertex.plan, path, behind=behind, followed=followed)
         if not kept:
             self.unbegun.append(path)
         return kept
 
-    def _gated(self, plan: Plan, path: str) -> bool:
-        """Whether a finished nested workflow passed a gate, in its last lap if it has laps."""
-        *_, prefix = "", *prefixes(self.run, plan, path)
-        return any(
-            f"before:{prefix}{name}" in self.run.gates
-            or f"after:{prefix}{name}" in self.run.gates
-            or (vertex.plan and not vertex.step.for_each and self._gated(vertex.plan, prefix + name))
-            for name, vertex in plan.vertices.items()
-        )
+    def passed_nodes(self) -> dict[str, Node]:
+        return {path: replace(self.run.nodes[path], status="skipped") for path in self.passed}
+
+    def again(self, change: Change) -> Change:
+        """Have `change` restart it all. Keys stay, and so do inputs and approvals that no restart can outdate."""
+        nodes, stale = self.run.nodes, set(self.stale)
+        change.nodes = self.passed_nodes() | {
+            path: Node(key=nodes[path].key, input=None if path in stale else nodes[path].input)
+            for path in self.restarts
+        }
+        change.edges = dict.fromkeys(self.edges)
+        change.drop_views = tuple(self.stale)
+        change.drop_gates = tuple(gate for gate, outdated in self.gates.items() if outdated and gate in self.run.gates)
+        change.regates = tuple(path for path, outdated in self.regates.items() if outdated)
+        return change
 
 
 def restart_inside(run: Run, plan: Plan, path: str, change: Change) -> None:
-    """Have `change` restart what failed or did not finish in a nested workflow. Keys and approvals stay."""
-    survey = _Survey(run)
-    survey.workflow(plan, path)
-    change.nodes = {inner: Node(key=run.nodes[inner].key) for inner in survey.restarts}
-    change.edges = dict.fromkeys(survey.edges)
-    change.drop_views = tuple(survey.stale)
+    """Have `change` restart what failed or did not finish in a nested workflow."""
+    _Survey(run, plan, path).again(change)
 
 
 def retried(source: Run, plan: Plan, header: Header) -> Run:
     """A failed run again, with its step keys, recorded effects and approvals."""
-    survey = _Survey(source)
-    survey.workflow(plan, "")
+    survey = _Survey(source, plan)
     if survey.handlers:
         raise WorkflowConflictError(
             f"Run {source.run_id} cannot be retried: its error handler {survey.handlers[0]!r} has run, and may have "
             "undone finished work. Fork it from an earlier checkpoint, or start a new run.",
             run_id=source.run_id,
         )
-    run = _restarted(source, header, survey)
-    run.nodes |= {path: Node(key=source.nodes[path].key) for path in survey.restarts}
-    for path in survey.stale:
-        run.views.pop(path, None)
+    run, change = _restarted(source, header, survey), survey.again(Change("workflow-retry"))
+    run.nodes |= change.nodes or {}
+    run.forget(change)
     return run
 
 
 def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -> Run:
     """A new run from this point. What has not finished owes nothing to the source, not even an approval."""
-    survey = _Survey(source)
-    survey.workflow(plan, "")
+    survey = _Survey(source, plan)
     run = _restarted(source, header, survey)
     run.views, run.records = {}, {}
+    run.usage, run.step_usage, run.budget = NO_USAGE, {}, None
     run.regates |= dict.fromkeys(survey.regates)
-    for path in survey.restarts:
-        run.nodes[path] = PENDING
+    run.nodes |= survey.passed_nodes() | dict.fromkeys(survey.restarts, PENDING)
     for path in survey.unbegun:
         for table in (run.items, run.private, run.writers):
             table.pop(path, None)
+    # A step that starts afresh waits anew for a signal that it had consumed.
+    run.signal_keys = {each.key: None for kept in run.signals.values() for each in kept if each.key is not None}
+    _drop_answers(run, survey)
+    update_state(run, state_updates)
+    return run
 
+
+def _drop_answers(run: Run, survey: _Survey) -> None:
     refused = [gate for gate, asked in run.gates.items() if asked in run.answers and not run.answers[asked].approved]
-    restarts, gates = set(survey.restarts), {run.gates.pop(gate, None) for gate in survey.gates + refused}
-    for answer in source.answers.values():
+    restarts, gates = set(survey.restarts), {run.gates.pop(gate, None) for gate in (*survey.gates, *refused)}
+    for answer in list(run.answers.values()):
         if answer.interrupt_id in gates or answer.path in restarts:
             del run.answers[answer.interrupt_id]
             for key in (answer.interrupt_id, answer.path, f"step:{answer.path}"):
@@ -148,11 +184,13 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
         if answer.approved:
             run.resume_values[answer.path] = answer.value
 
-    run.state |= state_updates
-    for state in run.private.values():
-        state |= {key: value for key, value in state_updates.items() if key != "item"}
-    run.usage, run.step_usage, run.budget = NO_USAGE, {}, None
-    return run
+
+def update_state(run: Run, updates: JsonObject) -> None:
+    """Write to the state, and to the copies of it that unfinished steps have. An item stays the one that it is."""
+    run.state |= updates
+    for path, state in (*run.private.items(), *run.views.items()):
+        in_item = path in run.private or run.space_of(path)
+        state |= {key: value for key, value in updates.items() if not (in_item and key == "item")}
 
 
 def _restarted(source: Run, header: Header, survey: _Survey) -> Run:

@@ -193,7 +193,7 @@ class Scheduler:
         else:
             gate = place.vertex.after
             if gate is None and place.vertex.plan and place.path in self.run.regates:
-                gate = place.vertex.plan.first_gate()
+                gate = place.vertex.plan.gates_as_one
             if gate is None or self._passes(place, "after", gate):
                 self._settle(place)
 
@@ -399,6 +399,7 @@ class Scheduler:
         change.node = replace(change.node, due_at_ms=self.ledger.now_ms + delay_ms, input=node.input)
         self._close(place, change)
         if place.vertex.plan:
+            self._doomed = deque(entry for entry in self._doomed if entry[0] is not place)  # They were this attempt's.
             restart_inside(self.run, place.vertex.plan, place.path, change)
         self.ledger.add(change)
         self._agenda.append(place)
@@ -460,7 +461,8 @@ class Scheduler:
             self._finish("failed", failure)
         elif (body := container.body) and not body.closed:
             node, policy = self.run.nodes[container.path], container.vertex.step.retry_policy
-            if body.refused:  # No error policy may lead past a refused gate.
+            if any(each.body and each.body.refused for each in (container, *container.contents())):
+                # No error policy may lead past a refused gate.
                 self._refuse(container, replace(node, failure=failure))
             elif policy and policy.retry_if and self._may_retry(container, node, failure):
                 body.closed = True
@@ -477,8 +479,8 @@ class Scheduler:
         detail: JsonObject | None = None,
     ) -> None:
         change = ending(self.ledger, "workflow-finish", status, failure, detail)
-        if culprit and change.nodes:
-            change.nodes[culprit] = replace(change.nodes[culprit], status="failed", failure=failure)
+        if culprit and change.nodes is not None:
+            change.nodes[culprit] = replace(change.nodes.get(culprit, PENDING), status="failed", failure=failure)
         self.ledger.add(change)
         self.aborted = bool(self.jobs)
         self.jobs.clear()
@@ -490,7 +492,7 @@ class Scheduler:
             change = self._starting(place, node)
             if place.fan and place.path not in self.run.private:
                 change.item = place.fan.place.path, place.index or 0
-            if not node.attempt and not (place.fan and place.vertex.step.input_template is None):
+            if not node.attempt and node.input is None and not (place.fan and place.vertex.step.input_template is None):
                 try:
                     node = replace(node, input=input_of(self.run, place, self.run.space(place.scope.space), own=True))
                 except ValidationError as error:

@@ -16,14 +16,15 @@ from waypost.definition.shape import Shape, StepShape
 from waypost.definition.steps import WorkflowGate
 from waypost.errors import WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
-from waypost.history.paths import indexed, inside, static
+from waypost.history.paths import around, indexed, inside, static
 from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
 from waypost.history.snapshot import clone
 from waypost.history.values import JsonObject
 from waypost.scheduler.reading import prefixes
+from waypost.scheduler.rewind import gated_steps, update_state
 
-_BY_PATH = ("private", "views", "nodes", "outputs", "records", "items", "laps", "ready", "regates", "step_usage")
+_BY_PATH = ("private", "views", "nodes", "completed", "records", "items", "laps", "ready", "regates", "step_usage")
 
 
 def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject) -> Run:
@@ -32,11 +33,6 @@ def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, s
     run.header = replace(run.header, definition_version=plan.version, definition_digest=plan.digest, steps=plan.names)
     run.schema_version = 2
     return run
-
-
-def _around(path: str) -> Iterator[str]:
-    """The paths of the steps, laps and items that contain it."""
-    return (path[: cut.start()] for cut in re.finditer(r"[/\[]", path))
 
 
 class _Step(NamedTuple):
@@ -50,6 +46,11 @@ class _Step(NamedTuple):
     @property
     def kind(self) -> object:
         return self.shape.for_each, self.shape.workflow and self.shape.workflow.loop
+
+
+def _is_rerouted(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
+    """Without the old shape, any revision may be a new one."""
+    return old.incoming != new.incoming if old else any(edge.definition_revision for edge in vertex.incoming)
 
 
 class _Renaming:
@@ -112,7 +113,8 @@ class _Upgrade:
         self._old = dict(renaming.steps(old)) if old else {}
         self._new = dict(_Renaming({}).steps(plan.shape))
         ran = [path for path, node in self._run.nodes.items() if node.attempt]
-        self._begun = {*ran, *(outer for path in ran for outer in _around(path))}
+        self._gated = gated_steps(self._run)
+        self._begun = {*ran, *(outer for path in ran for outer in around(path))}
 
         # What the walk through the new plan finds to keep.
         self._paths: set[str] = set()
@@ -128,7 +130,7 @@ class _Upgrade:
         if self._misplaced:  # Told last, since a forgotten rename looks like this too.
             raise self._refusal(self._misplaced[0])
         self._move_outputs()
-        self._update_state()
+        update_state(self._run, self._updates)
         return self._run
 
     def _refusal(self, problem: str) -> WorkflowDefinitionMismatchError:
@@ -172,7 +174,7 @@ class _Upgrade:
         run = self._run
         node, old, new = run.nodes.get(path, PENDING), self._old.get(static(path)), self._new[static(path)]
         self._paths.add(path)
-        if old and old.kind != new.kind and (node.key or path in self._begun):
+        if (node.key or path in self._begun) and not (old.kind == new.kind if old else self._fits(vertex, path)):
             raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
         edges = {prefix + edge.id for edge in vertex.incoming}
         unfinished = [
@@ -187,7 +189,7 @@ class _Upgrade:
                 for source in unfinished
                 if not (old and static(prefix + source) in old.sources)
             ]
-        elif unfinished or not run.edges.keys() >= edges or (old and old.incoming != new.incoming):
+        elif unfinished or not run.edges.keys() >= edges or _is_rerouted(old, new, vertex):
             afresh = True
         self._inside(vertex, path, afresh=afresh)
         if afresh:
@@ -199,8 +201,16 @@ class _Upgrade:
         self._edges |= edges
         if self._stands(vertex.before):
             self._gates.add(f"before:{path}")
-        if self._stands(vertex.after) or path in run.regates:
+        if vertex.plan and path in self._gated and not all(map(self._stands, vertex.plan.gates())):
+            run.regates[path] = None
+        elif self._stands(vertex.after) or path in run.regates:
             self._gates.add(f"after:{path}")
+
+    def _fits(self, vertex: Vertex, path: str) -> bool:
+        """Without the old shape, what a step left in the run tells its kind."""
+        if vertex.step.for_each:
+            return path in self._run.items or self._run.nodes[path].status in FINISHED
+        return path not in self._run.items and (path in self._run.laps) == bool(vertex.plan and vertex.plan.loop)
 
     def _stands(self, gate: WorkflowGate | None) -> bool:
         """An approval covers only what was shown."""
@@ -233,28 +243,21 @@ class _Upgrade:
                 run.interrupts.pop(run.gates.pop(gate), None)
 
     def _is_past(self, path: str) -> bool:
-        return not self._past.isdisjoint(_around(path))
+        return not self._past.isdisjoint(around(path))
 
     def _move_outputs(self) -> None:
         """As when a function, and with it its key, was renamed: later steps will look under the new key."""
         in_use = {step.shape.output_key for step in self._new.values()}
-        for path, output in reversed(self._run.outputs.items()):
+        for path in reversed(self._run.outputs):
             old, new = self._old.get(static(path)), self._new.get(static(path))
             old_key, key = old.shape.output_key if old else None, new.shape.output_key if new else None
             if not key or key == old_key:
                 continue
             for state in self._states_that_see(path):
                 if old_key is None or old_key in in_use:
-                    state.setdefault(key, output)
+                    state.setdefault(key, self._run.outputs[path])
                 elif old_key in state:  # The key itself was renamed, with whatever has been written to it since.
                     state.setdefault(key, state[old_key])
-
-    def _update_state(self) -> None:
-        run = self._run
-        run.state.update(self._updates)
-        for path, state in (*run.private.items(), *run.views.items()):
-            in_item = path in run.private or run.space_of(path)
-            state.update({key: value for key, value in self._updates.items() if not (in_item and key == "item")})
 
     def _states_that_see(self, path: str) -> list[JsonObject]:
         """The state that the step wrote to, and the copies of it that unfinished steps have."""

@@ -36,7 +36,7 @@ class ForeignJournal:
         except Exception as error:
             raise WorkflowStoreError(f"The store {type(self._store).__name__} failed: {error!r}") from error
 
-    async def load(self, run_id: str) -> Run:
+    async def load(self, run_id: str, known: Run | None = None) -> Run:
         with self._calling():
             checkpoint = await self._store.load_latest(run_id)
         if checkpoint is None:

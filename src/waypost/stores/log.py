@@ -10,6 +10,7 @@ import msgspec
 from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.history.replay import Replay, decode_changes
 from waypost.history.run import Change, Run
+from waypost.history.snapshot import clone
 from waypost.history.values import JsonObject
 from waypost.stores.database import Row, Transaction
 from waypost.stores.journal import checksum
@@ -77,7 +78,8 @@ class Log:
         return replay
 
     def run(self, known: Run | None = None) -> Run:
-        """The run at its head. `known`, the run at `start`, is brought up to date in place."""
+        """The run at its head. If the entries go on from `known`, a copy of that is brought up to date."""
+        known = clone(known) if known and known.sequence == self.start and not self.snapshot else None
         log_bytes = known.log_bytes if known else 0
         replay = self.replay(Replay(known, self.inherited()))
         with self.reading():

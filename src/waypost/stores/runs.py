@@ -9,7 +9,6 @@ from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError, WorkflowStoreError
 from waypost.history.records import Header
 from waypost.history.run import Change, Run
-from waypost.history.snapshot import clone
 from waypost.history.values import JsonObject, check_name
 from waypost.stores import journal
 from waypost.stores.database import Database, Transaction
@@ -24,8 +23,8 @@ Decision = Callable[[Run], list[Change]]
 
 
 class Journal(Protocol):
-    async def load(self, run_id: str) -> Run:
-        """Raises `WorkflowRunNotFoundError`, as do the others."""
+    async def load(self, run_id: str, known: Run | None = None) -> Run:
+        """`known`, an earlier load, saves reading it all. Raises `WorkflowRunNotFoundError`, as do the others."""
 
     async def load_at(self, checkpoint_id: str) -> Run: ...
 
@@ -64,15 +63,15 @@ class SqlJournal:
         self.namespace = namespace
         self._stored_shapes: set[str] = set()
 
-    async def log(self, run_id: str, *, whole: bool = False) -> Log:
+    async def log(self, run_id: str, *, after: Run | None = None, whole: bool = False) -> Log:
         check_name(run_id, "run_id")
-        log = await self.database.read(lambda tx: fetch_log(tx, self.namespace, run_id, whole=whole))
+        log = await self.database.read(lambda tx: fetch_log(tx, self.namespace, run_id, after=after, whole=whole))
         if log is None:
             raise no_such_run(run_id, self.database.label)
         return log
 
-    async def load(self, run_id: str) -> Run:
-        return (await self.log(run_id)).run()
+    async def load(self, run_id: str, known: Run | None = None) -> Run:
+        return (await self.log(run_id, after=known)).run(known)
 
     async def load_at(self, checkpoint_id: str) -> Run:
         check_name(checkpoint_id, "checkpoint_id")
@@ -106,7 +105,7 @@ class SqlJournal:
             log = await fetch_log(tx, self.namespace, run.run_id, after=run)
             if log is None:
                 raise no_such_run(run.run_id, self.database.label)
-            latest = log.run(clone(run) if log.start == run.sequence and not log.snapshot else None)
+            latest = log.run(run)
             if changes := decide(latest):
                 tried.append((latest, Commit.of(latest, changes)))
                 await journal.write_commit(tx, self.namespace, tried[-1][1])

@@ -136,7 +136,7 @@ async def upgrade_workflow(
     """Move an unfinished run to this definition. It runs no step: a worker or `resume_workflow` continues it."""
     names = {
         check_name(old, "A name in renamed"): check_name(new, "A name in renamed")
-        for old, new in (renamed or {}).items()
+        for old, new in optional_object(renamed, "renamed").items()
     }
     return await _call(workflow).upgrade(run_id, names, optional_object(state_updates, "state_updates"))
 
