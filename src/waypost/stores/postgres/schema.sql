@@ -5,7 +5,11 @@ CREATE TABLE waypost_format (version INTEGER NOT NULL);
 -- one, and then reads every run to find one. A condition keeps each of these for the queries that name its column.
 DROP INDEX waypost_runs_status, waypost_runs_name;
 CREATE INDEX waypost_runs_status ON waypost_runs (namespace, status, position) WHERE status IS NOT NULL;
-CREATE INDEX waypost_runs_name ON waypost_runs (namespace, workflow_name, position) WHERE workflow_name IS NOT NULL;
+CREATE INDEX waypost_runs_name ON waypost_runs (namespace, workflow_name, status, position)
+    WHERE workflow_name IS NOT NULL;
+
+-- Nothing finds a run by its position alone, and the planner would walk all of that index to list a rare status.
+ALTER TABLE waypost_runs DROP CONSTRAINT waypost_runs_pkey, ADD PRIMARY KEY USING INDEX waypost_runs_id;
 
 -- An entry that fits a page stays in its row, which spares a second table's rows and index. Any column that is left
 -- out here would be moved to that table in its place.
