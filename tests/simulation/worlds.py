@@ -208,7 +208,8 @@ def check_start(plan, run, path):
 def check_end(world, run):
     model = Model(world)
     status = model.status()
-    if not model.timing_decides:
+    passed_over = any(node.status == "skipped" and node.failure for node in run.nodes.values())  # By a loop's retry.
+    if not (model.timing_decides or passed_over):
         assert run.status == status
         assert {path: run.nodes[path].status for path in model.statuses} == model.statuses
     assert not run.interrupts
