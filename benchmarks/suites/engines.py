@@ -1,7 +1,7 @@
 """What it costs to send a step to an engine: a chain of steps that do nothing, journalled in SQLite.
 
 Each engine's server and one worker run on loopback, in processes of their own. Temporal is its development
-server on a SQLite file, DBOS has Postgres, Restate has one partition, and Prefect has SQLite. **local** runs
+server on a SQLite file, DBOS and Prefect have Postgres, and Restate has one partition. **local** runs
 the same chain without an engine. Memory is the caller's alone.
 """
 

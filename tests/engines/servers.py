@@ -82,8 +82,12 @@ def prefect():
     port = free_port()
     command = [sys.executable, "-m", "prefect", "server", "start", "--host=127.0.0.1", f"--port={port}"]
     command += ["--analytics-off", "--no-ui", "--no-services"]
-    with _running(command, lambda: _answers(f"http://127.0.0.1:{port}/api/health")):
-        yield f"prefect://127.0.0.1:{port}/api"
+    # On SQLite it refuses writes that coincide, and its client then waits for seconds.
+    with Postgres() as postgres:
+        database = postgres.create_database().replace("postgresql:", "postgresql+asyncpg:")
+        health = f"http://127.0.0.1:{port}/api/health"
+        with _running(command, lambda: _answers(health), PREFECT_SERVER_DATABASE_CONNECTION_URL=database):
+            yield f"prefect://127.0.0.1:{port}/api"
 
 
 SERVERS = {"temporal": temporal, "dbos": dbos, "restate": restate, "prefect": prefect}

@@ -6,13 +6,14 @@ caller schedules the run again when that stops.
 """
 
 import asyncio
+import collections
 import contextlib
 import functools
 import json
 import math
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 from urllib.parse import unquote
 from uuid import UUID
@@ -51,8 +52,28 @@ class PrefectAdapter(EngineAdapter):
     _wire = WIRE
     _faults = _FAULTS
 
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._clients: dict[asyncio.AbstractEventLoop, PrefectClient] = {}
+        self._users: collections.Counter[asyncio.AbstractEventLoop] = collections.Counter()
+
+    @contextlib.asynccontextmanager
+    async def _shared_client(self) -> AsyncIterator[PrefectClient]:
+        """One for a loop's calls in flight, since its limit on connections keeps them from swamping the server."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            self._clients[loop] = _client(self._url)
+        async with self._clients[loop] as client:  # The last to leave closes it.
+            self._users[loop] += 1
+            try:
+                yield client
+            finally:
+                self._users[loop] -= 1
+                if not self._users[loop]:
+                    del self._clients[loop], self._users[loop]
+
     async def _start(self, key: str, request: str) -> None:
-        async with _client(self._url) as client:
+        async with self._shared_client() as client:
             if (deployment := await _find_deployment(client, self._queue)) is None:
                 raise self._url.failure(f"it has no deployment {FLOW_NAME}/{self._queue}")
             await client.create_flow_run_from_deployment(
@@ -67,7 +88,7 @@ class PrefectAdapter(EngineAdapter):
             StateType.RUNNING: self._worker_timeout_s,
             StateType.CRASHED: 0,
         }
-        async with _client(self._url) as client:
+        async with self._shared_client() as client:
             watchdog = Watchdog(lambda: client.set_flow_run_state(run.id, states.Scheduled(), force=True))
             async for _ in polls(0.1, 1):
                 run = await _find_run(client, key)
@@ -79,7 +100,7 @@ class PrefectAdapter(EngineAdapter):
         raise StepLost(f"its flow run is {run.state_name}")
 
     async def _stop(self, key: str) -> None:
-        async with _client(self._url) as client:
+        async with self._shared_client() as client:
             await client.set_flow_run_state((await _find_run(client, key)).id, states.Cancelling())
             silence = Silence()
             async for _ in polls(0.1, 1):
