@@ -25,7 +25,7 @@ def test_a_second_ctrl_c_hands_a_running_step_back_at_once(waypost):
     with process("worker", f"{FLOWS}:held", "--grace", "1h") as worker, process("follow", run_id) as follower:
         assert any('"waiting"' in line for line in follower.stdout)
         worker.send_signal(signal.SIGINT)
-        assert any("Ctrl-C again" in line for line in worker.stdout)
+        assert any("A second Ctrl-C" in line for line in worker.stdout)
         worker.send_signal(signal.SIGINT)
         assert worker.wait() == 0
         Path("go").touch()

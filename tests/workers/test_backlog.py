@@ -5,7 +5,7 @@ import uuid
 
 from tests.workers.kit import WEEK_MS, copy_runs, gated, send
 from waypost import clock, open_store, start_workflow
-from waypost.stores import listing, queue
+from waypost.stores import journal, listing, queue
 
 STATUSES = ["running", "suspended", "completed", "failed", "cancelled"]
 ROWS_READ = "SELECT sum(seq_tup_read + COALESCE(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
@@ -16,12 +16,14 @@ async def test_postgres_reads_about_a_page_of_rows_for_a_page_or_a_claim_among_m
         common, rare = gated(store, send, timeout_ms=WEEK_MS), gated(store, send, name="rare")
         await asyncio.gather(*(common.run() for _ in range(50)))
         await copy_runs(store, 199)
-        await rare.run()
+        await rare.run(thread_id="chat")
+        await asyncio.gather(*(start_workflow(common, thread_id="chat") for _ in range(600)))
         await start_workflow(common)
         await store.database.write(lambda tx: tx.execute("ANALYZE waypost_runs, waypost_interrupts, waypost_leases"))
         space, ttls = store.namespace, {common.definition_digest: 30_000}
         queries = {
             "due": lambda tx: queue.next_due(tx, space, ttls),
+            "thread": lambda tx: journal.first_unfinished(tx, space, "chat"),
             "claim": lambda tx: queue.claim(tx, space, ttls, "test", clock.now_ms(), 100),
         }
         for name in None, "gated", "rare":

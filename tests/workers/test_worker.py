@@ -337,3 +337,35 @@ async def test_a_worker_stays_in_its_namespace(tmp_path):
             await WorkflowClient(ours).wait(await start_workflow(workflow))
             assert await WorkflowClient(theirs).is_stranded(foreign)
         assert types(await WorkflowClient(theirs).get(foreign)) == ["workflow-start"]
+
+
+async def test_a_worker_does_not_take_over_its_own_run_when_the_lease_has_lapsed(store, client):
+    calls, release = [], asyncio.Event()
+
+    async def charge(ctx):
+        calls.append(ctx.input)
+        if ctx.input == "slow":
+            await release.wait()
+
+    flow = chain(store, charge, lease_ttl_ms=HOUR_MS)
+    slow = await start_workflow(flow, prompt="slow")
+    async with Worker([flow]):
+        await until(lambda: calls)
+        lapse = "UPDATE waypost_leases SET expires_at_ms = 0 WHERE namespace = $1"
+        await store.database.write(lambda tx: tx.execute(lapse, store.namespace))
+        await client.wait(await start_workflow(flow, prompt="quick"))
+        release.set()
+        assert ((await client.wait(slow)).status, calls) == ("completed", ["slow", "quick"])
+
+
+async def test_a_threads_queue_moves_on_however_its_runs_end(store, client):
+    flow = gated(store, send)
+    first = (await flow.run(thread_id="chat")).run_id
+    queued = [await start_workflow(flow, thread_id="chat") for _ in range(8)]
+    async with Worker([flow]):
+        await client.delete(first, force=True)
+        await suspended(client, queued[0])
+        await asyncio.gather(*map(client.cancel, queued[:6]))
+        for run_id in queued[6:]:
+            await approve(client, run_id)
+        assert (await client.wait(queued[-1], until_finished=True)).status == "completed"

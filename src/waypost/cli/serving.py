@@ -115,7 +115,7 @@ def _stopping(stop: Callable[[bool], object]) -> Iterator[None]:
     def asked_to_stop() -> None:
         nonlocal again
         if not again:
-            print("Press Ctrl-C again to stop without waiting for the running steps.", file=sys.stderr)
+            print("Waiting for the running steps. A second Ctrl-C or SIGTERM stops at once.", file=sys.stderr)
         stop(again)
         again = True
 

@@ -10,6 +10,7 @@ import msgspec
 
 from waypost import clock
 from waypost.definition.shape import Shape
+from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.values import check_count, check_name, to_json
@@ -313,7 +314,7 @@ async def _rest(*, since: float) -> None:
 
 
 def _statuses(given: str | Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
-    statuses = default if given is None else [given] if isinstance(given, str) else list(given)
+    statuses = default if given is None else as_names(given, "status")
     for status in statuses:
         if status not in _STATUSES:
             raise ValidationError(f"A run's status is one of {', '.join(_STATUSES)}; got {status!r}.")

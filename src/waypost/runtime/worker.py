@@ -69,7 +69,7 @@ class Worker:
         self.concurrency = concurrency
         self.grace_ms = grace_ms
         self._id = f"worker-{secrets.token_hex(6)}"
-        self._drivers: dict[asyncio.Task[None], Driver] = {}
+        self._drivers: dict[asyncio.Task[None], Driver] = {}  # A task has the name of its run.
         self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
         self._stopping = False
         self._claiming: asyncio.Timeout | None = None
@@ -189,15 +189,15 @@ class Worker:
         ttls = {digest: self._setups[digest].lease_ttl_ms for digest, due_at_ms in dues.items() if due_at_ms <= now_ms}
         if not ttls:
             return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in dues.values())])
-        owner_id = database.owner_id
-        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, room))
+        owner_id, own = database.owner_id, {task.get_name() for task in self._drivers}
+        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, room, own))
         for digest, lease, log in claimed:
             driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
             driver.listener = self._relay.hear
             driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
             if self._stopping:
                 driver.leave(0)
-            task = asyncio.create_task(self._drive(driver, lease.run_id, log))
+            task = asyncio.create_task(self._drive(driver, lease.run_id, log), name=lease.run_id)
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
         return 0 if claimed else _CONTENDED_SECONDS

@@ -105,6 +105,9 @@ _ADVANCE_AND_MOVE = _ADVANCE.format(more=", status = $7, due_at_ms = $8, digest 
 async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
     """A conflict is raised before anything is written, so that it spoils no shared transaction."""
     run_id, lease = commit.header.run_id, commit.lease
+    freed = commit.header.thread_id if commit.status in FINISHED else None
+    if freed is not None:
+        await lock_thread(tx, namespace, freed)
     if tx.repeated and await has_landed(tx, namespace, commit):
         return
     if commit.inherits:
@@ -123,15 +126,8 @@ async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
     await tx.execute(
         """INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checkpoint_id, checksum, data)
            VALUES ($1, $2, $3, $4, $5, $6, $7)""",
-        *(
-            namespace,
-            run_id,
-            commit.previous,
-            commit.sequence,
-            commit.checkpoint_id,
-            checksum(commit.data),
-            commit.data,
-        ),
+        *(namespace, run_id, commit.previous, commit.sequence),
+        *(commit.checkpoint_id, checksum(commit.data), commit.data),
     )
     if commit.releases and lease:
         await tx.execute(
@@ -154,6 +150,8 @@ async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
         )
     if commit.definition:
         await write_definition(tx, namespace, *commit.definition)
+    if freed is not None:
+        await pass_thread_on(tx, namespace, freed)
     if commit.wakes:
         await tx.notify()
 
@@ -182,17 +180,21 @@ async def run_with_key(tx: Transaction, namespace: str, key: str) -> str | None:
 
 
 async def _create(tx: Transaction, namespace: str, commit: Commit) -> None:
-    header = commit.header
-    if header.thread_id is not None:
-        await tx.lock(f"thread {namespace} {header.thread_id}")
-        if not commit.queues and commit.status not in FINISHED:
-            await _require_free_thread(tx, namespace, header)
+    header, due_at_ms = commit.header, commit.due_at_ms
+    if header.thread_id is not None and commit.status not in FINISHED:
+        await lock_thread(tx, namespace, header.thread_id)
+        busy = await first_unfinished(tx, namespace, header.thread_id)
+        if busy and not commit.queues:
+            await _require_free_key(tx, namespace, header)
+            raise thread_is_busy(header, busy)
+        if busy and commit.status == "running":
+            due_at_ms = None  # Until its turn, so that workers need not look at it.
     created = await tx.execute(
         """INSERT INTO waypost_runs (namespace, run_id, workflow_name, digest, status, sequence, created_at_ms,
                updated_at_ms, due_at_ms, idempotency_key, thread_id, forked_from)
            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) ON CONFLICT DO NOTHING""",
         *(namespace, header.run_id, header.workflow_name, header.definition_digest, commit.status, commit.sequence),
-        *(header.created_at_ms or commit.updated_at_ms, commit.updated_at_ms, commit.due_at_ms),
+        *(header.created_at_ms or commit.updated_at_ms, commit.updated_at_ms, due_at_ms),
         *(header.idempotency_key, header.thread_id, header.forked_from_run_id),
     )
     if not created:
@@ -211,10 +213,18 @@ async def _require_free_key(tx: Transaction, namespace: str, header: Header) -> 
         raise KeyTaken(f"The idempotency key {key!r} belongs to run {holder}.", run_id=holder)
 
 
-async def _require_free_thread(tx: Transaction, namespace: str, header: Header) -> None:
-    if busy := await first_unfinished(tx, namespace, header.thread_id or ""):
-        await _require_free_key(tx, namespace, header)
-        raise thread_is_busy(header, busy)
+async def lock_thread(tx: Transaction, namespace: str, thread_id: str) -> None:
+    """Where a run's row is locked too, this comes first."""
+    await tx.lock(f"thread {namespace} {thread_id}")
+
+
+async def pass_thread_on(tx: Transaction, namespace: str, thread_id: str) -> None:
+    """One of a thread's runs has finished or gone. Make the next one due."""
+    await lock_thread(tx, namespace, thread_id)
+    if run_id := await first_unfinished(tx, namespace, thread_id):
+        sql = """UPDATE waypost_runs SET due_at_ms = updated_at_ms
+                 WHERE namespace = $1 AND run_id = $2 AND status = 'running' AND due_at_ms IS NULL"""
+        await tx.execute(sql, namespace, run_id)
 
 
 def thread_is_busy(header: Header, busy: str) -> WorkflowConflictError:
@@ -226,9 +236,9 @@ def thread_is_busy(header: Header, busy: str) -> WorkflowConflictError:
 
 
 async def first_unfinished(tx: Transaction, namespace: str, thread_id: str) -> str | None:
-    sql = """SELECT run_id, position FROM waypost_runs
-             WHERE namespace = $1 AND thread_id = $2 AND status IN ('running', 'suspended')"""
-    rows = await tx.rows(sql, namespace, thread_id)  # With ORDER BY, a planner may prefer a far larger index.
+    first = """SELECT * FROM (SELECT run_id, position FROM waypost_runs
+               WHERE namespace = $1 AND thread_id = $2 AND status = '{0}' ORDER BY position LIMIT 1) AS {0}"""
+    rows = await tx.rows(f"{first.format('running')} UNION ALL {first.format('suspended')}", namespace, thread_id)
     return min(rows, key=lambda row: row[1])[0] if rows else None
 
 

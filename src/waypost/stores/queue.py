@@ -39,13 +39,20 @@ async def next_due(tx: Transaction, namespace: str, digests: Collection[str]) ->
 
 
 async def claim(
-    tx: Transaction, namespace: str, ttl_ms_by_digest: Mapping[str, int], owner_id: str, now_ms: int, limit: int
+    tx: Transaction,
+    namespace: str,
+    ttl_ms_by_digest: Mapping[str, int],
+    owner_id: str,
+    now_ms: int,
+    limit: int,
+    own: Collection[str] = (),
 ) -> list[Claim]:
-    """Lease the runs that have been due the longest."""
+    """Lease the runs that have been due the longest, but not one's `own`, whose leases an outage can let lapse."""
     sql = f"""SELECT due_at_ms, position, run_id, digest, sequence = 0 AND inherits IS NULL FROM waypost_runs r
               WHERE namespace = $1 AND digest = $2 AND due_at_ms <= $3 AND {_UNHINDERED}
               ORDER BY due_at_ms LIMIT $4 FOR UPDATE OF r SKIP LOCKED"""
-    found = [tuple(row) for digest in ttl_ms_by_digest for row in await tx.rows(sql, namespace, digest, now_ms, limit)]
+    due = [tuple(row) for digest in ttl_ms_by_digest for row in await tx.rows(sql, namespace, digest, now_ms, limit)]
+    found = [row for row in due if row[2] not in own]
     chosen = {run_id: digest for _, _, run_id, digest, _ in sorted(found)[:limit]}
     taken: dict[str, WorkflowExecutionLease] = {}
     for ttl_ms in {ttl_ms_by_digest[digest] for digest in chosen.values()}:

@@ -11,7 +11,7 @@ from waypost.history.replay import Replay, decode_changes, encode_changes
 from waypost.history.run import Change
 from waypost.stores import leases
 from waypost.stores.database import Transaction
-from waypost.stores.journal import checksum, lock_head
+from waypost.stores.journal import checksum, lock_head, pass_thread_on
 from waypost.stores.log import Entry, fetch_log, locate
 
 _TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions")
@@ -73,10 +73,15 @@ async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: 
         sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND inherits = ANY($2) FOR UPDATE"
         for heir in sorted({row[0] for row in await tx.rows(sql, namespace, doomed)}.difference(run_ids)):
             await _hand_over_state(tx, namespace, heir)
+        sql = """SELECT DISTINCT thread_id FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2)
+                 AND thread_id IS NOT NULL AND status IN ('running', 'suspended') ORDER BY thread_id"""
+        freed = await tx.rows(sql, namespace, doomed)
         for table in _TABLES:
             await tx.execute(
                 f"DELETE FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)", namespace, doomed
             )
+        for (thread_id,) in freed:
+            await pass_thread_on(tx, namespace, thread_id)
     return removal
 
 

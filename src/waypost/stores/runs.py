@@ -98,6 +98,8 @@ class SqlJournal:
         tried: list[tuple[Run, Commit]] = []
 
         async def amend(tx: Transaction) -> Run:
+            if run.header.thread_id is not None:
+                await journal.lock_thread(tx, self.namespace, run.header.thread_id)
             for after, commit in tried:
                 if await journal.has_landed(tx, self.namespace, commit):
                     return after

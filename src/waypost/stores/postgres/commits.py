@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import asyncpg
 import msgspec
 
+from waypost.history.checkpoint import FINISHED
 from waypost.stores.journal import Commit, checksum
 from waypost.stores.postgres.pool import REPLY_SECONDS
 
@@ -31,7 +32,8 @@ def is_common(commit: Commit) -> bool:
     if commit.previous < 0:
         unusual = header.thread_id is not None or header.forked_from_run_id is not None
     else:
-        unusual = commit.rebased or commit.definition is not None
+        frees_thread = header.thread_id is not None and commit.status in FINISHED
+        unusual = commit.rebased or commit.definition is not None or frees_thread
     large = len(commit.data) > _GROUP_BYTES
     return not (unusual or large or commit.interrupts or commit.inherits or commit.snapshot or commit.checkpoint_id)
 
