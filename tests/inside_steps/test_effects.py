@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import datetime
 import errno
 import itertools
@@ -349,3 +350,37 @@ async def test_no_step_follows_a_question_that_was_not_awaited():
 
     result = await SequentialAgent(name="flow", steps=[ask, WorkflowStep("pay", paid.append)]).run()
     assert ("must await it" in str(error(result)), paid) == (True, [])
+
+
+@pytest.mark.parametrize("retry_policy", [TWICE, None])
+async def test_a_failure_that_a_later_call_of_its_name_made_good_is_not_tried_again(store, retry_policy):
+    tries, paid, passes = itertools.count(1), [], itertools.count(1)
+
+    def charge(card):
+        if next(tries) == 1:
+            raise ConnectionError("reset")
+        paid.append(card)
+
+    def work(ctx):
+        for card in ("first", "second"):
+            with contextlib.suppress(ConnectionError):
+                ctx.once("charge", charge, card)
+                break
+        assert next(passes) > 1
+        return card
+
+    workflow = alone(work, store, retry_policy=retry_policy)
+    result = await workflow.run()
+    assert output(result if retry_policy else await retry_workflow(workflow, result.run_id)) == "second"
+    assert paid == ["second"]
+
+
+async def test_a_failure_is_tried_again_after_an_earlier_success_or_one_of_another_name():
+    async def work(ctx):
+        await ctx.once("divide", divmod, 1, 1)
+        try:
+            return await ctx.once("divide", lambda: 1 / (ctx.attempt - 1))
+        finally:
+            await ctx.once("report", Service())
+
+    assert output(await alone(work, retry_policy=TWICE).run()) == 1

@@ -72,6 +72,26 @@ class Record(Struct, frozen=True, omit_defaults=True):
     by: str | None = None
 
 
+def for_next_attempt(records: dict[str, Record]) -> dict[str, Record]:
+    """A failure stays if a later call of its name does: tried again, it would repeat what that call did."""
+    last_kept: dict[str, int] = {}
+    for name, record in records.items():
+        if not record.per_attempt:
+            base, count = _numbered(name)
+            last_kept[base] = max(count, last_kept.get(base, 0))
+
+    def made_good(name: str) -> bool:
+        base, count = _numbered(name)
+        return count < last_kept.get(base, 0)
+
+    return {name: each for name, each in records.items() if not each.per_attempt or (each.failure and made_good(name))}
+
+
+def _numbered(name: str) -> tuple[str, int]:
+    base, _, count = name.rpartition("#")
+    return (base, int(count)) if count.isdecimal() else (name, 0)
+
+
 class Reply(Struct, frozen=True, omit_defaults=True):
     """What an agent gave beside its output."""
 

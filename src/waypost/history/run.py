@@ -14,7 +14,18 @@ from waypost.history.checkpoint import (
 )
 from waypost.history.outputs import Outputs
 from waypost.history.patch import Patch, Splice, patched
-from waypost.history.records import PENDING, Answer, Effect, Header, Node, Owner, Record, Signal, WorkflowFailure
+from waypost.history.records import (
+    PENDING,
+    Answer,
+    Effect,
+    Header,
+    Node,
+    Owner,
+    Record,
+    Signal,
+    WorkflowFailure,
+    for_next_attempt,
+)
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 
@@ -240,7 +251,7 @@ class Run(Struct, omit_defaults=True):
                 item = self.items[change.item[0]][change.item[1]]
                 self.private[path] = {**self.space(change.space), "item": item}
             if self.was == "pending" and (records := self.records.get(path)):
-                self.records[path] = {name: each for name, each in records.items() if not each.per_attempt}
+                self.records[path] = for_next_attempt(records)
             return
         self.takeovers = 0
         if node.status == "completed":
