@@ -1,9 +1,10 @@
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart
+from pydantic_ai.models.function import FunctionModel
 
 from tests.agents.model_server import INPUT_TOKENS, OUTPUT_TOKENS, calls, in_turn, one_by_one
 from tests.agents.shop import called, clerk
-from tests.inside_steps.flows import TWICE, alone, answer, output
+from tests.inside_steps.flows import TWICE, alone, answer, error, output
 from waypost import (
     AgentRunResult,
     ParallelAgent,
@@ -116,8 +117,35 @@ async def test_another_librarys_agent_reports_its_usage_and_is_held_to_the_budge
 
 
 @pytest.mark.parametrize(
-    "limits", [{"max_tokens": 0}, {"max_tokens": 1.5}, *({"max_cost_usd": bad} for bad in (0, "5", True, float("nan")))]
+    "limits",
+    [{"max_tokens": 0}, {"max_tokens": 1.5}, *({"max_cost_usd": bad} for bad in (0, "5", True, float("nan"), 10**400))],
 )
 def test_a_limit_must_be_a_number_above_zero(limits):
     with pytest.raises(ValidationError, match=next(iter(limits))):
         WorkflowBudget(**limits)
+
+
+class Reporter:
+    name = "reporter"
+
+    def __init__(self, **usage):
+        self.usage = usage
+
+    async def respond(self, context):
+        return AgentRunResult("Hello.", usage=self.usage)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        Reporter(requests=-1),
+        Reporter(input_tokens=2**64),
+        Reporter(cost_usd=-0.5),
+        Reporter(cost_usd=1e308),
+        Agent(FunctionModel(lambda *_: ModelResponse([TextPart("Hi.")], usage=RequestUsage(output_tokens=-5)))),
+    ],
+)
+async def test_a_usage_that_cannot_be_true_fails_the_step_and_is_not_counted(agent):
+    result = await alone(agent).run(prompt="Hi.")
+    assert isinstance(error(result), ValidationError)
+    assert result.usage == WorkflowUsage(cost_usd=0)

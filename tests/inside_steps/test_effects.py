@@ -12,9 +12,11 @@ from waypost import (
     LoopAgent,
     SequentialAgent,
     ValidationError,
+    WorkflowClient,
     WorkflowConflictError,
     WorkflowFunctionContext,
     WorkflowStep,
+    WorkflowStepError,
     current_step,
     fork_workflow,
     retry_workflow,
@@ -291,6 +293,9 @@ async def test_a_context_refuses_calls_once_its_step_has_ended():
         (lambda ctx: ctx.once("pay", "receipt"), "not the result of a call"),
         (lambda ctx: ctx.once("pay", print, object()), "through a closure"),
         (lambda ctx: ctx.once("", print), "not empty"),
+        (lambda ctx: ctx.once("pay", print, per_attempt=None), "True or False"),
+        (lambda ctx: ctx.once("pay", print, per_attempt=1), "True or False"),
+        (lambda ctx: ctx.interrupt("ask", schema={"$schema": 5}), "$schema must be a string"),
         (lambda ctx: ctx.once("pay", lambda: {"ids": {1}}), "effect 'pay' in step 'work'['ids'] cannot be stored"),
         (lambda ctx: ctx.interrupt("ask", {"n": float("nan")}), "payload of question 'ask'['n']"),
         (lambda ctx: ctx.interrupt("ask", reason=3), "must be a string"),
@@ -384,3 +389,17 @@ async def test_a_failure_is_tried_again_after_an_earlier_success_or_one_of_anoth
             await ctx.once("report", Service())
 
     assert output(await alone(work, retry_policy=TWICE).run()) == 1
+
+
+async def test_odd_names_and_errors_leave_a_run_that_can_be_loaded(store):
+    class Name(str):
+        pass
+
+    async def work(ctx):
+        await asyncio.gather(ctx.interrupt(Name("ask"), reason=Name("Why?")), ctx.wait_for_signal(Name("go")))
+
+    def fail(ctx):
+        raise WorkflowStepError("no", type=404, traceback=["here"], permanent=None)
+
+    results = [await alone(each, store).run() for each in (work, fail)]
+    assert [(await WorkflowClient(store).get(each.run_id)).status for each in results] == ["suspended", "failed"]

@@ -30,7 +30,8 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, error: BaseException) -> "WorkflowFailure":
         if isinstance(error, WorkflowStepError):
-            return cls(_storable(str(error)), error.type, error.traceback, error.permanent)
+            given = None if error.traceback is None else _storable(str(error.traceback))
+            return cls(_storable(str(error)), _storable(str(error.type)), given, bool(error.permanent))
         described = traceback.TracebackException.from_exception(error)  # Survives a broken __str__.
         # How Waypost came to call the step is of no help to its author.
         described.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(_OWN_CODE), described.stack)

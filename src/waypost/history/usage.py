@@ -1,10 +1,11 @@
 """What model requests consumed, and how much a run may consume."""
 
-import math
 from dataclasses import dataclass
 
 from waypost.errors import ValidationError
 from waypost.history.values import check_count
+
+_MAX_COST_USD = 2**53  # No sum of such can overflow.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,15 @@ class WorkflowUsage:
 NO_USAGE = WorkflowUsage(cost_usd=0.0)
 
 
+def checked_usage(usage: WorkflowUsage, what: str) -> WorkflowUsage:
+    """One report, before it is added to a run. A negative count would win back budget."""
+    for name in ("requests", "input_tokens", "output_tokens"):
+        check_count(getattr(usage, name), f"{what} has a usage whose {name}", least=0)
+    if not 0 <= (usage.cost_usd or 0) < _MAX_COST_USD:
+        raise ValidationError(f"{what} has a cost of {usage.cost_usd}. For an unknown price, use None.")
+    return usage
+
+
 @dataclass(frozen=True, slots=True)
 class WorkflowBudget:
     """A run that reaches a limit suspends before its next model request, and asks whether to raise it."""
@@ -43,8 +53,8 @@ class WorkflowBudget:
         if self.max_tokens is not None:
             check_count(self.max_tokens, "max_tokens")
         cost = self.max_cost_usd
-        if cost is not None and not (type(cost) in (int, float) and 0 < cost < math.inf):
-            raise ValidationError(f"max_cost_usd must be a number above 0; got {cost!r}.")
+        if cost is not None and not (type(cost) in (int, float) and 0 < cost < _MAX_COST_USD):
+            raise ValidationError(f"max_cost_usd must be a number above 0 and under 2**53; got {cost!r}.")
 
     def reached(self, usage: WorkflowUsage) -> str | None:
         """Why `usage` leaves no room for another request, if it does not."""

@@ -242,7 +242,7 @@ def check_name(name: object, what: str) -> str:
         raise ValidationError(f"{what} {name!r} contains NUL or broken Unicode. Choose another.")
     if len(name.encode()) > MAX_NAME_BYTES:
         raise ValidationError(f"{what} {name[:40]!r}... is over {MAX_NAME_BYTES} bytes. Use a hash of it.")
-    return name
+    return str.__str__(name)
 
 
 def check_count(number: object, what: str, *, least: int = 1) -> None:

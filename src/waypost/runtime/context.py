@@ -10,7 +10,7 @@ from typing import Any
 
 from waypost.errors import ValidationError
 from waypost.history.records import WorkflowFailure
-from waypost.history.values import JsonValue, check_count, to_json
+from waypost.history.values import JsonValue, check_count, check_name, to_json
 from waypost.runtime import schemas
 from waypost.runtime.calls import call
 from waypost.runtime.execution import EmissionKind, Execution
@@ -69,6 +69,8 @@ class WorkflowFunctionContext:
             raise ValidationError(
                 f"ctx.once({name!r}, ...) takes a function and its arguments, not the result of a call."
             )
+        if not isinstance(per_attempt, bool):
+            raise ValidationError(f"per_attempt must be True or False; got {per_attempt!r}.")
         try:
             arguments = to_json(args, f"ctx.once({name!r}) argument")
         except ValidationError as error:
@@ -88,8 +90,10 @@ class WorkflowFunctionContext:
         timeout_ms: int | None = None,
     ) -> Any:
         """Ask a person, and return the answer. `schema` is a Python type or a JSON Schema that it must fit."""
+        name = check_name(name, "The name of a question")
         shown = to_json(payload, f"The payload of question {name!r}")
-        if not isinstance(to_json(reason, "The reason"), str | None):
+        reason = to_json(reason, "The reason")
+        if not isinstance(reason, str | None):
             raise ValidationError(f"The reason of question {name!r} must be a string.")
         described = None if schema is None else schemas.json_schema(schema)
 
@@ -113,6 +117,7 @@ class WorkflowFunctionContext:
 
     def wait_for_signal(self, name: str, *, timeout_ms: int | None = None) -> Any:
         """Return the value of the oldest unconsumed signal of this name, waiting for one if need be."""
+        name = check_name(name, "The name of a signal")
         return self._dispatch(f"ctx.wait_for_signal({name!r})", self.execution.signal(name, timeout_ms))
 
     def emit(self, data: object, *, kind: EmissionKind = "data") -> None:

@@ -46,6 +46,8 @@ def _checked(schema: JsonObject) -> JsonObject:
         for inner in resource.subresources():
             follow_references(inner, resolver.in_subresource(inner))
 
+    if not isinstance(schema.get("$schema", ""), str):
+        raise ValidationError("The question's schema is no valid JSON Schema: $schema must be a string.")
     try:
         jsonschema.validators.validator_for(schema).check_schema(schema)
     except jsonschema.SchemaError as error:

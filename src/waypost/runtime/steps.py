@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowTimeoutError
 from waypost.history.records import Reply, WorkflowFailure
-from waypost.history.usage import WorkflowUsage
+from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.runtime.calls import call, has_threads, is_async, outlast_threads
 from waypost.runtime.context import WorkflowFunctionContext, running_step
@@ -186,6 +185,4 @@ def _usage(usage: Any, what: str) -> WorkflowUsage | None:
         )
     except msgspec.ValidationError as error:
         raise ValidationError(f"{what} has a usage that is no WorkflowUsage: {error}") from None
-    if not math.isfinite(counted.cost_usd or 0):
-        raise ValidationError(f"{what} has a cost of {counted.cost_usd}. For an unknown price, use None.")
-    return counted
+    return checked_usage(counted, what)

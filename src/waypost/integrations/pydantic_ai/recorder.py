@@ -30,7 +30,7 @@ from pydantic_ai.durable_exec import (
     record_durable_unit,
 )
 
-from waypost.history.usage import WorkflowUsage
+from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import fingerprint
 from waypost.runtime.context import current_step
 from waypost.runtime.execution import Appraisal, Execution
@@ -182,4 +182,5 @@ def _usage(response: ModelResponse) -> WorkflowUsage:
     if cost is None and response.model_name:
         with contextlib.suppress(LookupError, ValueError):  # The price is unknown.
             cost = response.cost().total_price
-    return WorkflowUsage(1, usage.input_tokens, usage.output_tokens, None if cost is None else float(cost))
+    counted = WorkflowUsage(1, usage.input_tokens, usage.output_tokens, None if cost is None else float(cost))
+    return checked_usage(counted, f"The response of model {response.model_name!r}")

@@ -10,7 +10,7 @@ from pydantic_ai.agent import AbstractAgent
 from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.records import Reply
-from waypost.history.values import JsonValue, as_text, to_json
+from waypost.history.values import JsonValue, as_text, printable, to_json
 from waypost.integrations.pydantic_ai.durability import LastWord, WaypostDurability
 from waypost.runtime.context import WorkflowFunctionContext
 from waypost.scheduler.jobs import Completed
@@ -41,7 +41,7 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Comp
         to_json(result.output, what),
         messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
         child_run_id=result.run_id,
-        reply=Reply(agent.name) if agent.name else None,
+        reply=Reply(printable(str(agent.name))) if agent.name else None,
         usage=execution.unsaved.usage if execution.unsaved else None,
     )
 
