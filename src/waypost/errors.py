@@ -47,7 +47,7 @@ class WorkflowRejectedError(WaypostError):
 
 
 class WorkflowTimeoutError(WaypostError):
-    """A question or a signal missed its deadline. Uncaught, it acts as a refusal."""
+    """A wait missed its deadline. Uncaught in the step whose question or signal it was, it acts as a refusal."""
 
 
 class WorkflowStepError(WaypostError):

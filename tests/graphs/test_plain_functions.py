@@ -88,7 +88,7 @@ async def test_a_cancelled_threads_context_refuses_calls_and_its_result_is_dropp
         entered.set()
         release.wait(30)
         try:
-            ctx.emit("still here")
+            ctx.once("more", int)
         except BaseException as refusal:
             refusals.append(refusal)
         return "late"

@@ -2,9 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from waypost.threads import in_thread
@@ -12,6 +13,19 @@ from waypost.threads import in_thread
 # A thread cannot be stopped. These count, by step key, the ones that are still at work in this process.
 _threads: collections.Counter[str] = collections.Counter()
 _counting = threading.Lock()
+
+
+class PassThrough(BaseException):
+    """Carries an error that is the driver's to raise, and no failure of the step's."""
+
+
+@contextlib.contextmanager
+def exits_carried() -> Iterator[None]:
+    """For user code in a task of its own: a task that ends in `SystemExit` stops the whole event loop."""
+    try:
+        yield
+    except SystemExit as error:
+        raise PassThrough from error
 
 
 def is_async(function: object) -> bool:
@@ -22,7 +36,11 @@ async def call(function: Callable[..., Any], *args: object, key: str = "") -> An
     """A plain function gets a thread, so that it holds up nothing else."""
     if is_async(function):
         return await function(*args)
+    result = await on_thread(function, *args, key=key)
+    return await result if inspect.isawaitable(result) else result
 
+
+def on_thread(function: Callable[..., Any], *args: object, key: str) -> "asyncio.Future[Any]":
     def counted() -> Any:
         try:
             return function(*args)
@@ -31,12 +49,10 @@ async def call(function: Callable[..., Any], *args: object, key: str = "") -> An
 
     _count(key, 1)
     try:
-        running = in_thread(counted)
+        return in_thread(counted)
     except RuntimeError:  # The system has no more threads.
         _count(key, -1)
         raise
-    result = await running
-    return await result if inspect.isawaitable(result) else result
 
 
 def _count(key: str, change: int) -> None:

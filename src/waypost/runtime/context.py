@@ -12,7 +12,6 @@ from waypost.errors import ValidationError
 from waypost.history.records import WorkflowFailure
 from waypost.history.values import JsonValue, check_count, check_name, to_json
 from waypost.runtime import schemas
-from waypost.runtime.calls import call
 from waypost.runtime.execution import EmissionKind, Execution
 
 running_step: "contextvars.ContextVar[WorkflowFunctionContext | None]" = contextvars.ContextVar(
@@ -75,7 +74,7 @@ class WorkflowFunctionContext:
             arguments = to_json(args, f"ctx.once({name!r}) argument")
         except ValidationError as error:
             raise ValidationError(f"{error} Reach a client or the like through a closure instead.") from None
-        perform = functools.partial(call, function, *args, key=execution.key)
+        perform = functools.partial(execution.call, function, *args)
         return self._dispatch(
             f"ctx.once({name!r})", execution.effect(name, perform, arguments, per_attempt=per_attempt)
         )

@@ -18,13 +18,12 @@ from waypost.history.snapshot import clone, take_snapshot
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime import events
-from waypost.runtime.calls import has_threads
+from waypost.runtime.calls import PassThrough, has_threads
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.execution import EmissionKind, Execution
 from waypost.runtime.keeper import Holding
 from waypost.runtime.setup import Setup
 from waypost.runtime.spans import Spans
-from waypost.runtime.steps import PassThrough
 from waypost.runtime.work import Work
 from waypost.scheduler import outside
 from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Report
@@ -37,6 +36,7 @@ from waypost.threads import call_soon
 SHORT_WAIT_MS = 60_000  # A caller sits out a sleep or a backoff up to this long.
 _LONGEST_NAP_SECONDS = 0.25  # The time of day can jump.
 _UNWIND_SECONDS = 5
+_LATE_EFFECT_SECONDS = 5  # How long a failing run waits for effects that are on threads.
 
 
 def can_move(run: Run) -> bool:
@@ -79,6 +79,8 @@ class Driver:
         self._receipts: dict[int, asyncio.Future[None]] = {}  # By the id of an effect that waits for its commit.
         self._unwinding: list[asyncio.Task[None]] = []
         self._stragglers: set[str] = set()  # Keys of steps that may have left a thread behind.
+        self._late: dict[str, list[asyncio.Task[JsonValue]]] = {}  # By step key, effects that outlive their passes.
+        self._put_off_failing = False
         self._error: BaseException | None = None
         self._leave_at: float | None = None
         self._woken = False
@@ -197,7 +199,12 @@ class Driver:
                 scheduler.draining = True
                 self._wind_down()
             reports = self._reports.copy()
+            if self._receipts:  # Effects first, as an outcome may end the run.
+                reports.sort(key=lambda report: not isinstance(report[1], Effect))
             jobs = scheduler.advance(reports, clock.now_ms())
+            if self.run.status == "failed" and await self._wait_before_failing():
+                self._scheduler = None
+                continue
             if self.run.owned and (leaving or not scheduler.jobs):
                 self._let_go_if_idle(scheduler, reports)
             if self._ledger.changes:
@@ -219,12 +226,28 @@ class Driver:
             if not self._woken:
                 await self._nap(scheduler)
 
+    async def _wait_before_failing(self) -> bool:
+        """A failed run takes no more records, and its retry would repeat the effects that were on threads.
+
+        True if it has waited for some. The failure is then decided anew, after their records.
+        """
+        in_flight = any(execution and execution.has_threaded_effects for _, execution in self._tasks.values())
+        if self._put_off_failing or not (in_flight or self._late_effects()):
+            return False
+        self._put_off_failing = True
+        self._stop_unwanted({})
+        await asyncio.wait(self._late_effects(), timeout=_LATE_EFFECT_SECONDS)
+        return True
+
+    def _late_effects(self) -> "list[asyncio.Task[JsonValue]]":
+        return [task for tasks in self._late.values() for task in tasks if not task.done()]
+
     def _let_go_if_idle(self, scheduler: Scheduler, reports: list[Report]) -> None:
         """The lease goes only when nothing of this owner's can still be at work."""
         self._unwinding = [task for task in self._unwinding if not task.done()]
         self._stragglers = set(filter(has_threads, self._stragglers))
         ended = {key for key, report in reports if not isinstance(report, Effect)}
-        if self._unwinding or self._stragglers or self._tasks.keys() - ended:
+        if self._unwinding or self._stragglers or self._tasks.keys() - ended or self._late_effects():
             self._loop.call_later(0.01, self._wake)
         elif self._leave_at is not None:
             outside.hand_back(self._ledger)
@@ -303,6 +326,7 @@ class Driver:
         if isinstance(job, Execute):
             path, node = job.place.path, job.node
             execution = Execution(self, path, node.key or "", node.attempt, node.turn, self.run.records.get(path) or {})
+            execution.streamed = self.listener is not None
         self._tasks[job.key] = self._loop.create_task(self._do(job, execution)), execution
 
     async def _do(self, job: Job, execution: Execution | None) -> None:
@@ -311,6 +335,8 @@ class Driver:
         try:
             if isinstance(job, Execute):
                 assert execution is not None
+                if execution.key in self._late:
+                    await self._take_in_late_effects(execution)
                 report: Any = await self.work.execute(self.run, job, execution)
             else:
                 report = await self.work.consult(self.run, job)
@@ -325,12 +351,25 @@ class Driver:
         if not self._is_current(job.key):
             return  # It was stopped, and what it has to say comes too late.
         if execution and not isinstance(report, Completed):
-            self._stragglers.add(execution.key)
+            self._note_leftovers(execution)
         if self._past_grace() and not isinstance(report, Completed):
             self._drop(job.key)  # Being stopped is likely why it did not complete.
         else:
             self._reports.append((job.key, report))
         self._wake()
+
+    def _note_leftovers(self, execution: Execution) -> None:
+        self._stragglers.add(execution.key)
+        if execution.late:
+            self._late.setdefault(execution.key, []).extend(execution.late)
+
+    async def _take_in_late_effects(self, execution: Execution) -> None:
+        """An earlier pass's effects are replayed, once they have finished and been committed."""
+        await asyncio.wait(self._late[execution.key])
+        if self._receipts:
+            await asyncio.wait(list(self._receipts.values()))
+        del self._late[execution.key]
+        execution.records = self.run.records.get(execution.path) or {}
 
     def _is_current(self, key: JobKey) -> bool:
         return key in self._tasks and self._tasks[key][0] is asyncio.current_task()
@@ -345,7 +384,7 @@ class Driver:
             if task.done() and not task.cancelled():
                 continue
             if execution and execution.on_thread and has_threads(execution.key) and not task.done():
-                execution.closed = True  # It must be waited for anyway, so its result may as well be kept.
+                execution.handing_back = True  # It must be waited for anyway, so its result may as well be kept.
             else:
                 self._drop(key)
 
@@ -360,7 +399,7 @@ class Driver:
         if execution:
             execution.withdrawn = for_good
             execution.close()
-            self._stragglers.add(execution.key)
+            self._note_leftovers(execution)
         if task is not asyncio.current_task():
             task.cancel()
             self._unwinding.append(task)
@@ -371,6 +410,8 @@ class Driver:
         try:
             for key in list(self._tasks):
                 self._drop(key)
+            for effect in self._late_effects():
+                effect.cancel()
             if unwinding := [task for task in self._unwinding if not task.done()]:
                 await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
             if error and not isinstance(error, WorkflowLeaseLostError | KeyboardInterrupt | asyncio.CancelledError):
@@ -398,7 +439,8 @@ class Driver:
         receipt = self._receipts[id(effect)] = self._loop.create_future()
         self._reports.append((("step", execution.path, execution.turn), effect))
         self._wake()
-        await receipt
+        if not execution.closed:  # Nothing follows a late effect.
+            await receipt
 
     def emit(self, execution: Execution, kind: EmissionKind, data: JsonValue) -> None:
         if self.listener:

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import hashlib
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
 
@@ -21,6 +22,7 @@ from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, check_count, check_name, copy, fingerprint, to_json
 from waypost.runtime import failures
+from waypost.runtime.calls import exits_carried, is_async, on_thread
 from waypost.scheduler.jobs import Ask
 from waypost.scheduler.waits import budget_hash
 
@@ -28,6 +30,7 @@ T = TypeVar("T")
 EmissionKind = Literal["data", "token"]
 
 _EMISSION_KINDS = get_args(EmissionKind)
+_LAST_STRETCH_SECONDS = 1  # For a late effect to get from its thread's end to its record.
 
 _BUDGET_SCHEMA: JsonObject = {
     "type": ["object", "null"],
@@ -40,7 +43,7 @@ _BUDGET_SCHEMA: JsonObject = {
 
 
 class Suspended(BaseException):
-    """Unwinds a step that must wait. Catching it changes nothing: the step is suspended all the same."""
+    """Unwinds a step that must wait, for an answer or for its run's next owner. Catching it changes nothing."""
 
 
 class Appraisal(NamedTuple):
@@ -66,8 +69,16 @@ class Host(Protocol):
         """May be called from any thread."""
 
 
-# The effect that the current task is inside: its execution, its record's name and its idempotency key.
-_effect: "contextvars.ContextVar[tuple[Execution, str, str]]" = contextvars.ContextVar("waypost_effect")
+class _Inside(NamedTuple):
+    """The effect that the current task or thread is inside."""
+
+    execution: "Execution"
+    name: str  # Its record's.
+    key: str
+    task: "asyncio.Task[Any]"
+
+
+_effect: "contextvars.ContextVar[_Inside]" = contextvars.ContextVar("waypost_effect")
 
 
 class Execution:
@@ -77,28 +88,32 @@ class Execution:
         self.key = key
         self.attempt = attempt
         self.turn = turn
+        self.records = records
         self.loop = asyncio.get_running_loop()
+        self.streamed = False  # What it emits reaches someone.
         self.asks: list[Ask] = []
         self.closed = False  # It has ended, timed out or been stopped, though its thread may not know.
         self.withdrawn = False  # Stopped for good, as opposed to handed back.
+        self.handing_back = False  # Its thread is waited for, and its result kept unless it makes another call.
+        self.cut_short: set[str] = set()  # The effects that were denied a call; "" is the step itself.
         self.on_thread = False
         self.forgotten: str | None = None  # A call on the context that was dropped without an await.
         self.unsaved: Effect | None = None  # One that was appraised as the last.
-        self._records = records
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
-        self._effects: set[asyncio.Task[JsonValue]] = set()
+        self._effects: dict[asyncio.Task[JsonValue], int] = {}  # In flight, each with how many threads it has.
+        self._expired: tuple[WorkflowTimeoutError, ...] = ()
+        self.late: tuple[asyncio.Task[JsonValue], ...] = ()  # Effects whose threads outlive it.
 
     @property
     def effect_key(self) -> str:
         inside = self._inside()
-        return inside[2] if inside else self.key
+        return inside.key if inside else self.key
 
     @property
-    def streamed(self) -> bool:
-        """Whether what it emits reaches anyone."""
-        return getattr(self.host, "listener", None) is not None
+    def has_threaded_effects(self) -> bool:
+        return any(self._effects.values())
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """A call of one of the methods below, fit to be awaited on whichever event loop the caller has."""
@@ -113,6 +128,34 @@ class Execution:
             coroutine.close()
             self.check_open()
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    async def call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call user code. A thread cannot be stopped, so an effect that is on one is left to finish."""
+        if is_async(function):
+            return await function(*args)
+        with exits_carried(), self._sparing_effect():
+            result = await on_thread(function, *args, key=self.key)
+        if not inspect.isawaitable(result):
+            return result
+        if self.closed and inspect.iscoroutine(result):
+            result.close()
+            raise asyncio.CancelledError
+        return await result
+
+    @contextlib.contextmanager
+    def _sparing_effect(self) -> Iterator[None]:
+        inside = self._inside()
+        if inside is None or inside.task not in self._effects:
+            yield
+            return
+        self._effects[inside.task] += 1
+        try:
+            yield
+        finally:
+            if inside.task in self._effects:
+                self._effects[inside.task] -= 1
+                if self.closed and not self._effects[inside.task]:
+                    self.loop.call_later(_LAST_STRETCH_SECONDS, inside.task.cancel)
 
     async def effect(
         self,
@@ -134,7 +177,7 @@ class Execution:
 
         with self.named("once", name) as numbered:
             digest = fingerprint(arguments)
-            if record := self._records.get(numbered):
+            if record := self.records.get(numbered):
                 if record.hash != digest:
                     raise ValidationError(
                         f"Step {self.path!r} ran its effect {name!r} before with other arguments. The step runs again "
@@ -151,9 +194,16 @@ class Execution:
             # A task of its own, so that a sibling's suspension, which cancels a TaskGroup, cannot lose it.
             blank = Record(digest, per_attempt=per_attempt)
             task = self.loop.create_task(self._perform(numbered, as_json, blank, appraise))
-            self._effects.add(task)
+            self._effects[task] = 0
             task.add_done_callback(self._forget)
-            return await asyncio.shield(task)
+            try:
+                value = await asyncio.shield(task)
+            finally:
+                if self.closed:
+                    self._cut_short()
+            if self.closed:
+                self.check_open()
+            return value
 
     async def _perform(
         self,
@@ -163,16 +213,18 @@ class Execution:
         appraise: Callable[[], Appraisal] | None,
     ) -> JsonValue:
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
-        _effect.set((self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
+        key, task = f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}", asyncio.current_task()
+        assert task is not None
+        _effect.set(_Inside(self, name, key, task))
         try:
-            value = await perform()
-        except (WorkflowRejectedError, WorkflowTimeoutError):
-            raise  # The question inside has its own record.
+            with exits_carried():
+                value = await perform()
         except Exception as error:
-            self._check_not_waiting(name)
-            await self._save(Effect(name, failures.record_of(error, record.hash)))
+            if not self.is_refusal(error):  # The question inside has its own record.
+                self._check_undisturbed(name, task)
+                await self._save(Effect(name, failures.record_of(error, record.hash)))
             raise
-        self._check_not_waiting(name)
+        self._check_undisturbed(name, task)
         appraisal = appraise() if appraise else Appraisal(record.per_attempt)
         effect = Effect(name, Record(record.hash, value, per_attempt=appraisal.per_attempt), appraisal.usage)
         if appraisal.last:
@@ -195,7 +247,7 @@ class Execution:
         """The record that the last effect of this name made or replayed, if it got so far."""
         base = self._base("once", name)
         numbered = f"{base}#{self._counts.get(base)}"
-        return numbered if numbered in self._saved or numbered in self._records else None
+        return numbered if numbered in self._saved or numbered in self.records else None
 
     def outlives_attempt(self, record_name: str) -> bool:
         return not self._record(record_name).per_attempt
@@ -206,15 +258,18 @@ class Execution:
             await self._save(Effect(record_name, replace(record, per_attempt=per_attempt)))
 
     def _record(self, name: str) -> Record:
-        return self._saved.get(name) or self._records[name]
+        return self._saved.get(name) or self.records[name]
 
-    def _check_not_waiting(self, name: str) -> None:
-        """An effect that swallowed its own question's suspension has no result worth keeping."""
-        if any(ask.wait.name.startswith(f"{name}/") for ask in self.asks):
+    def _check_undisturbed(self, name: str, task: "asyncio.Task[JsonValue]") -> None:
+        """An effect that swallowed a cancellation, a suspension or a denied call has no result worth keeping."""
+        if self.closed and task not in self.late:
+            raise asyncio.CancelledError
+        within = [ask.wait.name for ask in self.asks] + [f"{effect}/" for effect in self.cut_short.copy()]
+        if any(each.startswith(f"{name}/") for each in within):
             raise Suspended
 
     def _forget(self, task: "asyncio.Task[JsonValue]") -> None:
-        self._effects.discard(task)
+        del self._effects[task]
         if not task.cancelled():
             task.exception()  # Its caller may have left; it has been recorded either way.
 
@@ -246,7 +301,7 @@ class Execution:
         budget, usage = self.host.budget, self.host.usage
         if budget and (reason := budget.reached(usage)):
             inside = self._inside()
-            wait = Wait("budget", f"{inside[1]}/budget" if inside else "budget", budget_hash(budget))
+            wait = Wait("budget", f"{inside.name}/budget" if inside else "budget", budget_hash(budget))
             payload = msgspec.to_builtins({"usage": usage, "budget": budget, "proposed": budget.raised(usage)})
             await self._wait(
                 "A higher budget", Ask(wait, None, f"{reason} Raise it?", payload, {"schema": _BUDGET_SCHEMA})
@@ -255,17 +310,26 @@ class Execution:
     async def _wait(self, what: str, ask: Ask) -> JsonValue:
         if ask.timeout_ms is not None:
             check_count(ask.timeout_ms, "A wait's time in milliseconds", least=0)
-        record = self._records.get(ask.wait.name)
+        record = self.records.get(ask.wait.name)
         if record is None or record.hash != ask.wait.hash:
             await self._suspend(ask)
         if record.refusal == "expired":
-            raise WorkflowTimeoutError(f"{what} of step {self.path!r} passed its deadline.")
+            self._expired += (WorkflowTimeoutError(f"{what} of step {self.path!r} passed its deadline."),)
+            raise self._expired[-1]
         if record.refusal:
             by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."
             raise WorkflowRejectedError(
                 f"{what} of step {self.path!r} was refused{by}{why}", reason=record.reason, by=record.by
             )
         return copy(record.value)
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """A timeout is one only if it comes of the step's own wait, and not, say, of a client's."""
+        if isinstance(error, BaseExceptionGroup):
+            return any(map(self.is_refusal, error.exceptions))
+        if isinstance(error, WorkflowTimeoutError):
+            return error in self._expired or error.__cause__ in self._expired
+        return isinstance(error, WorkflowRejectedError)
 
     async def _suspend(self, ask: Ask) -> NoReturn:
         try:
@@ -275,10 +339,10 @@ class Execution:
         raise Suspended
 
     def emit(self, kind: EmissionKind, data: object) -> None:
-        self.check_open()
         if kind not in _EMISSION_KINDS:
             raise ValidationError(f"ctx.emit takes kind='data' or kind='token'; got {kind!r}.")
-        self.host.emit(self, kind, to_json(data, "The emitted data"))
+        if not self.closed:
+            self.host.emit(self, kind, to_json(data, "The emitted data"))
 
     @contextlib.contextmanager
     def named(self, kind: str, name: str) -> Iterator[str]:
@@ -300,15 +364,23 @@ class Execution:
 
     def _base(self, kind: str, name: str) -> str:
         inside = self._inside()
-        return f"{f'{inside[1]}/' if inside else ''}{kind}:{check_name(name, 'The name of an effect or a wait')}"
+        return f"{f'{inside.name}/' if inside else ''}{kind}:{check_name(name, 'The name of an effect or a wait')}"
 
-    def _inside(self) -> "tuple[Execution, str, str] | None":
+    def _inside(self) -> _Inside | None:
         inside = _effect.get(None)
-        return inside if inside and inside[0] is self else None
+        return inside if inside and inside.execution is self else None
 
     def check_open(self) -> None:
         if self.closed:
+            self._cut_short()
             raise WorkflowConflictError(f"This attempt of step {self.path!r} has ended, timed out or been cancelled.")
+        if self.handing_back:
+            self._cut_short()
+            raise Suspended
+
+    def _cut_short(self) -> None:
+        inside = self._inside()
+        self.cut_short.add(inside.name if inside else "")
 
     def check_awaited(self) -> None:
         if self.forgotten and not self.asks:
@@ -316,10 +388,15 @@ class Execution:
 
     async def finish_effects(self) -> None:
         while self._effects:
-            await asyncio.wait(self._effects)
+            await asyncio.wait(list(self._effects))
         await self._catch_up()
 
     def close(self) -> None:
+        if self.closed:
+            return
         self.closed = True
-        for task in self._effects:
-            task.cancel()
+        for task, threads in self._effects.items():
+            if threads:
+                self.late += (task,)
+            else:
+                task.cancel()

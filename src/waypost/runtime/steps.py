@@ -12,10 +12,11 @@ import msgspec
 from waypost.definition.agents import AgentRunResult, is_pydantic_ai_agent
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
-from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowTimeoutError
+from waypost.errors import ValidationError
 from waypost.history.records import Reply, WorkflowFailure
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
+from waypost.runtime.calls import PassThrough as PassThrough
 from waypost.runtime.calls import call, has_threads, is_async, outlast_threads
 from waypost.runtime.context import WorkflowFunctionContext, running_step
 from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting
@@ -24,10 +25,6 @@ from waypost.scheduler.reading import text_of, timed_out
 logger = logging.getLogger("waypost")
 
 Body = Callable[[Vertex, WorkflowFunctionContext], Awaitable[Completed]]
-
-
-class PassThrough(BaseException):
-    """Carries an error that is the driver's to raise, and no failure of the step's."""
 
 
 async def attempt(
@@ -65,17 +62,17 @@ async def _in_time(vertex: Vertex, context: WorkflowFunctionContext, left_ms: in
 
 
 async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Body) -> Completed | None:
-    """None if the step must wait. Unless it completes, its effects in flight are recorded first."""
+    """None if the step must wait, or was cut short. Unless it completes, its effects in flight are recorded first."""
     execution = context.execution
     try:
         completed = await body(vertex, context)
         execution.check_awaited()
-        if not execution.asks:
+        if not (execution.asks or execution.cut_short):
             return completed
     except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):
         raise
     except BaseException as error:
-        waiting = bool(execution.asks) and not _misuse(error)
+        waiting = execution.cut_short or (execution.asks and not _misuse(error))
         if not waiting:
             await execution.finish_effects()
             raise
@@ -92,8 +89,7 @@ def _misuse(error: BaseException) -> bool:
 async def _failed(step: WorkflowStep, context: WorkflowFunctionContext, error: Exception) -> Failed | Refused:
     context.execution.close()
     failure = WorkflowFailure.of(error)
-    refusals = (WorkflowRejectedError, WorkflowTimeoutError)
-    if isinstance(error, refusals) or (isinstance(error, ExceptionGroup) and error.subgroup(refusals)):
+    if context.execution.is_refusal(error):
         return Refused(failure)
     policy = step.retry_policy
     retry = policy is not None and context.attempt < policy.max_attempts and not (failure.permanent or _misuse(error))

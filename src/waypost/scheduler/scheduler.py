@@ -80,7 +80,7 @@ class Scheduler:
         self.ledger.now_ms = now_ms
         self._work_off_agenda()
         for key, report in reports:
-            if key in self.jobs:
+            if key in self.jobs or (isinstance(report, Effect) and self._still_serves(key[1], report)):
                 self._receive(key, report)
         self._agenda += self.pauses.expire(now_ms) + self.deadlines.expire(now_ms)
         while self._work_off_agenda():
@@ -292,6 +292,11 @@ class Scheduler:
     def _withdraw(self, key: JobKey) -> Job:
         self._rooms.take_back(key)
         return self.jobs.pop(key)
+
+    def _still_serves(self, path: str, late: Effect) -> bool:
+        """Whether another attempt could replay an effect that has outlived its own."""
+        run = self.run
+        return run.status == "running" and not late.record.per_attempt and run.nodes[path].status != "completed"
 
     def _receive(self, key: JobKey, report: Outcome | Verdict | Effect) -> None:
         if isinstance(report, Effect):

@@ -49,7 +49,6 @@ from waypost.history.values import fingerprint
 from waypost.integrations.opentelemetry import current_observer
 from waypost.integrations.pydantic_ai import approvals
 from waypost.integrations.pydantic_ai.recorder import Recorder
-from waypost.runtime.calls import call
 from waypost.runtime.context import current_step, running_step
 from waypost.runtime.execution import Execution, Suspended
 
@@ -189,8 +188,7 @@ class _StepThreads(concurrent.futures.Executor):
         self._execution = execution
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
-        work = call(functools.partial(fn, *args, **kwargs), key=self._execution.key)
-        return self._execution.submit(work)
+        return self._execution.submit(self._execution.call(functools.partial(fn, *args, **kwargs)))
 
 
 def _can_stream(model: Model) -> bool:
