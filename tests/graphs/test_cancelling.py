@@ -5,6 +5,8 @@ import pytest
 
 from tests.graphs.kit import Hold, abandon, answer, graph, history, launch, reaches, statuses, until
 from waypost import (
+    WorkflowClient,
+    WorkflowConflictError,
     WorkflowInterruptError,
     WorkflowRunNotFoundError,
     cancel_workflow,
@@ -94,3 +96,43 @@ async def test_the_driving_task_may_be_cancelled_at_any_moment(step, store):
         task.cancel()
         await asyncio.wait([task])
         assert (await flow.run(idempotency_key=str(turns))).state == {"a": "a", "b": "b", "c": "c"}
+
+
+async def cancel_soon(call, turns):
+    task = asyncio.create_task(call)
+    for _ in range(turns):
+        await asyncio.sleep(0 if turns < 10 else 0.0001)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def test_a_call_that_is_cancelled_at_any_moment_leaves_no_lease_behind(step, store):
+    flow = graph(step.each("ab"), "a>b", interrupt_before=["b"], checkpoint_store=store, lease_ttl_ms=600_000)
+    for turns in range(20):
+        await cancel_soon(flow.run(), turns)
+        await cancel_soon(answer(flow, await flow.run()), turns)
+
+    async def all_free():
+        return not any([await store.leases.get(run.run_id) for run in await WorkflowClient(store).runs()])
+
+    assert await until(all_free)
+
+
+async def test_a_first_commit_that_lands_after_its_caller_was_cancelled_leaves_no_lease_behind(
+    step, store, monkeypatch
+):
+    commit, held = store.journal.commit, []
+
+    async def slow_at_first(sent):
+        if not held:
+            held.append(sent)
+            await asyncio.Future()
+        await commit(sent)
+
+    monkeypatch.setattr(store.journal, "commit", slow_at_first)
+    task = asyncio.create_task(graph([step("a")], checkpoint_store=store).run())
+    await until(lambda: held)
+    await abandon(task)
+    with contextlib.suppress(WorkflowConflictError):
+        await commit(held[0])
+    assert await store.leases.get(held[0].run_id) is None

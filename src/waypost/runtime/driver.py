@@ -267,7 +267,14 @@ class Driver:
             raise lease_lost(run.run_id)
         if self.before_commit:
             await self.before_commit()
-        await keeper.journal.commit(commit)
+        try:
+            await keeper.journal.commit(commit)
+        except asyncio.CancelledError:
+            if commit.previous < 0 and commit.lease:
+                # It could land, and take the lease, after that was released. Once a second try is answered, it cannot.
+                with contextlib.suppress(WaypostError, TimeoutError):
+                    await asyncio.wait_for(keeper.journal.commit(commit), _UNWIND_SECONDS)
+            raise
         self._committed, self._established, self._released = commit.sequence, True, commit.releases
         if self._holding is None and run.owned:
             self._hold()
@@ -422,8 +429,8 @@ class Driver:
                 keeper.drop(self._holding)
             if self.work.spans:
                 self.work.spans.close(self.run, error)
-        if not self._released:
-            await keeper.release(self._lease)
+            if not self._released:
+                await keeper.release(self._lease)
 
     # The host of this run's executions
 

@@ -1,10 +1,11 @@
 """Starting, continuing, forking and cancelling runs. All of them end in the same driver."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -35,6 +36,11 @@ from waypost.stores.journal import Commit, KeyTaken
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _POLL_SECONDS = 0.05
+_UNDO_SECONDS = 5  # In an outage, a cancelled call does not wait for the store.
+
+MaybeLease = TypeVar("MaybeLease", bound=WorkflowExecutionLease | None)
+
+_undoing: set["asyncio.Task[None]"] = set()  # The loop alone would let them vanish.
 
 
 def _new_run_id() -> str:
@@ -105,7 +111,9 @@ class Call:
         known = await setup.keeper.journal.find(key) if key is not None else None
         if known is None:
             try:
-                return await self._drive(await setup.keeper.first_lease(new.run_id, setup.lease_ttl_ms), new, kind)
+                first = setup.keeper.first_lease(new.run_id, setup.lease_ttl_ms)
+                # Where the store fences, nothing is taken before the driver's first commit.
+                return await self._drive(await (first if setup.keeper.fenced else self._taking(first)), new, kind)
             except KeyTaken as taken:
                 known = taken.run_id or ""
         run = await self._same_run(known, new.header)
@@ -148,14 +156,14 @@ class Call:
         return run
 
     async def resume(self, run_id: str, response: Response) -> WorkflowRunResult:
-        keeper, ttl_ms = self.setup.keeper, self.setup.lease_ttl_ms
+        keeper = self.setup.keeper
         run = await keeper.journal.load(run_id)
         await self.check_definition(run)
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
         outside.find_interrupt(run, response.interrupt_id, response.node_name)
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
-        lease = await keeper.acquire(run_id, ttl_ms)
+        lease = await self._acquire(run_id)
         try:
             run = await response.send(keeper.journal, run)
         except BaseException:
@@ -167,7 +175,7 @@ class Call:
             return await self._drive(lease, run)
         while lease is None:  # The owner will see the answer. Its next stop, or its death, frees the lease.
             await asyncio.sleep(_POLL_SECONDS)
-            lease = await keeper.acquire(run_id, ttl_ms)
+            lease = await self._acquire(run_id)
         return await self._drive(lease)
 
     async def fork(self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None) -> Run:
@@ -253,12 +261,32 @@ class Call:
             await keeper.release(lease)
 
     async def _lease(self, run_id: str) -> WorkflowExecutionLease:
-        if lease := await self.setup.keeper.acquire(run_id, self.setup.lease_ttl_ms):
+        if lease := await self._acquire(run_id):
             return lease
         raise WorkflowConflictError(
             f"Run {run_id} is being run by a live owner. Wait for it with WorkflowClient.wait, or cancel it.",
             run_id=run_id,
         )
+
+    async def _acquire(self, run_id: str) -> WorkflowExecutionLease | None:
+        return await self._taking(self.setup.keeper.acquire(run_id, self.setup.lease_ttl_ms))
+
+    async def _taking(self, request: Coroutine[Any, Any, MaybeLease]) -> MaybeLease:
+        """A store grants a lease even if the caller is cancelled meanwhile, so that one is given back."""
+        taking = asyncio.create_task(request)
+
+        async def undo() -> None:
+            with contextlib.suppress(Exception):  # Then it expires.
+                if lease := await taking:
+                    await self.setup.keeper.release(lease)
+
+        try:
+            return await asyncio.shield(taking)
+        except asyncio.CancelledError:
+            _undoing.add(undoing := asyncio.create_task(undo()))
+            undoing.add_done_callback(_undoing.discard)
+            await asyncio.wait([undoing], timeout=_UNDO_SECONDS)
+            raise
 
     async def _drive(
         self, lease: WorkflowExecutionLease, run: Run | None = None, kind: str = "workflow-start"
