@@ -4,6 +4,8 @@ from pydantic_ai.models.function import FunctionModel
 
 from tests.agents.model_server import INPUT_TOKENS, OUTPUT_TOKENS, calls, in_turn, one_by_one
 from tests.agents.shop import called, clerk
+from tests.graphs import kit
+from tests.graphs.kit import graph
 from tests.inside_steps.flows import TWICE, alone, answer, error, output
 from waypost import (
     AgentRunResult,
@@ -12,9 +14,11 @@ from waypost import (
     ValidationError,
     WorkflowBudget,
     WorkflowClient,
+    WorkflowEdge,
     WorkflowInterruptError,
     WorkflowStep,
     WorkflowUsage,
+    fork_workflow,
     retry_workflow,
 )
 
@@ -149,3 +153,41 @@ async def test_a_usage_that_cannot_be_true_fails_the_step_and_is_not_counted(age
     result = await alone(agent).run(prompt="Hi.")
     assert isinstance(error(result), ValidationError)
     assert result.usage == WorkflowUsage(cost_usd=0)
+
+
+async def test_the_items_of_a_map_share_one_budget_question_and_its_answers(store):
+    agent, budget = Reporter(requests=1, input_tokens=10), WorkflowBudget(max_tokens=30)
+    workflow = alone(agent, store, for_each="items", max_concurrency=1, budget=budget)
+    first = await workflow.run(state={"items": list(range(50))})
+    second = await answer(workflow, first)
+    assert [(len(each.interrupts), each.usage.requests) for each in (first, second)] == [(1, 3), (1, 6)]
+    refused = await answer(workflow, second, approved=False)
+    assert (refused.status, refused.usage.requests) == ("cancelled", 6)
+    fork = await fork_workflow(workflow, refused.run_id)
+    assert len(output(await answer(workflow, fork, {"max_tokens": None}))) == 50
+
+
+async def test_a_step_that_reaches_a_refused_budget_later_does_not_ask_again():
+    steps = [WorkflowStep(name, Reporter(input_tokens=10)) for name in "abc"]
+    workflow = graph(steps, "a>b", "a>c", interrupt_before=["c"], budget=WorkflowBudget(max_tokens=1))
+    waiting = await kit.answer(workflow, await workflow.run(), "b", approved=False, reason="Too dear.", by="ann")
+    result = await answer(workflow, waiting)
+    assert (result.status, result.usage.input_tokens) == ("cancelled", 10)
+
+
+@pytest.mark.parametrize("others", [["b"], []])
+async def test_a_budget_question_outlives_the_step_that_opened_it_but_not_its_run(others):
+    async def fail(ctx):
+        await ctx.interrupt("fail")
+        raise OSError
+
+    agent = Reporter(input_tokens=10)
+    doomed = ParallelAgent(name="doomed", steps=[WorkflowStep("a", agent), fail])
+    steps = [WorkflowStep("first", agent), WorkflowStep("doomed", doomed), WorkflowStep("mend", lambda ctx: None)]
+    steps += [WorkflowStep(name, agent) for name in others]
+    edges = ["first>doomed", WorkflowEdge("doomed", "mend", on_error=True), *(f"mend>{name}" for name in others)]
+    workflow = graph(steps, *edges, budget=WorkflowBudget(max_tokens=1))
+    result = await kit.answer(workflow, await workflow.run(), "doomed/fail")
+    if others:
+        result = await kit.answer(workflow, result, "doomed/a")
+    assert (result.status, result.interrupts) == ("completed", [])

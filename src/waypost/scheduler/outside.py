@@ -50,7 +50,7 @@ def ending(
             for path, node in ledger.run.nodes.items()
             if node.status in ("running", "suspended") or (node.status == "pending" and node.attempt)
         }
-        change.interrupts = dict.fromkeys(ledger.run.interrupts)
+    change.interrupts = dict.fromkeys(ledger.run.interrupts) or None
     return change
 
 
@@ -114,6 +114,7 @@ def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, st
             _check_schema(interrupt.schema, answer.value, where)
         if interrupt.kind == "budget":
             change.budget = _new_budget(run, interrupt, answer.value)
+            change.interrupts = {key: None for key, each in run.interrupts.items() if each.kind == "budget"}
     change.space = run.space_of(interrupt.node_name)
     state = run.space(change.space)
     change.state = {key: diff_member(state, key, value) for key, value in state_updates.items()} or None

@@ -1,5 +1,7 @@
 """Gates, and the waits inside a step: opening them, and telling when they are over."""
 
+import dataclasses
+
 import msgspec
 from msgspec.structs import replace
 
@@ -9,11 +11,11 @@ from waypost.history.records import Answer, Effect, Node, Record, Wait
 from waypost.history.run import Change, Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import fingerprint
-from waypost.scheduler.jobs import Waiting
+from waypost.scheduler.jobs import Ask, Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.tree import Place
 
-_ASKS_A_PERSON = ("question", "budget", "suspension")
+_ASKS_A_PERSON = ("question", "suspension")
 
 
 def consult_gate(
@@ -76,14 +78,29 @@ def suspend_step(ledger: Ledger, path: str, node: Node, waiting: Waiting) -> Non
             interrupt = ledger.interrupt(path, ask.reason, ask.payload, metadata, ask.timeout_ms)
             interrupts[interrupt.interrupt_id] = interrupt
             wait = replace(wait, interrupt_id=interrupt.interrupt_id)
+        elif wait.kind == "budget":
+            interrupts |= _ask_for_budget(ledger, path, ask)
         waits[wait.name] = wait
     node = replace(node, status="suspended", waits=tuple(waits.values()), spent_ms=node.spent_ms + waiting.spent_ms)
     kind = "workflow-interrupt" if any(interrupts.values()) else "workflow-step-suspended"
     ledger.add(Change(kind, path, node=node, interrupts=interrupts or None))
 
 
+def _ask_for_budget(ledger: Ledger, path: str, ask: Ask) -> dict[str, WorkflowInterrupt | None]:
+    """The question is the run's: the first step to reach a budget opens it, and no step's end withdraws it."""
+    run, interrupt_id = ledger.run, _budget_question(ledger, ask.wait)
+    if interrupt_id in run.interrupts or interrupt_id in run.answers or is_over(run, path, ask.wait):
+        return {}
+    interrupt = ledger.interrupt(path, ask.reason, ask.payload, {**ask.metadata, "kind": "budget"})
+    return {interrupt_id: dataclasses.replace(interrupt, interrupt_id=interrupt_id)}
+
+
+def _budget_question(ledger: Ledger, wait: Wait) -> str:
+    return ledger.mint("wfi", f"budget\0{wait.hash}")
+
+
 def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
-    """Deliver the signals and deadlines that are due. Return whether the step has a reason to run again."""
+    """Deliver the signals, deadlines and refusals that are due. Return whether the step has a reason to run again."""
     run = ledger.run
     for wait in node.waits:
         if is_over(run, path, wait):
@@ -94,6 +111,12 @@ def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
             ledger.add(Change("workflow-signal-received", path, effect=effect, consumed=wait.signal))
         elif wait.interrupt_id:
             _expire_if_due(ledger, run.interrupts[wait.interrupt_id])
+        elif wait.kind == "budget":
+            if refusal := run.answers.get(_budget_question(ledger, wait)):  # An approval would have ended the wait.
+                record = Record(wait.hash, refusal="rejected", reason=refusal.reason, by=refusal.by)
+                ledger.add(
+                    Change("workflow-effect", path, detail={"name": wait.name}, effect=Effect(wait.name, record))
+                )
         elif wait.due_at_ms is not None and wait.due_at_ms <= ledger.now_ms:
             record = Record(wait.hash, refusal="expired" if wait.signal else None)
             ledger.add(Change("workflow-timer", path, effect=Effect(wait.name, record)))
