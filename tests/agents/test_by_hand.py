@@ -5,7 +5,8 @@ from pydantic_ai import Agent, ModelHTTPError, RunContext
 
 from tests.agents.model_server import calls, echo, in_turn, one_by_one
 from tests.agents.shop import called, clerk
-from tests.inside_steps.flows import TWICE, alone, answer, error, output
+from tests.inside_steps.flows import TWICE, Service, alone, answer, error, output
+from waypost import current_step
 from waypost.integrations.pydantic_ai import WaypostDurability
 
 
@@ -146,3 +147,39 @@ async def test_a_run_that_is_streamed_by_hand_is_replayed(server):
 
     workflow = alone(work)
     assert (output(await answer(workflow, await workflow.run())), len(server.requests)) == ("You said: a b", 1)
+
+
+async def test_siblings_cannot_run_agents_under_one_name_even_in_turn(server):
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        async def second():
+            await first
+            await agent.run("b")
+
+        first = asyncio.create_task(agent.run("a"))
+        await asyncio.gather(first, second())
+
+    assert ("in two tasks at once" in str(error(await alone(work).run())), len(server.requests)) == (True, 1)
+
+
+async def test_pydantic_ais_own_tasks_may_share_a_name(server, tmp_path):
+    server.script = in_turn(calls(look_up={"order": 7}), calls(look_up={"order": 8}), "Done.")
+    agent, note = clerk(server.model(), capabilities=[WaypostDurability()]), Service()
+
+    @agent.instructions
+    async def noted():
+        return str(await current_step().once("note", note))
+
+    @agent.output_validator
+    async def checked(text):
+        return f"{text} {await current_step().once('note', note)}"
+
+    async def work(ctx):
+        replies = [await asyncio.wait_for(agent.run("Help.", deps=tmp_path), 30) for _ in range(2)]
+        replies.append(await agent.run("Help.", deps=tmp_path))
+        await ctx.interrupt("check")
+        return [reply.output for reply in replies]
+
+    workflow = alone(work)
+    assert output(await answer(workflow, await workflow.run())) == ["Done. 4", "Done. 8", "Done. 12"]

@@ -74,6 +74,7 @@ class WorkflowFunctionContext:
             arguments = to_json(args, f"ctx.once({name!r}) argument")
         except ValidationError as error:
             raise ValidationError(f"{error} Reach a client or the like through a closure instead.") from None
+        execution.claim("once", name)
         perform = functools.partial(execution.call, function, *args)
         return self._dispatch(
             f"ctx.once({name!r})", execution.effect(name, perform, arguments, per_attempt=per_attempt)
@@ -95,6 +96,7 @@ class WorkflowFunctionContext:
         if not isinstance(reason, str | None):
             raise ValidationError(f"The reason of question {name!r} must be a string.")
         described = None if schema is None else schemas.json_schema(schema)
+        self.execution.claim("ask", name)
 
         async def ask() -> Any:
             asked_for = reason
@@ -112,11 +114,13 @@ class WorkflowFunctionContext:
     def sleep(self, name: str, duration_ms: int) -> Any:
         """Wait, for minutes or for months, without holding a process."""
         check_count(duration_ms, "duration_ms", least=0)
+        self.execution.claim("sleep", name)
         return self._dispatch(f"ctx.sleep({name!r})", self.execution.sleep(name, duration_ms))
 
     def wait_for_signal(self, name: str, *, timeout_ms: int | None = None) -> Any:
         """Return the value of the oldest unconsumed signal of this name, waiting for one if need be."""
         name = check_name(name, "The name of a signal")
+        self.execution.claim("signal", name)
         return self._dispatch(f"ctx.wait_for_signal({name!r})", self.execution.signal(name, timeout_ms))
 
     def emit(self, data: object, *, kind: EmissionKind = "data") -> None:

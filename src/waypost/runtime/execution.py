@@ -22,6 +22,7 @@ from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, check_count, check_name, copy, fingerprint, to_json
 from waypost.runtime import failures
+from waypost.runtime.callers import Caller
 from waypost.runtime.calls import exits_carried, is_async, on_thread
 from waypost.scheduler.jobs import Ask
 from waypost.scheduler.waits import budget_hash
@@ -90,6 +91,7 @@ class Execution:
         self.turn = turn
         self.records = records
         self.loop = asyncio.get_running_loop()
+        self.task = asyncio.current_task()  # The one that runs the step.
         self.streamed = False  # What it emits reaches someone.
         self.asks: list[Ask] = []
         self.closed = False  # It has ended, timed out or been stopped, though its thread may not know.
@@ -98,10 +100,12 @@ class Execution:
         self.cut_short: set[str] = set()  # The effects that were denied a call; "" is the step itself.
         self.on_thread = False
         self.forgotten: str | None = None  # A call on the context that was dropped without an await.
+        self.clash: ValidationError | None = None  # It fails the step, even if that catches it.
         self.unsaved: Effect | None = None  # One that was appraised as the last.
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
+        self._callers: dict[str, Caller] = {}  # Of each name, the latest.
         self._effects: dict[asyncio.Task[JsonValue], int] = {}  # In flight, each with how many threads it has.
         self._expired: tuple[WorkflowTimeoutError, ...] = ()
         self.late: tuple[asyncio.Task[JsonValue], ...] = ()  # Effects whose threads outlive it.
@@ -261,9 +265,11 @@ class Execution:
         return self._saved.get(name) or self.records[name]
 
     def _check_undisturbed(self, name: str, task: "asyncio.Task[JsonValue]") -> None:
-        """An effect that swallowed a cancellation, a suspension or a denied call has no result worth keeping."""
+        """An effect that swallowed a cancellation, a suspension or a refused call has no result worth keeping."""
         if self.closed and task not in self.late:
             raise asyncio.CancelledError
+        if self.clash and any(base.startswith(f"{name}/") for base in self._counts):
+            raise self.clash
         within = [ask.wait.name for ask in self.asks] + [f"{effect}/" for effect in self.cut_short.copy()]
         if any(each.startswith(f"{name}/") for each in within):
             raise Suspended
@@ -344,17 +350,29 @@ class Execution:
         if not self.closed:
             self.host.emit(self, kind, to_json(data, "The emitted data"))
 
+    def claim(self, kind: str, name: str) -> None:
+        """Call it in the task that uses the name. Even siblings that never overlap could swap records."""
+        base = self._base(kind, name)
+        if caller := Caller.now((self.task,), self._effects):
+            earlier, self._callers[base] = self._callers.get(base), caller
+            if earlier and not caller.follows(earlier):
+                self._refuse_clash(name)
+
+    def _refuse_clash(self, name: str) -> NoReturn:
+        self.clash = ValidationError(
+            f"Step {self.path!r} uses the name {name!r} in two tasks at once, so their records could be swapped. "
+            f"Give each its own, such as f'{name}-{{index}}'."
+        )
+        raise self.clash
+
     @contextlib.contextmanager
     def named(self, kind: str, name: str) -> Iterator[str]:
         """A record's name: under the effect that it happens in, and counted where a task repeats it."""
         self.check_open()
-        self.check_awaited()
+        self.check_use()
         base = self._base(kind, name)
         if base in self._busy:
-            raise ValidationError(
-                f"Step {self.path!r} uses the name {name!r} in two tasks at once, so their records could be swapped. "
-                f"Give each its own, such as f'{name}-{{index}}'."
-            )
+            self._refuse_clash(name)
         count = self._counts[base] = self._counts.get(base, 0) + 1
         self._busy.add(base)
         try:
@@ -382,7 +400,9 @@ class Execution:
         inside = self._inside()
         self.cut_short.add(inside.name if inside else "")
 
-    def check_awaited(self) -> None:
+    def check_use(self) -> None:
+        if self.clash:
+            raise self.clash
         if self.forgotten and not self.asks:
             raise ValidationError(f"Step {self.path!r} calls {self.forgotten} in async code, so it must await it.")
 

@@ -66,17 +66,19 @@ async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Bo
     execution = context.execution
     try:
         completed = await body(vertex, context)
-        execution.check_awaited()
+        execution.check_use()
         if not (execution.asks or execution.cut_short):
             return completed
     except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):
         raise
     except BaseException as error:
         waiting = execution.cut_short or (execution.asks and not _misuse(error))
-        if not waiting:
+        if not (waiting or execution.clash):
             await execution.finish_effects()
             raise
     await execution.finish_effects()
+    if execution.clash:
+        raise execution.clash
     return None
 
 

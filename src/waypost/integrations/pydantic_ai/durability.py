@@ -88,6 +88,7 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         if not self.in_durable_context:
             return None
         execution = current_step().execution
+        execution.claim("run", self.name)  # The other hooks are called in tasks of Pydantic AI's.
         with execution.named("id", self.name) as numbered:
             return f"agent_{fingerprint([execution.key, numbered])[:16]}"
 
