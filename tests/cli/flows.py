@@ -79,6 +79,10 @@ async def held(ctx):
     return "let go"
 
 
+gated_twice = WorkflowBuilder("gated_twice").add_step(held.steps[0]).add_step(score, after="held")
+gated_twice = gated_twice.interrupt_before("held").interrupt_before("score", reason="Second?").build()
+
+
 def repeat(ctx):
     ctx.emit(ctx.state["text"])
     return ctx.state["text"]

@@ -129,3 +129,14 @@ def test_the_shell_completes_commands_options_and_run_ids(waypost, monkeypatch, 
     monkeypatch.setenv("COMP_WORDS", f"waypost {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert (offered or run_id) in subprocess.check_output(COMMAND, text=True).split()
+
+
+def test_what_was_typed_ahead_answers_no_later_question(waypost):
+    with at_a_terminal("run", f"{FLOWS}:gated_twice") as screen:
+        screen.answer("Approve?", "y\ny\ny")
+        until(Path("began").exists)
+        Path("go").touch()
+        screen.expect("Second?")
+        screen.answer("Approve?", "")
+        assert screen.wait() == 3
+    assert [each["reason"] for each in latest(waypost)["interrupts"]] == ["Second?"]

@@ -113,6 +113,7 @@ class Terminal:
 
     async def ask(self, *prompt: Part) -> str:
         """A line from the person. It can be cancelled, unlike `input`. Raises `EOFError` at the end of input."""
+        _discard_typed_ahead()
         self.console.print(styled(*prompt), end=" ", soft_wrap=True)
         if self._reading is None or self._reading.done():  # A line typed for an abandoned prompt answers no other.
             self._reading = in_thread(os.read, sys.stdin.fileno(), 65536)
@@ -123,6 +124,19 @@ class Terminal:
         except (EOFError, asyncio.CancelledError):
             self.say()
             raise
+
+
+def _discard_typed_ahead() -> None:
+    """What was typed before a question was shown is no answer to it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 class LogLines(logging.Handler):
