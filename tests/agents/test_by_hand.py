@@ -1,12 +1,13 @@
 import asyncio
 
 import pytest
-from pydantic_ai import Agent, ModelHTTPError, RunContext
+from pydantic import BaseModel
+from pydantic_ai import Agent, ModelHTTPError, ModelRetry, RunContext, TextOutput
 
 from tests.agents.model_server import calls, echo, in_turn, one_by_one
 from tests.agents.shop import called, clerk
 from tests.inside_steps.flows import TWICE, Service, alone, answer, error, output
-from waypost import current_step
+from waypost import WorkflowRetryPolicy, current_step
 from waypost.integrations.pydantic_ai import WaypostDurability
 
 
@@ -183,3 +184,98 @@ async def test_pydantic_ais_own_tasks_may_share_a_name(server, tmp_path):
 
     workflow = alone(work)
     assert output(await answer(workflow, await workflow.run())) == ["Done. 4", "Done. 8", "Done. 12"]
+
+
+class Receipt(BaseModel):
+    to: str
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_an_output_function_is_not_called_again_after_a_wait_or_a_retry(server, store, as_text):
+    replies = ["nobody", "ann"] if as_text else [calls(final_result={"to": to}) for to in ("nobody", "ann")]
+    server.script, tried = in_turn(*replies), []
+
+    def send(to: str) -> list[Receipt]:
+        tried.append(to)
+        if to == "nobody":
+            raise ModelRetry("Name someone.")
+        return [Receipt(to=to)]
+
+    agent = Agent(server.model(), output_type=TextOutput(send) if as_text else send)
+
+    async def work(ctx):
+        reply = await agent.run("Write.", capabilities=[WaypostDurability()])
+        await ctx.interrupt("check")
+        assert ctx.attempt == 2
+        return reply.output[0].to
+
+    workflow = alone(work, store, retry_policy=TWICE)
+    assert (output(await answer(workflow, await workflow.run())), tried) == ("ann", ["nobody", "ann"])
+    assert (len(server.requests), "Name someone." in server.requests[1]["messages"][-1]["content"]) == (2, True)
+
+
+async def test_an_output_function_without_a_return_type_gives_json(server):
+    def send(text: str):
+        return Receipt(to=text)
+
+    agent = Agent(server.model(), output_type=TextOutput(send))
+    assert output(await alone(agent).run(prompt="Hi.")) == {"to": "Hello."}
+
+
+async def test_the_next_attempt_asks_anew_for_what_an_output_function_kept_turning_down(server):
+    def check(text: str) -> str:
+        if text != "Good.":
+            raise ModelRetry("Again.")
+        return text
+
+    server.script = one_by_one("Poor.", "Poor.", "Good.")
+    agent = Agent(server.model(), output_type=TextOutput(check))
+    assert output(await alone(agent, retry_policy=TWICE).run(prompt="Hi.")) == "Good."
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_reply_that_an_effect_has_acted_on_is_kept_for_the_retry(server, store, streamed):
+    server.script, send = one_by_one("One.", "Two."), Service()
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        if streamed:
+            async with agent.run_stream("Write.") as reply:
+                await ctx.once("send", send, text := await reply.get_output())
+        else:
+            await ctx.once("send", send, text := (await agent.run("Write.")).output)
+        assert ctx.attempt == 2
+        return text
+
+    result = await alone(work, store, retry_policy=TWICE).run()
+    assert (output(result), send.calls, result.usage.requests) == ("One.", [("One.",)], 1)
+
+
+async def test_neither_a_reply_that_failed_its_effect_nor_a_reported_failure_is_kept(server):
+    server.script = one_by_one(400, "seven", "7")
+    agent = Agent(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        try:
+            reply = await agent.run("Count.")
+        except ModelHTTPError:
+            await ctx.once("alert", Service())
+            raise
+        return await ctx.once("parse", int, reply.output)
+
+    assert output(await alone(work, retry_policy=WorkflowRetryPolicy(3, 0)).run()) == 7
+
+
+async def test_a_failed_run_that_a_later_one_made_good_is_not_tried_again(server, tmp_path):
+    server.script = one_by_one(400, *[calls(look_up={"order": 7}), "Done."], "Done again.")
+    agent = clerk(server.model(), capabilities=[WaypostDurability()])
+
+    async def work(ctx):
+        try:
+            await agent.run("Help.", deps=tmp_path)
+        except ModelHTTPError:
+            reply = await agent.run("Help.", deps=tmp_path)
+        assert ctx.attempt == 2
+        return reply.output
+
+    assert (output(await alone(work, retry_policy=TWICE).run()), called(tmp_path)) == ("Done again.", [("look_up", 7)])

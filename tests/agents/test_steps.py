@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import json
+import sys
 import threading
 
 import pydantic
@@ -83,7 +84,7 @@ async def test_the_timeout_ends_a_request_that_hangs(server):
     assert isinstance(error(result), TimeoutError)
 
 
-async def test_the_retry_of_a_tool_that_timed_out_waits_for_its_thread(server, tmp_path):
+async def test_the_retry_of_a_plain_tool_that_timed_out_waits_for_it_and_replays_it(server, tmp_path):
     server.script = in_turn(calls(look_up={"order": 7}), "Done.")
     await alone(clerk(server.model())).run(prompt="Warm up, so that imports use none of the time.", deps=tmp_path)
     (tmp_path / "notes").unlink()
@@ -95,8 +96,15 @@ async def test_the_retry_of_a_tool_that_timed_out_waits_for_its_thread(server, t
             await asyncio.sleep(0.2)
             assert len(notes(tmp_path)) == 1
             (tmp_path / "hold-7").unlink()
-    first, second = notes(tmp_path)
-    assert (output(await stream.result()), first, len(server.requests)) == ("Done.", second, 4)
+    assert (output(await stream.result()), len(notes(tmp_path)), len(server.requests)) == ("Done.", 1, 4)
+
+
+async def test_an_exit_in_a_tool_reaches_the_caller_and_leaves_the_event_loop_running(server):
+    server.script = in_turn(calls(leave={}))
+    agent = Agent(server.model())
+    agent.tool_plain(name="leave")(lambda: sys.exit(2))
+    with pytest.raises(SystemExit, match="2"):
+        await alone(agent).run(prompt="Go.")
 
 
 async def test_a_tool_that_raised_is_called_again_under_its_key_and_the_model_is_not(server, store):

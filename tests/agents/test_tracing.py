@@ -7,6 +7,7 @@ from opentelemetry.trace import StatusCode
 from tests.agents.model_server import INPUT_TOKENS, calls, in_turn
 from tests.agents.shop import clerk
 from tests.inside_steps.flows import TWICE, alone, answer, output
+from waypost import current_step
 from waypost.integrations.opentelemetry import OpenTelemetryObserver
 
 
@@ -98,3 +99,13 @@ async def test_an_observer_that_raises_is_logged_and_the_run_goes_on(caplog):
 
     assert output(await alone(lambda ctx: "done", observer=Broken()).run()) == "done"
     assert "no collector" in caplog.text
+
+
+async def test_a_tools_own_wait_is_no_error(server, traces):
+    server.script = in_turn(calls(ask={}, ask_too={}), "Done.")
+    agent = clerk(server.model())
+    for name in ("ask", "ask_too"):
+        agent.tool_plain(name=name)(lambda: current_step().interrupt("sure"))
+    assert (await alone(agent, observer=OpenTelemetryObserver(traces)).run(prompt="Go.")).status == "suspended"
+    assert traces.named("execute_tool ask")
+    assert [span.name for span in traces.spans() if span.status.status_code is StatusCode.ERROR] == []

@@ -102,6 +102,7 @@ class Execution:
         self.forgotten: str | None = None  # A call on the context that was dropped without an await.
         self.clash: ValidationError | None = None  # It fails the step, even if that catches it.
         self.unsaved: Effect | None = None  # One that was appraised as the last.
+        self.provisional: dict[str, None] = {}  # Per-attempt records that stay if a lasting effect follows them.
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
@@ -231,6 +232,10 @@ class Execution:
         self._check_undisturbed(name, task)
         appraisal = appraise() if appraise else Appraisal(record.per_attempt)
         effect = Effect(name, Record(record.hash, value, per_attempt=appraisal.per_attempt), appraisal.usage)
+        if self.provisional and not appraisal.per_attempt:
+            for inner in [each for each in list(self.provisional) if each.startswith(f"{name}/")]:
+                self.provisional.pop(inner, None)  # Nothing inside it runs again.
+            await self.keep_provisional()
         if appraisal.last:
             self.unsaved, self._saved[name] = effect, effect.record
         else:
@@ -260,6 +265,11 @@ class Execution:
         """Change whether the next attempt starts without a record."""
         if (record := self._record(record_name)).per_attempt != per_attempt:
             await self._save(Effect(record_name, replace(record, per_attempt=per_attempt)))
+
+    async def keep_provisional(self) -> None:
+        for record_name in list(self.provisional):
+            await self.reappraise(record_name, per_attempt=False)
+            self.provisional.pop(record_name, None)
 
     def _record(self, name: str) -> Record:
         return self._saved.get(name) or self.records[name]

@@ -1,12 +1,13 @@
 """The capability that ties one run of an agent to the step which it runs in."""
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterator, Sequence
 from typing import Any, cast
 
-from opentelemetry.trace import NoOpTracer
+from opentelemetry.trace import NoOpTracer, StatusCode, get_current_span
 from pydantic_ai import (
     AbstractToolset,
     AgentRunResult,
@@ -31,6 +32,7 @@ from pydantic_ai.capabilities import (
     CombinedCapability,
     Instrumentation,
     ValidatedToolArgs,
+    WrapOutputProcessHandler,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
@@ -42,6 +44,7 @@ from pydantic_ai.durable_exec import (
     replay_scope,
 )
 from pydantic_ai.models import Model
+from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import DynamicToolset
 
 from waypost.errors import ValidationError
@@ -142,7 +145,7 @@ class _InStep(WaypostDurability):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         threads = AbstractAgent.using_thread_executor(_StepThreads(current_step().execution))
-        with self._recorder.recording(self.name), replay_scope(), threads:
+        with self._recorder.recording(self.name), replay_scope(), threads, _waits_are_no_errors(ctx):
             try:
                 return await super().wrap_run(ctx, handler=handler)
             except UnexpectedModelBehavior:
@@ -159,9 +162,18 @@ class _InStep(WaypostDurability):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         await self._recorder.keep_conversation()
-        result = await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
+        with _waits_are_no_errors(ctx):
+            result = await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
         self._recorder.tool_returned(ctx.run_step, call.tool_call_id)
         return result
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: WrapOutputProcessHandler
+    ) -> Any:
+        if not output_context.has_function or ctx.partial_output:
+            return await handler(output)
+        with _waits_are_no_errors(ctx):
+            return await self._recorder.call_output_function(ctx, lambda: handler(output))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -190,6 +202,21 @@ class _StepThreads(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         return self._execution.submit(self._execution.call(functools.partial(fn, *args, **kwargs)))
+
+
+@contextlib.contextmanager
+def _waits_are_no_errors(ctx: RunContext[Any]) -> Iterator[None]:
+    """Pydantic AI marks its span as failed whatever unwinds it, but OpenTelemetry lets an OK stand."""
+    try:
+        yield
+    except BaseException as error:
+        if (
+            not isinstance(error, Exception)
+            and current_step().execution.asks
+            and not isinstance(ctx.tracer, NoOpTracer)
+        ):
+            get_current_span().set_status(StatusCode.OK)
+        raise
 
 
 def _can_stream(model: Model) -> bool:

@@ -3,14 +3,14 @@
 A record is named by its place in the conversation, such as `agent#1/3/request`, and never by the messages before it:
 those hold times and ids, and instructions that may be edited while a run waits.
 
-The step's next attempt replays as far as the last tool call, so that no tool runs twice. That includes the replies of
-the step's earlier agents, of which this one's prompt may be made. Whatever a model said after the last call is asked
-for again, since it may be why the attempt failed.
+The step's next attempt replays as far as its last tool call or other lasting effect, so that none runs twice. That
+includes the replies of the step's earlier agents, of which this one's prompt may be made. Whatever a model said after
+that is asked for again, since it may be why the attempt failed.
 """
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,13 +32,14 @@ from pydantic_ai.durable_exec import (
 
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import fingerprint
+from waypost.integrations.pydantic_ai import outputs
 from waypost.runtime.context import current_step
 from waypost.runtime.execution import Appraisal, Execution
 
 Operation = DurableOperation[Any, Any, Any]
 
-# For each pass through a step, the provisional records of the agents that have finished in it.
-_said: "weakref.WeakKeyDictionary[Execution, dict[str, None]]" = weakref.WeakKeyDictionary()
+# For each pass through a step, by name, the per-attempt records of the agents that have failed in it.
+_failed_runs: "weakref.WeakKeyDictionary[Execution, dict[str, list[str]]]" = weakref.WeakKeyDictionary()
 
 
 class _Origin(NamedTuple):
@@ -50,7 +51,8 @@ class Recorder(DurableOperationBackend[None]):
     def __init__(self, *, ends_step: bool = False) -> None:
         self.name = ""
         self._ends_step = ends_step  # Nothing comes between the final response and the step's result.
-        self._provisional: list[str] = []  # Records that the next attempt will not have, unless a tool follows.
+        self._made: list[str] = []
+        self._setbacks: list[str] = []  # Failures, which are part of the conversation once the agent gets over them.
         self._fruitless: dict[str, _Origin] = {}  # Records since a tool last returned.
 
     def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
@@ -69,11 +71,17 @@ class Recorder(DurableOperationBackend[None]):
     def recording(self, name: str) -> Iterator[None]:
         execution = current_step().execution
         with execution.named("run", name) as numbered:
-            said = _said.setdefault(execution, {})
-            self.name = numbered.rpartition("run:")[2]
-            self._provisional = [record for record in said if not execution.outlives_attempt(record)]
-            yield
-            said.update(dict.fromkeys(self._provisional))
+            self.name, line = numbered.rpartition("run:")[2], numbered.rpartition("#")[0]
+            failed_runs = _failed_runs.setdefault(execution, {})
+            self._setbacks = failed_runs.pop(line, [])
+            self._made = self._setbacks.copy()
+            try:
+                yield
+            except Exception:
+                for record in self._made:
+                    execution.provisional.pop(record, None)
+                failed_runs[line] = [record for record in self._made if not execution.outlives_attempt(record)]
+                raise
 
     def place(self, turn: int, tool_name: str | None = None, call_id: str | None = None) -> str:
         # Some providers' ids are too long for a name.
@@ -84,50 +92,78 @@ class Recorder(DurableOperationBackend[None]):
         if isinstance(kind, EventStreamHandlerId):
             return None  # Only tokens are emitted, and those come from inside their request.
         execution = current_step().execution
-        ctx: RunContext[Any] = getattr(params, "run_context", None) or params.ctx
-        name = self.place(ctx.run_step, ctx.tool_name, ctx.tool_call_id) + _suffix(kind)
         asks_model = isinstance(kind, ModelRequestId | ModelCompactMessagesId)
-        live = False
         response: ModelResponse | None = None
 
         async def perform() -> object:
-            nonlocal live, response
-            live = True
-            with durable_unit_scope():
-                result = await operation.handler(params)
+            nonlocal response
+            result = await operation.handler(params)
             if asks_model:
                 response = getattr(result, "response", result)
             return operation.result_codec.dump(result)
 
         def appraise() -> Appraisal:
+            if isinstance(kind, ToolsetCallToolId):
+                return Appraisal(per_attempt=False)
             final = isinstance(kind, ModelRequestId) and response is not None and not _goes_on(response, params)
             usage = None if response is None else _usage(response)
-            return Appraisal(final or bool(self._provisional), usage, last=final and self._ends_step)
+            provisional = final or bool(execution.provisional or self._setbacks)
+            return Appraisal(provisional, usage, last=final and self._ends_step)
 
-        def note() -> None:
-            if record := execution.latest(name):
-                self._fruitless[record] = _Origin(ctx.run_step, ctx.tool_call_id)
-                if not execution.outlives_attempt(record):
-                    self._provisional.append(record)
-
-        try:
-            before = execution.check_budget if asks_model else None
-            value = await execution.on_loop(execution.effect(name, perform, None, appraise=appraise, before=before))
-        except Exception:
-            if asks_model:  # If the agent gets over it, the failure is part of the conversation.
-                note()
-            raise
-        finally:
-            record_durable_unit(executed=live)
-        note()
+        ctx = getattr(params, "run_context", None) or params.ctx
+        value = await self._effect(ctx, _suffix(kind), perform, appraise, asks_model=asks_model)
         if isinstance(kind, ModelRequestId) and not kind.streaming:
             return JSON_CODEC.load(ModelResponse, value.get("response", value))  # It may have been streamed before.
         return operation.result_codec.load(value)
 
+    async def call_output_function(self, ctx: RunContext[Any], process: Callable[[], Awaitable[Any]]) -> Any:
+        """It can act on the world, as a tool can."""
+        types = list(outputs.types_of(ctx.agent.output_type)) if ctx.agent else []
+        await self.keep_conversation()
+        return outputs.result_of(await self._effect(ctx, "/output", lambda: outputs.record_of(process(), types)), types)
+
+    async def _effect(
+        self,
+        ctx: RunContext[Any],
+        suffix: str,
+        perform: Callable[[], Awaitable[object]],
+        appraise: Callable[[], Appraisal] | None = None,
+        *,
+        asks_model: bool = False,
+    ) -> Any:
+        execution, live = current_step().execution, False
+        name = self.place(ctx.run_step, ctx.tool_name, ctx.tool_call_id) + suffix
+        origin = _Origin(ctx.run_step, ctx.tool_call_id)
+
+        async def as_unit() -> object:
+            nonlocal live
+            live = True
+            with durable_unit_scope():
+                return await perform()
+
+        try:
+            before = execution.check_budget if asks_model else None
+            value = await execution.on_loop(execution.effect(name, as_unit, None, appraise=appraise, before=before))
+        except Exception:
+            if record := execution.latest(name):
+                self._made.append(record)
+                if asks_model:
+                    self._fruitless[record] = origin
+                    self._setbacks.append(record)
+            raise
+        finally:
+            record_durable_unit(executed=live)
+        if record := execution.latest(name):
+            self._made.append(record)
+            self._fruitless[record] = origin
+            said, self._setbacks = [*self._setbacks, record], []
+            execution.provisional.update({each: None for each in said if not execution.outlives_attempt(each)})
+        return value
+
     async def keep_conversation(self) -> None:
         """A tool is about to act on what was said, so every later attempt must hear the same."""
-        await _reappraise(self._provisional, per_attempt=False)
-        self._provisional = []
+        if (execution := current_step().execution).provisional:
+            await execution.on_loop(execution.keep_provisional())
 
     def tool_returned(self, turn: int, call_id: str) -> None:
         self._fruitless = {
@@ -138,13 +174,9 @@ class Recorder(DurableOperationBackend[None]):
 
     async def discard_fruitless(self) -> None:
         """The agent gave up on the model's answers. Replayed, they would only make it give up again."""
-        await _reappraise(reversed(self._fruitless), per_attempt=True)
-
-
-async def _reappraise(records: Iterable[str], *, per_attempt: bool) -> None:
-    execution = current_step().execution
-    for record in records:
-        await execution.on_loop(execution.reappraise(record, per_attempt=per_attempt))
+        execution = current_step().execution
+        for record in reversed(self._fruitless):
+            await execution.on_loop(execution.reappraise(record, per_attempt=True))
 
 
 @dataclass(frozen=True)
