@@ -60,6 +60,11 @@ async def name(ctx):
 
 
 @only
+async def confirm(ctx):
+    return await ctx.interrupt("send?", schema=bool | None if ctx.state.get("nullable") else bool)
+
+
+@only
 async def listen(ctx):
     return await ctx.wait_for_signal("paid")
 

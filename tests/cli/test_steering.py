@@ -64,3 +64,17 @@ def test_cancelling_closes_the_questions_and_spares_a_finished_run(waypost, each
     assert "was cancelled: not needed" in waypost.ok("cancel", waypost.run("refund"), "--reason", "not needed")
     assert waypost.json("inbox") == []
     assert "has already completed" in waypost.mistake("cancel", waypost.run("echo"))
+
+
+@pytest.mark.parametrize("nullable", ["false", "true"])
+@pytest.mark.parametrize(("words", "value"), [("approve", True), ("answer yes", True), ("answer No", False)])
+def test_a_boolean_question_takes_a_yes_a_no_or_an_approval(waypost, nullable, words, value):
+    command, *typed = words.split()
+    run_id = waypost.run("confirm", "--set", f"nullable={nullable}")
+    assert waypost.json(command, run_id, *typed, "--continue", FLOWS)["state"]["result"] is value
+
+
+def test_a_question_without_a_reason_goes_by_its_name(waypost):
+    run_id = waypost.run("confirm")
+    for command in ["inbox"], ["show", run_id], ["approve", run_id]:
+        assert "Step confirm asks: send?" in waypost.ok(*command)

@@ -162,6 +162,20 @@ async def test_an_agents_tool_call_is_shown_and_approved_as_it_is(store, page, v
     assert deleted == ["notes.txt"]
 
 
+@pytest.mark.parametrize(("button", "value"), [("Yes", True), ("No", False)])
+async def test_a_boolean_question_is_answered_with_one_press(store, page, visit, button, value):
+    async def ask(ctx):
+        return await ctx.interrupt("send?", schema=bool)
+
+    workflow = WorkflowBuilder("boolean").add_step(ask).build()
+    waiting = await run(workflow, store)
+    await visit("/inbox", workflow)
+    await expect(page.locator(".question h2")).to_have_text("Step ask asks: send?")
+    await press(page, button)
+    await expect(page.get_by_role("status")).to_contain_text(f"Answered {button.lower()}.")
+    assert (await WorkflowClient(store).wait(waiting.run_id, until_finished=True)).state["ask"] is value
+
+
 class Address(BaseModel):
     city: str
     floor: int | None

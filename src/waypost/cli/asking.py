@@ -4,17 +4,17 @@ import asyncio
 from dataclasses import dataclass
 
 from waypost import clock
-from waypost.cli.options import typed_value
-from waypost.cli.questions import is_approval, user_name
+from waypost.cli.options import NO, YES, typed_value
+from waypost.cli.questions import user_name
 from waypost.cli.schemas import Schema
 from waypost.cli.session import Session
 from waypost.cli.terminal import Terminal
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonObject, JsonValue
+from waypost.inspection.questions import is_approval
 
 _POLL_SECONDS = 0.2
-_YES, _NO = ("y", "yes"), ("n", "no")
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ async def _ask_and_record(session: Session, run_id: str, interrupt: WorkflowInte
 
 async def _ask_approval(terminal: Terminal) -> _Reply:
     while typed := (await terminal.ask(("Approve?", "bold"), (" [y]es, [n]o, or Enter for later:", "dim"))).lower():
-        if typed in _YES:
+        if typed in YES:
             return _Reply()
-        if typed in _NO:
+        if typed in NO:
             return await _refusal(terminal)
     raise EOFError
 
@@ -102,8 +102,6 @@ async def _ask_field(terminal: Terminal, name: str, schema: Schema) -> JsonObjec
         typed = await terminal.ask((name, "bold"), (f" ({hints}):" if hints else ":", "dim"))
         if typed in ("/reject", "/later"):
             raise _Refused if typed == "/reject" else EOFError
-        if schema.is_boolean and typed.lower() in _YES + _NO:
-            return {name: typed.lower() in _YES}
         if not typed:
             if schema.required:
                 continue

@@ -143,7 +143,7 @@ async def _confirmed(terminal: Terminal, removal: Removal) -> bool:
     if not terminal.asks:
         raise ValidationError(f"This would delete {_described(removal)}. With no terminal to ask at, it needs --yes.")
     with contextlib.suppress(EOFError):
-        return (await terminal.ask(f"Delete {_described(removal)} for good? [y/N]")).lower() in ("y", "yes")
+        return (await terminal.ask(f"Delete {_described(removal)} for good? [y/N]")).lower() in opt.YES
     return False
 
 

@@ -19,6 +19,8 @@ from waypost.history.values import JsonObject, JsonValue, to_json
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.urls import open_store
 
+YES, NO = ("y", "yes"), ("n", "no")
+
 _UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h|d|w)")
 
@@ -67,7 +69,9 @@ def _json(content: str | bytes, what: str) -> JsonValue:
 
 
 def typed_value(text: str, what: str, schema: Schema | None = None) -> JsonValue:
-    """JSON if it is, and else text; but text where only that fits the schema."""
+    """JSON if it is, and else text; but text where only that fits the schema, and yes or no for a boolean."""
+    if schema and schema.is_boolean and text.lower() in YES + NO:
+        return text.lower() in YES
     wants_text = schema is not None and schema.sketch() and not schema.fault(text)
     try:
         value = _json(text, what)

@@ -9,11 +9,7 @@ from waypost.cli.terminal import Terminal, relative, short
 from waypost.errors import WorkflowInterruptError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.run import Run
-
-
-def is_approval(interrupt: WorkflowInterrupt) -> bool:
-    """Whether it wants a yes or a no, rather than a value."""
-    return bool(interrupt.metadata.get("approval", interrupt.kind in ("gate", "crashes", "budget")))
+from waypost.inspection.questions import is_approval, title_of
 
 
 def user_name() -> str | None:
@@ -27,7 +23,7 @@ def show_question(terminal: Terminal, interrupt: WorkflowInterrupt) -> None:
     """All of the payload, since an approval covers what was shown."""
     payload = interrupt.payload
     terminal.say()
-    terminal.say(("? ", "bold yellow"), (interrupt.reason or "Go on?", "bold"), (f"  {place_of(interrupt)}", "dim"))
+    terminal.say(("? ", "bold yellow"), (title_of(interrupt), "bold"), (f"  {place_of(interrupt)}", "dim"))
     shown = payload if isinstance(payload, dict) else {} if payload is None else {"about": payload}
     for key, value in shown.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -6,6 +6,7 @@ from typing import Self
 from waypost.cli.terminal import brief
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonObject, JsonValue
+from waypost.inspection.questions import is_boolean
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Schema:
 
     @property
     def is_boolean(self) -> bool:
-        return self._rules.get("type") == "boolean"
+        return is_boolean(self._rules)
 
     @property
     def fields(self) -> dict[str, "Schema"]:

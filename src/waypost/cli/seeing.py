@@ -19,6 +19,7 @@ from waypost.definition.mermaid import to_mermaid
 from waypost.errors import ValidationError, WorkflowRunNotFoundError
 from waypost.history.records import PENDING
 from waypost.history.run import Run
+from waypost.inspection.questions import title_of
 
 
 async def runs(
@@ -92,7 +93,7 @@ async def inbox(
                 place_of(asked := item.interrupt),
                 relative(asked.created_at_ms) if asked.created_at_ms else "",
                 relative(asked.deadline_ms) if asked.deadline_ms else "",
-                asked.reason or "",
+                title_of(asked),
             ]
             for item in page
         ]

@@ -1,12 +1,12 @@
 """The commands that change a run from outside. They need only its store."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.questions import find_question, is_approval, place_of, user_name
+from waypost.cli.questions import find_question, place_of, user_name
 from waypost.cli.reports import headline, run_as_json, say_what_continues
 from waypost.cli.schemas import Schema
 from waypost.cli.session import Session
@@ -14,6 +14,7 @@ from waypost.cli.terminal import Exit, Terminal, short
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonValue
+from waypost.inspection.questions import is_approval, title_of
 from waypost.runtime.operations import Call
 
 Question = Annotated[
@@ -28,12 +29,14 @@ _VALUE_HELP = "JSON or plain text, @FILE, or - for standard input."
 
 @dataclass(frozen=True)
 class _Answer:
-    verb: str
     run: str
     question: str | None
     value: str | None
     reason: str | None
     by: str | None
+    _: KW_ONLY
+    approved: bool
+    value_only: bool = False  # It says nothing of approval.
 
     async def record(self, session: Session) -> str:
         """Return the run's id."""
@@ -41,20 +44,21 @@ class _Answer:
         key = find_question(run, self.question)
         interrupt = run.interrupts.get(key)
         value = self._value_for(run.run_id, interrupt) if interrupt else None
-        approved, by = self.verb != "Rejected", self.by or user_name()
-        await session.client.answer(run.run_id, key, value, approved=approved, reason=self.reason, by=by)
+        by = self.by or user_name()
+        await session.client.answer(run.run_id, key, value, approved=self.approved, reason=self.reason, by=by)
         assert interrupt  # Or the store would have refused.
         about = f" ({place_of(interrupt)}, run {short(run.run_id)})"
-        session.terminal.say((f"{self.verb}: ", "bold"), interrupt.reason or "Go on?", (about, "dim"))
+        verb = "Answered" if self.value_only else "Approved" if self.approved else "Rejected"
+        session.terminal.say((f"{verb}: ", "bold"), title_of(interrupt), (about, "dim"))
         return run.run_id
 
     def _value_for(self, run_id: str, interrupt: WorkflowInterrupt) -> JsonValue:
         schema = Schema.of(interrupt)
-        if self.verb == "Answered" and is_approval(interrupt):  # Or "no" would count as an approval.
+        if self.value_only and is_approval(interrupt):  # Or "no" would count as an approval.
             raise ValidationError(f"Run {run_id} asks for an approval, not for a value. Use approve or reject.")
         if self.value is not None:
             return opt.read_value(self.value, "The value", schema)
-        if self.verb == "Rejected" or is_approval(interrupt):
+        if not self.approved or is_approval(interrupt):
             return None
         if schema.is_boolean:
             return True
@@ -101,7 +105,7 @@ async def approve(
     as_json: opt.Json = False,
 ) -> Exit:
     """Approve what a run is waiting to do."""
-    return await _Answer("Approved", run, question, value, reason, by).give(code, deps, engine, store, as_json)
+    return await _Answer(run, question, value, reason, by, approved=True).give(code, deps, engine, store, as_json)
 
 
 async def reject(
@@ -116,7 +120,7 @@ async def reject(
     as_json: opt.Json = False,
 ) -> Exit:
     """Refuse a question, so that nothing behind it runs."""
-    return await _Answer("Rejected", run, question, None, reason, by).give(code, deps, engine, store, as_json)
+    return await _Answer(run, question, None, reason, by, approved=False).give(code, deps, engine, store, as_json)
 
 
 async def answer(
@@ -132,7 +136,8 @@ async def answer(
     as_json: opt.Json = False,
 ) -> Exit:
     """Answer a step's question with a value."""
-    return await _Answer("Answered", run, question, value, reason, by).give(code, deps, engine, store, as_json)
+    given = _Answer(run, question, value, reason, by, approved=True, value_only=True)
+    return await given.give(code, deps, engine, store, as_json)
 
 
 async def signal(

@@ -4,13 +4,14 @@ from collections import Counter
 
 from msgspec import Struct
 
-from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.paths import inside
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 from waypost.inspection.changes import Difference
+from waypost.inspection.questions import Question
 from waypost.inspection.story import Moment, Recorded, Span, Story
 
 
@@ -52,7 +53,7 @@ class CheckpointReport(Struct):
     state: JsonObject
     prompt: str | None
     metadata: JsonObject
-    interrupts: list[WorkflowInterrupt]
+    interrupts: list[Question]
 
 
 class StepReport(Struct):
@@ -63,7 +64,7 @@ class StepReport(Struct):
     usage: WorkflowUsage | None  # With that of all inside it.
     spans: list[Span]
     effects: list[Recorded]
-    interrupts: list[WorkflowInterrupt]
+    interrupts: list[Question]
     answers: list[Answer]
     finish: Moment | None
 
@@ -124,7 +125,7 @@ def checkpoint_report(story: Story) -> CheckpointReport:
         run.state,
         run.header.prompt,
         run.header.metadata,
-        list(run.interrupts.values()),
+        [Question.of(each) for each in run.interrupts.values()],
     )
 
 
@@ -140,7 +141,7 @@ def step_report(story: Story, path: str) -> StepReport:
         sum(used[1:], used[0]) if used else None,
         [span for span in story.spans if span.path == path],
         story.effects.get(path, []),
-        [interrupt for interrupt in run.interrupts.values() if interrupt.node_name == path],
+        [Question.of(each) for each in run.interrupts.values() if each.node_name == path],
         [answer for answer in run.answers.values() if answer.path == path],
         finishes[-1] if finishes else None,
     )

@@ -12,8 +12,9 @@ from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.inspection import reports
 from waypost.inspection.comparison import Comparison, compare
 from waypost.inspection.diagram import Diagram, layout
+from waypost.inspection.questions import Question
 from waypost.inspection.story import Moment, Span
-from waypost.stores.listing import InboxItem, RunSummary
+from waypost.stores.listing import RunSummary
 from waypost.ui.inspector import Inspector, worked_out
 from waypost.ui.routing import Routes
 
@@ -35,8 +36,15 @@ class RunPage(Struct):
     next: int | None
 
 
+class InboxEntry(Struct):
+    run_id: str
+    workflow_name: str
+    definition_digest: str
+    interrupt: Question
+
+
 class InboxPage(Struct):
-    items: list[InboxItem]
+    items: list[InboxEntry]
     stranded_run_ids: list[str]
     next: int | None
 
@@ -125,7 +133,11 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
         page = await client.inbox(workflow=workflow, after=after, limit=limit)
         served = {digest for digest in {item.definition_digest for item in page} if await client.is_served(digest)}
         unserved = dict.fromkeys(item.run_id for item in page if item.definition_digest not in served)
-        return InboxPage(list(page), [run_id for run_id in unserved if await client.is_stranded(run_id)], page.next)
+        items = [
+            InboxEntry(item.run_id, item.workflow_name, item.definition_digest, Question.of(item.interrupt))
+            for item in page
+        ]
+        return InboxPage(items, [run_id for run_id in unserved if await client.is_stranded(run_id)], page.next)
 
     @routes.add("GET", "/comparison")
     async def comparison(left: str, right: str) -> Comparison:

@@ -3,7 +3,7 @@ import { h, reconcile } from "../lib/dom.js";
 import { isFinished, shortId } from "../lib/format.js";
 import { here, runLink } from "../lib/route.js";
 import { badge, empty, noWorker, when } from "../parts/common.js";
-import { question, questionTitle } from "../parts/question.js";
+import { question } from "../parts/question.js";
 
 export function inboxPage(refresh) {
   const list = h(".stack");
@@ -41,8 +41,8 @@ function card({ run_id: id, workflow_name: workflow, interrupt }, about, refresh
   );
   let verdict, head;
 
-  function onAnswer(approved, latest) {
-    [verdict, head] = [approved ? "Approved." : "Rejected.", latest];
+  function onAnswer(given, latest) {
+    [verdict, head] = [given, latest];
     drawClosed();
     body.focus({ preventScroll: true });
     refresh();
@@ -57,7 +57,7 @@ function card({ run_id: id, workflow_name: workflow, interrupt }, about, refresh
         head && ["The run is", badge(head.status), h("a", { href: runLink(id), "data-id": "watch" }, "Watch the run")],
       );
     reconcile(body, [
-      ["title", () => h("h2.muted", questionTitle(interrupt))],
+      ["title", () => h("h2.muted", interrupt.title)],
       [[verdict, head?.status], outcome],
       head?.stranded && head.status === "running" && ["stranded", noWorker],
     ]);

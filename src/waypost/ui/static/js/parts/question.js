@@ -8,36 +8,45 @@ import { valueBlock } from "./value.js";
 
 const NAME = "waypost-name";
 
-export function questionTitle({ reason, node_name: step, phase, metadata }) {
-  if (reason) return reason;
-  if ((metadata.kind ?? "gate") !== "gate") return `Step ${step} asks: ${metadata.name ?? "go on?"}`;
-  return phase === "before" ? `Run step ${step}?` : `Accept the result of step ${step}?`;
-}
-
 /** Without `onAnswer` there is no form. */
 export function question(runId, interrupt, about, onAnswer) {
   const { payload, metadata } = interrupt;
   return h(
     ".question",
-    h("h2", questionTitle(interrupt)),
+    h("h2", interrupt.title),
     metadata.deadline_ms != null && h("p.deadline", "Expires ", when(metadata.deadline_ms)),
     payload != null && valueBlock(payload, 6),
     onAnswer && !about.read_only && answerForm(runId, interrupt, about, onAnswer),
   );
 }
 
-function answerForm(runId, { interrupt_id, metadata }, about, onAnswer) {
-  const plain = metadata.approval ?? ["gate", "crashes"].includes(metadata.kind ?? "gate");
-  const answer = metadata.schema ? schemaField(metadata.schema) : plain ? null : freeField();
+// A button's label, and what it sends. Without a `value`, that comes from the fields.
+const REJECT = { label: "Reject", approved: false, value: null, verdict: "Rejected." };
+const CHOICES = {
+  approval: [{ label: "Approve", approved: true, verdict: "Approved." }],
+  value: [{ label: "Approve and send", approved: true, verdict: "Approved." }],
+  boolean: [
+    { label: "Yes", approved: true, value: true, verdict: "Answered yes." },
+    { label: "No", approved: true, value: false, verdict: "Answered no." },
+  ],
+};
+
+function fieldFor(wants, schema) {
+  if (wants === "boolean") return null;
+  return schema ? schemaField(schema) : wants === "value" ? freeField() : null;
+}
+
+function answerForm(runId, { interrupt_id, wants, metadata }, about, onAnswer) {
+  const answer = fieldFor(wants, metadata.schema);
+  const choices = [...CHOICES[wants], REJECT];
   const reason = h("textarea", { rows: 1 });
   const name = h("input", { value: localStorage.getItem(NAME), autocomplete: "name" });
 
   async function submit(button) {
-    const approved = button.value === "approve";
-    const value = approved ? answer?.read() : null;
+    const { approved, verdict, value = answer?.read() } = choices[button.value];
     localStorage.setItem(NAME, name.value);
     const body = { interrupt_id, approved, value, reason: reason.value || null, by: name.value || null };
-    onAnswer(approved, await post(runPath(runId, "answer"), body));
+    onAnswer(verdict, await post(runPath(runId, "answer"), body));
   }
 
   const optional = (title) => [title, h("i", " optional")];
@@ -46,8 +55,9 @@ function answerForm(runId, { interrupt_id, metadata }, about, onAnswer) {
     [answer?.element, h(".pair", labelled(optional("Reason"), reason), !about.user && labelled(optional("Your name"), name))],
     [
       h("button", { disabled: true, hidden: true }), // As the form's default, it keeps Enter in a field from approving.
-      h("button.primary", { value: "approve" }, answer && !plain ? "Approve and send" : "Approve"),
-      h("button.danger", { value: "reject", formnovalidate: true }, "Reject"),
+      choices.map(({ label, approved }, index) =>
+        h(!approved ? "button.danger" : index ? "button" : "button.primary", { value: index, formnovalidate: !approved }, label),
+      ),
     ],
   );
 }
