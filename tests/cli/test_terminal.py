@@ -43,6 +43,10 @@ def test_stored_text_acts_neither_as_escapes_nor_as_markup(waypost, monkeypatch,
         assert printed.replace("\n", "").isprintable()
 
 
+def test_direction_marks_are_spelled_out_too(waypost):
+    assert r"1\u200f2\u061c3\u200e" in waypost("run", f"{FLOWS}:loud", "--set", "text=1\u200f2\u061c3\u200e").out
+
+
 def test_an_export_is_as_harmless_to_a_terminal(waypost):
     waypost.run("echo", "--set", f"text={HOSTILE}")
     exported = waypost.ok("export")

@@ -219,6 +219,45 @@ async def test_a_form_made_from_a_schema_sends_typed_values(store, page, visit):
     }
 
 
+class Wrapping(BaseModel):
+    sheets: int = 2
+
+
+class Defaults(BaseModel):
+    limit: int | None = 100
+    note: str = "default note"
+    tags: list[str] = ["fragile"]
+    speed: Literal["slow", "fast"] | None = "slow"
+    wrapping: Wrapping | None = Wrapping()
+    copies: int = 1
+    untouched: str = "as \u202e it was"
+
+
+async def test_a_cleared_field_does_not_get_its_default_back(store, page, visit):
+    async def ask(ctx):
+        return await ctx.interrupt("options", schema=Defaults)
+
+    workflow = WorkflowBuilder("form").add_step(ask).build()
+    waiting = await run(workflow, store)
+    await visit("/inbox", workflow)
+    for label in "Limit", "Note", "Tags", "Sheets", "Copies":
+        await page.get_by_label(label).clear()
+    await page.get_by_label("Speed").select_option(label="Choose…")
+    await press(page, "Approve and send")
+    await expect(page.get_by_role("alert")).to_have_text("Copies cannot be empty.")
+    await page.get_by_label("Copies").fill("3")
+    await press(page, "Approve and send")
+    assert (await WorkflowClient(store).wait(waiting.run_id, until_finished=True)).state["ask"] == {
+        "limit": None,
+        "note": "",
+        "tags": [],
+        "speed": None,
+        "wrapping": None,
+        "copies": 3,
+        "untouched": "as \u202e it was",
+    }
+
+
 async def test_go_back_edit_the_state_fork_and_compare(store, page, visit):
     exact = {"big": 2**70 + 1, "float": 1.0, "2": 0, "1": 0, "__proto__": {}}
     source = await payment.with_store(store).run(state={"amount": 21, "exact": exact})
@@ -269,6 +308,36 @@ async def test_markup_stays_text_in_every_view(store, page, visit):
         await go(page, view)
         await expect(page.locator(where)).to_contain_text(text)
         assert await page.evaluate("[window.ran, document.querySelector('main :is(script, img)')]") == [None, None]
+
+
+async def test_bidi_controls_are_spelled_out_wherever_stored_text_shows(store, page, visit):
+    reversing, spelled = "\u202e4321 tcca\u2067\u200f", r"\u202e4321 tcca\u2067\u200f"
+
+    async def ask(ctx):
+        payload = {reversing: reversing, "long": "x" * 2000 + reversing}
+        await ctx.interrupt("ask", payload, reason=reversing, schema={"type": "string", "default": reversing})
+
+    workflow = SequentialAgent(name="bidi", steps=[ask], checkpoint_store=store)
+    run_id = (await workflow.run(state={"to": reversing}, idempotency_key=reversing)).run_id
+
+    async def check(where):
+        await expect(page.locator(where)).to_contain_text(spelled)
+        assert not set("\u202e\u2067\u200f") & set(await page.content())
+
+    await visit("/runs", workflow)
+    await check(".runs")
+    await go(page, "/inbox")
+    await page.get_by_role("button", name="Show all").click()
+    await check(".question")
+    await press(page, "JSON")
+    await check(".question pre")
+    await go(page, f"/runs/{run_id}")
+    await page.get_by_role("button", name="Fork").click()
+    await check("dialog")
+    await press(page, "Start the fork")
+    await page.get_by_role("link", name="Compare").wait_for()
+    client = WorkflowClient(store)
+    assert (await client.get((await client.runs())[0].run_id)).state["to"] == reversing
 
 
 async def test_a_run_is_found_read_and_approved_with_the_keyboard_alone(store, page, visit):

@@ -22,7 +22,7 @@ from waypost.threads import in_thread
 
 Part: TypeAlias = str | tuple[str, str]  # Text, or text and its style.
 
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 STYLES = {"completed": "green", "failed": "red", "suspended": "yellow", "running": "cyan", "cancelled": "magenta"}
 
 

@@ -1,6 +1,7 @@
 // The frame around the pages: which one is shown, keeping it fresh, and what went wrong.
 
 import { get, keepToken } from "./lib/api.js";
+import { setText, spelled } from "./lib/dom.js";
 import { poll } from "./lib/polling.js";
 import { current, here } from "./lib/route.js";
 import { comparePage } from "./pages/compare.js";
@@ -48,7 +49,7 @@ function navigate() {
       if (!page.element.isConnected) show(page.element, arriving);
       const title = await page.update(current().parameters, about);
       if (left()) return;
-      document.title = `${title} · Waypost`;
+      document.title = `${spelled(title)} · Waypost`;
       part("problem").hidden = true;
     } catch (error) {
       if (!left()) report(error);
@@ -63,7 +64,7 @@ function show(element, focus) {
 
 async function updateFrame() {
   const [about, inbox] = await Promise.all([get("about"), get("inbox", { limit: MOST_COUNTED })]);
-  part("store").textContent = part("store").title = about.store;
+  part("store").textContent = part("store").title = spelled(about.store);
   part("read-only").hidden = !about.read_only;
   part("waiting").hidden = !inbox.items.length;
   part("waiting").textContent = inbox.items.length + (inbox.next ? "+" : "");
@@ -76,13 +77,13 @@ function report(error) {
   const lasting = error.status === 401 || error.status === 404;
   if (lasting) {
     const [symbol, title] = error.status === 401 ? ["lock", "This inspector is locked"] : ["search", "Not found"];
-    if (main.textContent !== title + error.message) show(empty(symbol, title, error.message));
+    if (main.textContent !== title + spelled(error.message)) show(empty(symbol, title, error.message));
     if (error.status === 404) {
       polling.stop();
       shownPath = null;
     }
-  } else if (part("problem").textContent !== error.message) {
-    part("problem").textContent = error.message;
+  } else {
+    setText(part("problem"), error.message);
   }
   part("problem").hidden = lasting;
 }

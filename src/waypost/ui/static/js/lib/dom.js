@@ -1,4 +1,15 @@
-// Building and updating the page. Strings only ever become text nodes.
+// Building and updating the page. Strings only ever become text nodes, with their control characters spelled out.
+
+const CONTROLS = /(?![\t\n\r])[\p{Control}\p{Bidi_Control}\u2028\u2029]/gu;
+const SHOWN_ATTRIBUTES = ["title", "aria-label"];
+
+/** Obeyed, they could make "4321" read as "1234". The spelling is JSON's, so JSON text keeps its meaning. */
+export const spelled = (text) => text.replace(CONTROLS, (found) => `\\u${found.charCodeAt().toString(16).padStart(4, "0")}`);
+
+/** An unchanged text is left alone, so that it stays selected, and is not read out again. */
+export function setText(element, text) {
+  if (element.textContent !== spelled(text)) element.textContent = spelled(text);
+}
 
 /** `h("a.button", { href, onclick }, "text", child)`. Children and attributes that are null or false are left out. */
 export function h(selector, ...rest) {
@@ -18,9 +29,12 @@ function furnish(element, classes, rest) {
     if (value == null || value === false) continue;
     if (name === "style") Object.assign(element.style, value);
     else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (SHOWN_ATTRIBUTES.includes(name)) element.setAttribute(name, spelled(String(value)));
     else element.setAttribute(name, value === true ? (name.startsWith("aria-") ? "true" : "") : value);
   }
-  for (const child of rest.flat(Infinity)) if (child != null && child !== false) element.append(child);
+  for (const child of rest.flat(Infinity)) {
+    if (child != null && child !== false) element.append(typeof child === "string" ? spelled(child) : child);
+  }
   return element;
 }
 

@@ -1,6 +1,6 @@
 // Small pieces that every page uses.
 
-import { h } from "../lib/dom.js";
+import { h, setText } from "../lib/dom.js";
 import { ago, date, statusName } from "../lib/format.js";
 import { icon } from "./icons.js";
 import { folded } from "./value.js";
@@ -10,10 +10,7 @@ export const badge = (status) => h("span.badge", { "data-status": status }, icon
 export const when = (ms) => h("time", { title: date(ms), "data-ms": ms }, ago(ms));
 
 export function updateTimes() {
-  for (const time of document.querySelectorAll("time")) {
-    const text = ago(Number(time.dataset.ms));
-    if (time.textContent !== text) time.textContent = text;
-  }
+  for (const time of document.querySelectorAll("time")) setText(time, ago(Number(time.dataset.ms)));
 }
 
 export const empty = (symbol, title, ...advice) => h(".empty", icon(symbol), h("h2", title), h("p", advice));
@@ -50,7 +47,7 @@ export function actionForm(submit, fields, buttons) {
     try {
       await submit(event.submitter);
     } catch (error) {
-      alert.textContent = error.message;
+      setText(alert, error.message);
       alert.hidden = false;
     }
     form.ariaBusy = busy = false;

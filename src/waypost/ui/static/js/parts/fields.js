@@ -1,7 +1,7 @@
-// Form fields from a JSON Schema. A field is `{ element, read }`; `read` gives undefined if it was left empty.
+// Form fields from a JSON Schema. A field is `{ element, isEmpty, read }`; `read` gives undefined to leave it out.
 // The server checks the answer against the whole schema, so whatever has no field of its own is typed as JSON.
 
-import { h } from "../lib/dom.js";
+import { h, spelled } from "../lib/dom.js";
 import { sentence } from "../lib/format.js";
 import { Exact, entries, fromEntries, isObject, parse, stringify } from "../lib/json.js";
 
@@ -15,12 +15,15 @@ export function schemaField(root) {
     const schema = simplified(given, root);
     const needed = required && !schema.nullable;
     const title = depth ? (given.title ?? sentence(name)) : name;
-    const initial = preset ?? schema.default;
-    const { element, read } =
+    const initial = preset === undefined ? schema.default : preset;
+    const { element, isEmpty, read } =
       schema.type === "object" && schema.properties && depth < MAX_DEPTH
         ? group(schema, title, { required: needed, depth, preset: initial })
         : single(schema, title, needed, initial, root);
-    return { element, read: () => read() ?? (required && schema.nullable ? null : undefined) };
+    // Left out, a cleared field would get its default back.
+    const mayLeaveOut = !required && (initial ?? schema.default) == null;
+    const readEmpty = () => (mayLeaveOut ? undefined : schema.nullable ? null : read());
+    return { element, isEmpty, read: () => (isEmpty() ? readEmpty() : read()) };
   }
 
   function group(schema, title, { required, depth, preset }) {
@@ -28,12 +31,11 @@ export function schemaField(root) {
       const needed = required && schema.required?.includes(key);
       return [key, field(member, key, { required: needed, depth: depth + 1, preset: preset?.[key] })];
     });
-    function read() {
-      const given = members.map(([key, member]) => [key, member.read()]).filter(([, value]) => value !== undefined);
-      return given.length || required ? fromEntries(given) : undefined;
-    }
+    const isEmpty = () => members.every(([, member]) => member.isEmpty());
+    const read = () =>
+      fromEntries(members.map(([key, member]) => [key, member.read()]).filter(([, value]) => value !== undefined));
     const fields = members.map(([, member]) => member.element);
-    return { element: depth ? h("fieldset", h("legend", title), fields) : h(".fields", fields), read };
+    return { element: depth ? h("fieldset", h("legend", title), fields) : h(".fields", fields), isEmpty, read };
   }
 
   return field(root, "Answer", { required: true, depth: 0 });
@@ -58,14 +60,17 @@ function simplified(given, root, hops = 0) {
 function single(schema, title, required, initial, root) {
   const name = required ? title : [title, h("i", " optional")];
   const items = schema.type === "array" && isObject(schema.items) ? simplified(schema.items, root) : {};
-  if (items.enum) return checkboxes(items.enum, name, required, initial);
+  if (items.enum) return checkboxes(items.enum, name, initial);
   const [control, read, hint] = controlOf(schema, items, initial);
   control.required = required && items.type !== "string";
-  const blank = required && items.type === "string" ? [] : undefined;
-  return {
-    element: labelled(name, control, [schema.description, hint].filter(Boolean).join(" ") || null),
-    read: () => (control.value === "" ? blank : read(control.value, title)),
-  };
+  const mayBeEmpty = control.matches("textarea:not(.code)"); // As "" or [].
+  const isEmpty = () => control.value === "";
+  const shown = control.value;
+  function value() {
+    if (isEmpty() && !mayBeEmpty) throw new Error(`${title} cannot be empty.`);
+    return initial != null && control.value === shown ? initial : read(control.value, title); // It is shown spelled.
+  }
+  return { element: labelled(name, control, [schema.description, hint].filter(Boolean).join(" ") || null), isEmpty, read: value };
 }
 
 function controlOf(schema, items, initial) {
@@ -81,7 +86,7 @@ function controlOf(schema, items, initial) {
   }
   if (schema.type === "string") {
     const type = INPUT_TYPES.get(schema.format);
-    return [type ? h("input", { type, value: initial }) : h("textarea", { rows: 1 }, initial), (text) => text];
+    return [type ? h("input", { type, value: spelled(String(initial ?? "")) }) : h("textarea", { rows: 1 }, initial), (text) => text];
   }
   if (items.type === "string") {
     return [h("textarea", { rows: 2 }, initial?.join("\n")), (text) => text.split("\n").filter(Boolean), "One a line."];
@@ -102,14 +107,11 @@ export function json(text, title) {
   }
 }
 
-function checkboxes(options, name, required, initial) {
+function checkboxes(options, name, initial) {
   const boxes = options.map((value) => h("input", { type: "checkbox", checked: initial?.includes(value) }));
-  function read() {
-    const chosen = options.filter((_, index) => boxes[index].checked);
-    return chosen.length || required || initial?.length ? chosen : undefined;
-  }
+  const read = () => options.filter((_, index) => boxes[index].checked);
   const labels = boxes.map((box, index) => h("label.check", box, say(options[index])));
-  return { element: h("fieldset", h("legend", name), labels), read };
+  return { element: h("fieldset", h("legend", name), labels), isEmpty: () => !read().length, read };
 }
 
 /** For a question without a schema. */

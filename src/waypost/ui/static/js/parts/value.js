@@ -1,6 +1,6 @@
 // A stored JSON value, laid out for reading. Large parts are built only once they are asked for.
 
-import { h, some } from "../lib/dom.js";
+import { h, setText, some } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { entries, isObject, stringify } from "../lib/json.js";
 
@@ -25,7 +25,7 @@ export function folded(summary, build) {
 function text(whole) {
   const view = h("span.text", whole.slice(0, SHOWN_CHARACTERS));
   if (whole.length > SHOWN_CHARACTERS) {
-    const onclick = () => view.replaceChildren(whole);
+    const onclick = () => setText(view, whole);
     view.append("… ", h("button.more", { type: "button", onclick }, `Show all ${count(whole.length, "character")}`));
   }
   return view;
