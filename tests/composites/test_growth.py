@@ -18,8 +18,11 @@ async def peak_bytes(call):
         tracemalloc.stop()
 
 
-async def test_a_text_that_grows_lap_by_lap_is_held_once_also_after_a_reload(store):
+@pytest.mark.parametrize("with_effects", [False, True])
+async def test_a_text_that_grows_lap_by_lap_is_held_once_also_after_a_reload(store, with_effects):
     async def append(ctx):
+        if with_effects:
+            await ctx.once("count", int)
         return ctx.state["append"] + f"{ctx.iteration:5000}"
 
     flow = LoopAgent(name="loop", steps=[append], max_iterations=200, checkpoint_store=store)

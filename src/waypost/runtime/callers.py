@@ -8,13 +8,14 @@ import asyncio
 import contextvars
 import itertools
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
-Task: TypeAlias = "asyncio.Task[Any]"
+# Weakly, or a task would keep itself, and its step's state, alive through its own context.
+Task: TypeAlias = "weakref.ref[asyncio.Task[Any]]"
 
 _moments = itertools.count(1)
-_first_seen: "weakref.WeakKeyDictionary[Task, int]" = weakref.WeakKeyDictionary()
+_first_seen: "weakref.WeakKeyDictionary[asyncio.Task[Any], int]" = weakref.WeakKeyDictionary()
 _calls: "contextvars.ContextVar[Mapping[Task, int]]" = contextvars.ContextVar("waypost_calls")
 
 
@@ -22,11 +23,11 @@ class Caller(NamedTuple):
     """A task as it makes a call."""
 
     task: Task
-    is_root: bool  # The step's own task or an effect's, from which all that share its names descend.
+    since: int | None  # When it was first seen. None for the step's own or an effect's, which started all the others.
     calls: Mapping[Task, int]  # The moments of this call, and of its ancestors' last ones before they started it.
 
     @classmethod
-    def now(cls, *roots: Container[Task]) -> Self | None:
+    def now(cls, root: "asyncio.Task[Any] | None") -> Self | None:
         """None on a thread, of which nothing can be told."""
         try:
             task = asyncio.current_task()
@@ -34,18 +35,21 @@ class Caller(NamedTuple):
             task = None
         if task is None:
             return None
-        is_root = any(task in each for each in roots)
-        if not is_root and task not in _first_seen:
+        if task is not root and task not in _first_seen:
             moment = next(_moments)
             for each in asyncio.all_tasks():
                 _first_seen.setdefault(each, moment)
-        calls = {each: at for each, at in _calls.get({}).items() if not each.done()} | {task: next(_moments)}
+        calls = {each: at for each, at in _calls.get({}).items() if not _is_done(each)}
+        calls[weakref.ref(task)] = next(_moments)
         _calls.set(calls)
-        return cls(task, is_root, calls)
+        return cls(weakref.ref(task), None if task is root else _first_seen[task], calls)
 
     def follows(self, earlier: "Caller") -> bool:
         moment = earlier.calls[earlier.task]
         if self.calls.get(earlier.task, 0) >= moment:
             return True  # It is that task, or was started by it since.
-        started_it = self.is_root or self.task in earlier.calls
-        return earlier.task.done() and (started_it or _first_seen[self.task] > moment)
+        return _is_done(earlier.task) and (self.since is None or self.since > moment or self.task in earlier.calls)
+
+
+def _is_done(reference: Task) -> bool:
+    return (task := reference()) is None or task.done()

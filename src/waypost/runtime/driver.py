@@ -236,7 +236,8 @@ class Driver:
             return False
         self._put_off_failing = True
         self._stop_unwanted({})
-        await asyncio.wait(self._late_effects(), timeout=_LATE_EFFECT_SECONDS)
+        if late := self._late_effects():
+            await asyncio.wait(late, timeout=_LATE_EFFECT_SECONDS)
         return True
 
     def _late_effects(self) -> "list[asyncio.Task[JsonValue]]":
@@ -371,7 +372,7 @@ class Driver:
     def _note_leftovers(self, execution: Execution) -> None:
         self._stragglers.add(execution.key)
         if execution.late:
-            self._late.setdefault(execution.key, []).extend(execution.late)
+            self._late.setdefault(execution.key, []).extend(execution.late.values())
 
     async def _take_in_late_effects(self, execution: Execution) -> None:
         """An earlier pass's effects are replayed, once they have finished and been committed."""

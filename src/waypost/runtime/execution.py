@@ -1,9 +1,11 @@
 """One pass through a step's function: replaying what it has on record, and noting what it must wait for."""
 
 import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import hashlib
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
@@ -76,7 +78,6 @@ class _Inside(NamedTuple):
     execution: "Execution"
     name: str  # Its record's.
     key: str
-    task: "asyncio.Task[Any]"
 
 
 _effect: "contextvars.ContextVar[_Inside]" = contextvars.ContextVar("waypost_effect")
@@ -107,9 +108,10 @@ class Execution:
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
         self._callers: dict[str, Caller] = {}  # Of each name, the latest.
-        self._effects: dict[asyncio.Task[JsonValue], int] = {}  # In flight, each with how many threads it has.
+        self._effects: dict[str, asyncio.Task[JsonValue]] = {}  # In flight, by their records' names.
+        self._threads: dict[str, int] = collections.defaultdict(int)  # By the effect that they work for.
         self._expired: tuple[WorkflowTimeoutError, ...] = ()
-        self.late: tuple[asyncio.Task[JsonValue], ...] = ()  # Effects whose threads outlive it.
+        self.late: dict[str, asyncio.Task[JsonValue]] = {}  # Effects whose threads outlive it.
 
     @property
     def effect_key(self) -> str:
@@ -118,7 +120,7 @@ class Execution:
 
     @property
     def has_threaded_effects(self) -> bool:
-        return any(self._effects.values())
+        return any(self._threads[name] for name in self._effects)
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """A call of one of the methods below, fit to be awaited on whichever event loop the caller has."""
@@ -149,18 +151,13 @@ class Execution:
 
     @contextlib.contextmanager
     def _sparing_effect(self) -> Iterator[None]:
-        inside = self._inside()
-        if inside is None or inside.task not in self._effects:
-            yield
-            return
-        self._effects[inside.task] += 1
+        self._threads[name := self._inside_name()] += 1
         try:
             yield
         finally:
-            if inside.task in self._effects:
-                self._effects[inside.task] -= 1
-                if self.closed and not self._effects[inside.task]:
-                    self.loop.call_later(_LAST_STRETCH_SECONDS, inside.task.cancel)
+            self._threads[name] -= 1
+            if name in self.late and not self._threads[name]:
+                self.loop.call_later(_LAST_STRETCH_SECONDS, self.late[name].cancel)
 
     async def effect(
         self,
@@ -199,8 +196,8 @@ class Execution:
             # A task of its own, so that a sibling's suspension, which cancels a TaskGroup, cannot lose it.
             blank = Record(digest, per_attempt=per_attempt)
             task = self.loop.create_task(self._perform(numbered, as_json, blank, appraise))
-            self._effects[task] = 0
-            task.add_done_callback(self._forget)
+            self._effects[numbered] = task
+            task.add_done_callback(functools.partial(self._forget, numbered))
             try:
                 value = await asyncio.shield(task)
             finally:
@@ -218,18 +215,16 @@ class Execution:
         appraise: Callable[[], Appraisal] | None,
     ) -> JsonValue:
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
-        key, task = f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}", asyncio.current_task()
-        assert task is not None
-        _effect.set(_Inside(self, name, key, task))
+        _effect.set(_Inside(self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
         try:
             with exits_carried():
                 value = await perform()
         except Exception as error:
             if not self.is_refusal(error):  # The question inside has its own record.
-                self._check_undisturbed(name, task)
+                self._check_undisturbed(name)
                 await self._save(Effect(name, failures.record_of(error, record.hash)))
             raise
-        self._check_undisturbed(name, task)
+        self._check_undisturbed(name)
         appraisal = appraise() if appraise else Appraisal(record.per_attempt)
         effect = Effect(name, Record(record.hash, value, per_attempt=appraisal.per_attempt), appraisal.usage)
         if self.provisional and not appraisal.per_attempt:
@@ -274,9 +269,9 @@ class Execution:
     def _record(self, name: str) -> Record:
         return self._saved.get(name) or self.records[name]
 
-    def _check_undisturbed(self, name: str, task: "asyncio.Task[JsonValue]") -> None:
+    def _check_undisturbed(self, name: str) -> None:
         """An effect that swallowed a cancellation, a suspension or a refused call has no result worth keeping."""
-        if self.closed and task not in self.late:
+        if self.closed and name not in self.late:
             raise asyncio.CancelledError
         if self.clash and any(base.startswith(f"{name}/") for base in self._counts):
             raise self.clash
@@ -284,8 +279,8 @@ class Execution:
         if any(each.startswith(f"{name}/") for each in within):
             raise Suspended
 
-    def _forget(self, task: "asyncio.Task[JsonValue]") -> None:
-        del self._effects[task]
+    def _forget(self, name: str, task: "asyncio.Task[JsonValue]") -> None:
+        del self._effects[name]
         if not task.cancelled():
             task.exception()  # Its caller may have left; it has been recorded either way.
 
@@ -363,7 +358,7 @@ class Execution:
     def claim(self, kind: str, name: str) -> None:
         """Call it in the task that uses the name. Even siblings that never overlap could swap records."""
         base = self._base(kind, name)
-        if caller := Caller.now((self.task,), self._effects):
+        if caller := Caller.now(self._effects.get(self._inside_name(), self.task)):
             earlier, self._callers[base] = self._callers.get(base), caller
             if earlier and not caller.follows(earlier):
                 self._refuse_clash(name)
@@ -398,6 +393,9 @@ class Execution:
         inside = _effect.get(None)
         return inside if inside and inside.execution is self else None
 
+    def _inside_name(self) -> str:
+        return inside.name if (inside := self._inside()) else ""
+
     def check_open(self) -> None:
         if self.closed:
             self._cut_short()
@@ -407,8 +405,7 @@ class Execution:
             raise Suspended
 
     def _cut_short(self) -> None:
-        inside = self._inside()
-        self.cut_short.add(inside.name if inside else "")
+        self.cut_short.add(self._inside_name())
 
     def check_use(self) -> None:
         if self.clash:
@@ -418,15 +415,15 @@ class Execution:
 
     async def finish_effects(self) -> None:
         while self._effects:
-            await asyncio.wait(list(self._effects))
+            await asyncio.wait(list(self._effects.values()))
         await self._catch_up()
 
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
-        for task, threads in self._effects.items():
-            if threads:
-                self.late += (task,)
+        self.closed, self.task = True, None  # The task refers back to it, and the cycle would keep the step's state.
+        for name, task in self._effects.items():
+            if self._threads[name]:
+                self.late[name] = task
             else:
                 task.cancel()

@@ -277,7 +277,8 @@ class Call:
 
         async def undo() -> None:
             with contextlib.suppress(Exception):  # Then it expires.
-                if lease := await taking:
+                lease: WorkflowExecutionLease | None = await taking
+                if lease:
                     await self.setup.keeper.release(lease)
 
         try:
