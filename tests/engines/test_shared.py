@@ -76,6 +76,10 @@ def test_a_password_that_a_client_repeats_is_hidden(url):
     assert "s3c" not in f"{parsed} {parsed!r} {parsed.failure('bad s3c@ret or s3c%40ret')}"
 
 
+def test_a_short_password_does_not_mangle_other_words():
+    assert "psycopg: port 5432" in str(EngineUrl.parse("dbos+postgresql://u:p@db/app").failure("psycopg: port 5432"))
+
+
 @pytest.mark.parametrize("path", ["dbos.sqlite", "/var/dbos.sqlite"])
 def test_a_database_file_is_named_by_its_path(path):
     assert str(EngineUrl.parse(f"dbos+sqlite:///{path}")) == f"dbos at {path}"

@@ -17,6 +17,7 @@ from typer.core import TyperGroup, TyperOption
 from waypost.cli.options import StoreUrl
 from waypost.cli.terminal import Exit, safe
 from waypost.errors import WaypostError
+from waypost.stores.urls import without_passwords
 
 # By the heading that they have in the help: each module, and its commands.
 _COMMANDS = {
@@ -27,7 +28,6 @@ _COMMANDS = {
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
-_PASSWORD = re.compile(r"(:/+[^\s:/@]*:)\S+(?=@)|(password=)[^&\s]+")
 
 # The library's advice, as it applies to someone at a shell.
 _ADVICE = {
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             message = re.sub(advice, ours, message)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    message = _PASSWORD.sub(r"\1\2***", message)  # A store's URL may have been given in the place of something else.
+    message = without_passwords(message)  # A store's URL may have been given in the place of something else.
     print(f"waypost: {safe(' '.join(message.splitlines()))}", file=sys.stderr)
     return Exit.MISTAKE
 

@@ -16,7 +16,7 @@ from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.sqlite import SQLiteDatabase
-from waypost.stores.urls import DEFAULT_PATH, open_store
+from waypost.stores.urls import DEFAULT_PATH, open_store, without_passwords
 
 # In a run's metadata: the arguments that name its code. They are only ever printed, for a person to run.
 CODE = "waypost_code"
@@ -95,5 +95,5 @@ class Session:
 
 
 def without_secret(url: str) -> str:
-    """The URL, or a placeholder if it may hold a password."""
-    return "URL" if re.search(r"://.*:.*@|pass|key|token|secret", url, re.IGNORECASE) else url
+    """The URL, or a placeholder if it holds a password."""
+    return url if without_passwords(url) == url else "URL"

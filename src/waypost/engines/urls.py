@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Self
-from urllib.parse import SplitResult, parse_qsl, quote_plus, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 import msgspec
 
 from waypost.errors import ValidationError, WorkflowEngineError
+from waypost.stores.urls import without_passwords
 
 DEFAULT_QUEUE = "waypost"
 DEFAULT_CONCURRENCY = 100
@@ -86,9 +87,7 @@ class EngineUrl:
 
     def failure(self, cause: object) -> WorkflowEngineError:
         text = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-        in_host, in_query = self.parts.password or "", dict(parse_qsl(self.parts.query)).get("password", "")
-        for password in filter(None, [in_host, unquote(in_host), quote_plus(in_query), in_query]):
-            text = text.replace(password, "***")
+        text = without_passwords(text, self.target)
         return WorkflowEngineError(
             f"Cannot use {self}: {text}. Check that it is up, and that a worker has been started "
             f"for the queue {self.options.queue!r}; then try again."

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import weakref
+from urllib.parse import parse_qsl, unquote, unquote_plus
 
 from waypost.errors import ValidationError
 from waypost.stores.memory import InMemoryWorkflowCheckpointStore
@@ -14,6 +15,12 @@ from waypost.stores.store import Store
 
 STORE_VARIABLE = "WAYPOST_STORE"
 DEFAULT_PATH = f"{DEFAULT_FOLDER}/waypost.db"
+
+# In a URL's login, unless that is the messages' own example; or as a parameter.
+_PASSWORD = re.compile(
+    r"(:/+(?!user:password@host\b)[^\s:/@]*:)(\S+)(?=@)|(password=|[?&]\w*(?:key|token|secret)=)([^&\s]+)",
+    re.IGNORECASE,
+)
 
 _shared: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()
 _sharing = threading.Lock()
@@ -33,12 +40,14 @@ def open_store(url: str | os.PathLike[str] | None = None, *, create: bool = True
         raise ValidationError("A Postgres store is named by a URL: postgresql://user:password@host/database.")
     found = re.match(r"\s*([A-Za-z][\w+.-]+):(//|/?(?=.*@))", text)
     if not found:
+        if re.search(r"\?\w+=[^/]*\Z", text):
+            raise ValidationError("A store's path takes no parameters. Write a URL: sqlite:///path?namespace=NAME.")
         return Store(SQLiteDatabase(text, create=create))
     scheme, rest = found[1].lower(), text[found.end() :]
-    if scheme == "memory":
+    if scheme == "memory" and "?" not in rest:
         return InMemoryWorkflowCheckpointStore()
     if scheme == "sqlite" and rest.startswith("/"):
-        return Store(SQLiteDatabase(rest[1:], create=create))
+        return _open_sqlite(rest[1:], create)
     if scheme in ("postgres", "postgresql") and found[2] == "//":
         return open_postgres(text.strip(), create=create)
     # The rest of the URL may hold a password, so only its scheme is named.
@@ -46,6 +55,26 @@ def open_store(url: str | os.PathLike[str] | None = None, *, create: bool = True
         f"The store URL that starts with '{scheme}:' is not understood. Use a path, sqlite:///relative/path, "
         "sqlite:////absolute/path, memory:// or postgresql://user:password@host/database."
     )
+
+
+def _open_sqlite(rest: str, create: bool) -> Store:
+    path, _, query = rest.partition("?")
+    parameters = dict(parse_qsl(query, keep_blank_values=True))
+    namespace = parameters.pop("namespace", "default")
+    if parameters:
+        raise ValidationError(
+            f"A SQLite URL takes only the parameter namespace; got {min(parameters)!r}. In its path, write ? as %3F."
+        )
+    return Store(SQLiteDatabase(unquote(path), create=create), namespace)
+
+
+def without_passwords(text: str, url: str = "") -> str:
+    """Mask the password of each URL in the text, and that of `url` also where it stands as a word by itself."""
+    for found in _PASSWORD.finditer(url):
+        password = found[2] or found[4]
+        for form in password, unquote(password), unquote_plus(password):
+            text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", "***", text)
+    return _PASSWORD.sub(r"\1\3***", text)
 
 
 def default_store() -> Store:
