@@ -20,6 +20,7 @@ def test_runs_are_listed_newest_first_and_filtered(waypost, each_store):
         "--workflow refund": [waiting],
         "--thread chat": [waiting],
         "--search order": [done],
+        f"--search {done[3:12]}": [done],
         "--since 1h": [waiting, done],
         "--until 2020-01-01": [],
     }.items():
@@ -104,3 +105,10 @@ def test_a_graph_is_drawn_from_code_or_from_the_store_alone(waypost, each_store)
     assert mermaid.startswith("flowchart")
     assert waypost.ok("graph", run_id) == mermaid
     assert "score" in "".join(ElementTree.fromstring(waypost.ok("graph", run_id, "--svg")).itertext())
+
+
+def test_a_sqlite_url_names_a_namespace_and_a_percent_encoded_path(waypost):
+    url = "sqlite:///a%3F.db?namespace=x"
+    run_id = waypost.run("echo", "--store", url)
+    assert ids(waypost.json("runs", "--store", url)) == [run_id]
+    assert waypost.json("runs", "--store", "a?.db") == []

@@ -44,6 +44,7 @@ async def test_runs_are_listed_newest_first_by_each_filter(store, client, clock)
         ({"search": "order-"}, [waiting, done]),
         ({"search": "order-", "status": "completed"}, [done]),
         ({"search": queued[:12]}, [queued]),
+        ({"search": queued[3:12]}, [queued]),
     ]:
         assert ids(await client.runs(**filters)) == expected, filters
         assert ids(await all_pages(client.runs, limit=1, **filters)) == expected, filters

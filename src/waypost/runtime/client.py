@@ -33,6 +33,10 @@ _MAX_PAGE = 10_000
 _STATUSES = get_args(WorkflowRunStatus)
 
 
+class AmbiguousRunError(WorkflowRunNotFoundError):
+    """A prefix begins the ids of several runs."""
+
+
 class WorkflowClient:
     def __init__(self, store: Store | str | os.PathLike[str] | None = None) -> None:
         """`store` is a built-in store or its URL; without one, the default store."""
@@ -82,25 +86,30 @@ class WorkflowClient:
         after: int | None = None,
         limit: int = 50,
     ) -> Page[RunSummary]:
-        """Newest first. `search` is the beginning of a run id or of an idempotency key."""
+        """Newest first. `search` is the beginning of an idempotency key, or of an id with or without its `wf_`."""
         _check_names(workflow=workflow, thread_id=thread_id, search=search)
         _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
         _check_limit(limit)
         statuses = _statuses(status, _STATUSES)
-        return await self._database.read(
-            lambda tx: listing.runs(
-                tx,
-                self._namespace,
-                workflow=workflow,
-                statuses=statuses,
-                thread_id=thread_id,
-                search=search,
-                since_ms=since_ms,
-                until_ms=until_ms,
-                after=after,
-                limit=limit,
+
+        async def find(start: str | None) -> Page[RunSummary]:
+            return await self._database.read(
+                lambda tx: listing.runs(
+                    tx,
+                    self._namespace,
+                    workflow=workflow,
+                    statuses=statuses,
+                    thread_id=thread_id,
+                    search=start,
+                    since_ms=since_ms,
+                    until_ms=until_ms,
+                    after=after,
+                    limit=limit,
+                )
             )
-        )
+
+        page = await find(search)
+        return page if page or search is None else await find(f"wf_{search}")
 
     async def inbox(self, *, workflow: str | None = None, after: int | None = None, limit: int = 50) -> Page[InboxItem]:
         """The open interrupts of all runs, oldest first."""
@@ -123,9 +132,7 @@ class WorkflowClient:
             if len(ids) == 1 or start in ids:
                 return ids[0]
             if ids:
-                raise WorkflowRunNotFoundError(
-                    f"{prefix!r} begins more than one run's id: {', '.join(ids)}. Give more of it."
-                )
+                raise AmbiguousRunError(f"{prefix!r} begins more than one run's id: {', '.join(ids)}. Give more of it.")
         raise no_such_run(prefix, self._database.label)
 
     async def summary(self, run_id: str) -> RunSummary:

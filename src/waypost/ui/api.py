@@ -113,18 +113,15 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
         limit: int = 50,
     ) -> RunPage:
         """Newest first. `search` begins an id, with or without its `wf_`, or a key. `after` is a page's `next`."""
-        for start in (search, f"wf_{search}") if search else (None,):
-            page = await client.runs(
-                workflow=workflow,
-                status=status,
-                search=start,
-                since_ms=since_ms,
-                until_ms=until_ms,
-                after=after,
-                limit=limit,
-            )
-            if page:
-                break
+        page = await client.runs(
+            workflow=workflow,
+            status=status,
+            search=search or None,
+            since_ms=since_ms,
+            until_ms=until_ms,
+            after=after,
+            limit=limit,
+        )
         return RunPage(list(page), page.next)
 
     @routes.add("GET", "/inbox")
