@@ -9,6 +9,7 @@ from waypost.cli.driving import runner_for
 from waypost.cli.reports import headline, run_as_json, say_what_continues
 from waypost.cli.session import CODE
 from waypost.cli.terminal import Exit, Terminal, short
+from waypost.history.snapshot import latest_id
 from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
 
 Prompt = Annotated[str | None, Option(metavar="TEXT", help="The run's prompt.")]
@@ -123,7 +124,7 @@ async def fork(
     terminal = Terminal(as_json=as_json, asks=not no_input)
     async with runner_for(code, run, store, terminal, deps, engine, at_checkpoint=True) as runner:
         run_id, sequence = await runner.session.locate(run)
-        at = None if sequence is None else (await runner.session.replay(run_id, sequence)).checkpoint().checkpoint_id
+        at = None if sequence is None else latest_id((await runner.session.replay(run_id, sequence)).run())
         return await runner.finish(
             fork_workflow(
                 runner.workflow, run_id, checkpoint_id=at, state_updates=updates, idempotency_key=key, deps=runner.deps

@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
 from waypost.history.records import Header
+from waypost.history.snapshot import latest_id
 from waypost.history.values import JsonObject, same
 from waypost.inspection.story import Story
 from waypost.runtime.client import WorkflowClient
@@ -66,13 +67,8 @@ class Inspector:
     async def fork(self, run_id: str, at: int | None, edited: JsonObject | None) -> str:
         source = (await self.story(run_id, at)).run
         workflow = self._workflow_of(source.header)
-        # An imported checkpoint keeps the id that it came with.
-        log = await self.client.store.journal.log(run_id, whole=True)
-        where = next(each.checkpoint() for _, change, each in log.steps() if change.sequence == source.sequence)
         updates = None if edited is None else _updates(source.state, edited)
-        fork = await fork_workflow(
-            workflow, run_id, checkpoint_id=where.checkpoint_id, state_updates=updates, queue=True
-        )
+        fork = await fork_workflow(workflow, run_id, checkpoint_id=latest_id(source), state_updates=updates, queue=True)
         return fork.run_id
 
     async def retry(self, run_id: str) -> str:
