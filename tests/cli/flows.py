@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import typing
 from pathlib import Path
 
@@ -134,3 +135,33 @@ nested = SequentialAgent(name="nested", steps=[WorkflowStep("review", review), W
 async def currency():
     yield " EUR"
     Path("closed").touch()
+
+
+@contextlib.contextmanager
+def leaky():
+    try:
+        yield
+    finally:
+        raise ConnectionError("cannot close")
+
+
+@contextlib.contextmanager
+def forgiving():
+    with contextlib.suppress(Exception):
+        yield
+
+
+@only
+def named_deps(ctx):
+    return str(ctx.deps)
+
+
+class Bank:
+    def __str__(self):
+        return "a bank"
+
+    def __call__(self):
+        return "a payment"
+
+
+bank, cached, partial, method = Bank(), functools.cache(lambda: Bank()), functools.partial(Bank), Bank().__str__

@@ -150,3 +150,8 @@ def test_a_module_with_one_workflow_needs_no_name_and_keeps_its_own_store(waypos
     )
     waypost.ok(*suggested(waypost("run", "own_store", code=3).out, "approve"))
     assert not Path(".waypost").exists()
+
+
+@pytest.mark.parametrize("name", ["bank", "Bank", "cached", "partial", "method"])
+def test_deps_are_made_by_any_kind_of_factory_and_an_object_is_left_as_it_is(waypost, name):
+    assert waypost.json("run", f"{FLOWS}:named_deps", "--deps", name)["text"] == "a bank"

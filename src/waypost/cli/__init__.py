@@ -121,6 +121,8 @@ def _blocking(command: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Calla
     def call(**arguments: Any) -> Exit | None:
         try:
             return asyncio.run(command(**arguments))
+        except KeyboardInterrupt:
+            return Exit.INTERRUPTED
         except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return Exit.PIPE_CLOSED

@@ -1,6 +1,7 @@
 """Finding workflows in the file or module that the user names. Nothing that a store holds is ever imported."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -84,23 +85,35 @@ class Source:
 
     @contextlib.asynccontextmanager
     async def deps(self, name: str | None) -> AsyncIterator[Any]:
-        """A function is called for them, and a context manager that it returns lasts as long as the command."""
+        """A function or a class is called for them, and a context manager that it returns outlasts the steps."""
         if name is not None and not hasattr(self._module, name):
             raise ValidationError(f"{self._place} has no {name} to use as --deps.")
-        async with contextlib.AsyncExitStack() as stack:
-            deps = None if name is None else getattr(self._module, name)
-            try:
-                if inspect.isfunction(deps):
-                    deps = deps()
-                    if isinstance(deps, contextlib.AbstractAsyncContextManager):
-                        deps = await stack.enter_async_context(deps)
-                    elif isinstance(deps, contextlib.AbstractContextManager):
-                        deps = stack.enter_context(deps)
-                    elif inspect.isawaitable(deps):
-                        deps = await deps
-            except Exception as error:
+        passing: BaseException | None = None  # The command's own, which the context manager may not hide.
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                deps = None if name is None else await _made(getattr(self._module, name), stack)
+                try:
+                    yield deps
+                except BaseException as error:
+                    passing = error
+                    raise
+        except (Exception, SystemExit) as error:
+            if not isinstance(passing, Exception | SystemExit):
                 raise ValidationError(f"--deps {name} failed: {type(error).__name__}: {error}") from None
-            yield deps
+        if passing is not None:
+            raise passing
+
+
+async def _made(deps: Any, stack: contextlib.AsyncExitStack) -> Any:
+    """Any other object is the deps itself, even if it can be called."""
+    if not (inspect.isroutine(deps) or isinstance(deps, type | functools.partial)):
+        return deps
+    made = deps()
+    if isinstance(made, contextlib.AbstractAsyncContextManager):
+        return await stack.enter_async_context(made)
+    if isinstance(made, contextlib.AbstractContextManager):
+        return stack.enter_context(made)
+    return await made if inspect.isawaitable(made) else made
 
 
 def _import_file(path: Path) -> ModuleType:
