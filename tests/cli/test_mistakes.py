@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.kit import FLOWS
+from tests.cli.kit import FLOWS, process
+from tests.engines.servers import QUIET
 
 ECHO = f"{FLOWS}:echo"
 NEED_A_STORE = [
@@ -125,3 +126,29 @@ def test_a_password_is_in_no_suggested_command(waypost, postgres):
     output = waypost("run", f"{FLOWS}:refund", "--store", url, code=3).out
     assert "--store URL" in output
     assert "hunter2" not in output + waypost.ok("export", "--store", url) + waypost.ok("runs", "--store", url)
+
+
+def test_deps_that_fail_to_close_get_one_line_and_hide_no_other_mistake(waypost):
+    assert "--deps leaky failed: ConnectionError: cannot close" in waypost.mistake("run", ECHO, "--deps", "leaky")
+    [done] = waypost.json("runs")
+    for deps in "leaky", "forgiving":
+        assert "Only a failed run" in waypost.mistake("retry", done["run_id"], FLOWS, "--deps", deps)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "dbos+postgresql://u:p@{place}/x",
+        "temporal://{place}",
+        "restate://{place}?admin={place}&listen=127.0.0.1:0",
+        "prefect://{place}/api",
+    ],
+)
+def test_a_worker_whose_engine_is_down_gets_one_line(waypost, tmp_path, url):
+    environment = os.environ | QUIET | {"PREFECT_HOME": str(tmp_path)}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{closed.getsockname()[1]}"
+        with process("worker", ECHO, "--engine", url.format(place=place), env=environment) as worker:
+            [line] = worker.communicate()[0].splitlines()
+    assert (worker.returncode, line.startswith("waypost: Cannot use"), "***" in line) == (2, True, False)

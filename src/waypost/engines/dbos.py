@@ -7,11 +7,12 @@ attributes, and the caller queues the workflow again when that stops.
 import asyncio
 import contextlib
 import contextvars
+import logging
 import math
 import time
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dbos import (
@@ -153,7 +154,7 @@ async def take_steps(where: EngineUrl, responder: Responder) -> None:
     )
     running = _register(responder)
     try:
-        with where.reporting(*_FAULTS):
+        with where.reporting(*_FAULTS), _quiet_on_failure():
             DBOS(config=config)
             DBOS.listen_queues([queue])
             DBOS.launch()
@@ -165,3 +166,17 @@ async def take_steps(where: EngineUrl, responder: Responder) -> None:
     finally:
         await cancel_and_wait(running)
         DBOS.destroy(destroy_registry=True)
+
+
+@contextlib.contextmanager
+def _quiet_on_failure() -> Iterator[None]:
+    """Hold DBOS's log back, since it writes out the whole traceback of an error that it then raises."""
+    theirs = logging.getLogger("dbos")
+    held: list[logging.LogRecord] = []
+    theirs.addFilter(held.append)  # Which returns None, and so lets nothing through.
+    try:
+        yield
+    finally:
+        theirs.removeFilter(held.append)
+    for record in held:
+        theirs.handle(record)
