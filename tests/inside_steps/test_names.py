@@ -115,3 +115,26 @@ async def test_tasks_that_follow_one_another_may_share_a_name(run):
 
     workflow = alone(work)
     assert output(await answer(workflow, await workflow.run())) == list(range(1, 9))
+
+
+@pytest.mark.parametrize("detours", [0, 5])
+async def test_a_sibling_that_overtakes_another_on_a_replay_pays_nothing_with_its_approval(detours):
+    pay = Service()
+
+    async def work(ctx):
+        async def one(who, lookups):
+            for number in range(lookups):
+                await asyncio.wait_for(ctx.once(f"look-{who}-{number}", int), 30)
+            await ctx.interrupt("confirm")
+            await ctx.once(f"pay-{who}", pay, who)
+
+        async def late_at_first():
+            if not ctx.deps:
+                await asyncio.sleep(30)
+            await one("ann", 0)
+
+        await asyncio.gather(late_at_first(), one("bo", detours))
+
+    workflow = alone(work)
+    result = await answer(workflow, await workflow.run(), deps=True)
+    assert ("in two tasks at once" in str(error(result)), pay.calls) == (True, [])

@@ -33,6 +33,7 @@ T = TypeVar("T")
 EmissionKind = Literal["data", "token"]
 
 _EMISSION_KINDS = get_args(EmissionKind)
+_QUIET_TURNS = 20  # Of the event loop without a replay, after which every task has caught up.
 _LAST_STRETCH_SECONDS = 1  # For a late effect to get from its thread's end to its record.
 
 _BUDGET_SCHEMA: JsonObject = {
@@ -107,6 +108,7 @@ class Execution:
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
+        self._replays = self._replays_settled = 0
         self._callers: dict[str, Caller] = {}  # Of each name, the latest.
         self._effects: dict[str, asyncio.Task[JsonValue]] = {}  # In flight, by their records' names.
         self._threads: dict[str, int] = collections.defaultdict(int)  # By the effect that they work for.
@@ -180,6 +182,7 @@ class Execution:
         with self.named("once", name) as numbered:
             digest = fingerprint(arguments)
             if record := self.records.get(numbered):
+                self._replays += 1
                 if record.hash != digest:
                     raise ValidationError(
                         f"Step {self.path!r} ran its effect {name!r} before with other arguments. The step runs again "
@@ -214,6 +217,7 @@ class Execution:
         record: Record,
         appraise: Callable[[], Appraisal] | None,
     ) -> JsonValue:
+        await self._let_siblings_replay()
         identity = f"{self.key}\0{name}\0{self.attempt if record.per_attempt else ''}"
         _effect.set(_Inside(self, name, f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"))
         try:
@@ -236,6 +240,15 @@ class Execution:
         else:
             await self._save(effect)
         return copy(value)
+
+    async def _let_siblings_replay(self) -> None:
+        """If a task has taken another's record, the clash shows before anything is done about that."""
+        while (replays := self._replays) != self._replays_settled:
+            for _ in range(_QUIET_TURNS):
+                await asyncio.sleep(0)
+            self._replays_settled = replays
+        if self.clash:
+            raise self.clash
 
     async def _save(self, effect: Effect) -> None:
         await self._catch_up()
@@ -324,6 +337,7 @@ class Execution:
         record = self.records.get(ask.wait.name)
         if record is None or record.hash != ask.wait.hash:
             await self._suspend(ask)
+        self._replays += 1
         if record.refusal == "expired":
             self._expired += (WorkflowTimeoutError(f"{what} of step {self.path!r} passed its deadline."),)
             raise self._expired[-1]
