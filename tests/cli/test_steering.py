@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.cli.kit import FLOWS
@@ -78,3 +80,14 @@ def test_a_question_without_a_reason_goes_by_its_name(waypost):
     run_id = waypost.run("confirm")
     for command in ["inbox"], ["show", run_id], ["approve", run_id]:
         assert "Step confirm asks: send?" in waypost.ok(*command)
+
+
+def test_a_run_is_found_in_whichever_store_of_the_file_has_it(waypost):
+    lines = [f"{name} = refunding('{name}').build().with_store('{name}.db')" for name in ("unused", "one", "two")]
+    Path("stores.py").write_text("\n".join(["from tests.cli.flows import refunding", *lines]))
+    first, second = (waypost.json("run", f"stores.py:{name}")["run_id"] for name in ("one", "two"))
+    assert "several stores" in waypost.mistake("approve", "wf_", "--continue", "stores.py")
+    assert "two.db" in waypost.mistake("resume", "nope", "stores.py")
+    for run_id in second, first:
+        assert waypost.json("approve", run_id, "--continue", "stores.py")["text"] == "paid 180"
+    assert not Path("unused.db").exists()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from waypost.cli.progress import Progress
 from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
 from waypost.cli.session import Session, without_secret
 from waypost.cli.terminal import Exit, LogLines, Terminal, short
-from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.history.run import Run
-from waypost.runtime.client import WorkflowClient
+from waypost.runtime.client import AmbiguousRunError, WorkflowClient
 from waypost.runtime.events import WorkflowEvent, stream_events
 from waypost.runtime.results import WorkflowRunResult
+from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.store import Store
 from waypost.stores.urls import default_store, open_store
 from waypost.workflows.actions import resume_workflow
@@ -36,7 +38,11 @@ def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
     own = workflow.checkpoint_store
     if not isinstance(own, Store):
         raise ValidationError(f"The command line cannot list the runs in a {type(own).__name__}. Pass --store.")
-    return open_store(create=create) if own is default_store() else own
+    if own is default_store():
+        return open_store(create=create)
+    if not create and isinstance(own.database, SQLiteDatabase) and not os.path.exists(own.database.label):
+        return Store(SQLiteDatabase(own.database.label, create=False), own.namespace)
+    return own
 
 
 def on_store(workflow: Workflow, store: Store) -> Workflow:
@@ -166,11 +172,14 @@ async def runner_for(
 ) -> AsyncIterator[Runner]:
     """For the workflow in `code`: that of the run with this id prefix, or without one, the only one."""
     with contextlib.redirect_stdout(sys.stderr) if terminal.as_json else contextlib.nullcontext():
-        source, run_id = Source(code), ""
-        workflow = source.only() if prefix is None else next(iter(source.outermost().values()))
-        async with Session(WorkflowClient(store_of(workflow, url, create=prefix is None)), terminal, url) as session:
-            if prefix is not None:
-                run_id = (await session.locate(prefix))[0] if at_checkpoint else await session.client.resolve(prefix)
+        source = Source(code)
+        if prefix is None:
+            workflow, run_id = source.only(), ""
+            store = store_of(workflow, url, create=True)
+        else:
+            store, run_id = await _find_run(source, prefix, url, terminal, at_checkpoint=at_checkpoint)
+        async with Session(WorkflowClient(store), terminal, url) as session:
+            if run_id:
                 run = await session.client.summary(run_id)
                 workflow = source.of_run(run.workflow_name, run.definition_digest)
             session.code = [source.target(workflow), *(["--deps", deps] if deps else [])]
@@ -182,3 +191,28 @@ async def runner_for(
                 workflow = workflow.with_adapter(open_adapter(engine))
             async with source.deps(deps) as made:
                 yield Runner(session, workflow, made, run_id)
+
+
+async def _find_run(
+    source: Source, prefix: str, url: str | None, terminal: Terminal, *, at_checkpoint: bool
+) -> tuple[Store, str]:
+    """In whichever store of the file's workflows has it."""
+    seen, found, misses = set(), [], []
+    for workflow in source.workflows.values():
+        try:
+            store = store_of(workflow, url, create=False)
+            if (place := (store.database.identity, store.namespace)) not in seen:
+                seen.add(place)
+                async with Session(client := WorkflowClient(store), terminal) as session:
+                    run_id = (await session.locate(prefix))[0] if at_checkpoint else await client.resolve(prefix)
+                found.append((store, run_id))
+        except AmbiguousRunError:
+            raise
+        except WaypostError as error:
+            misses.append(str(error))
+    if len(found) > 1:
+        labels = ", ".join(store.database.label for store, _ in found)
+        raise AmbiguousRunError(f"{prefix!r} is in several stores: {labels}. Give more of it, or FILE.py:NAME.")
+    if not found:
+        raise WorkflowRunNotFoundError(" ".join(dict.fromkeys(misses)))
+    return found[0]
