@@ -52,3 +52,17 @@ def test_the_inspector_prints_its_link_and_continues_runs(waypost):
         until(lambda: waypost.json("show", run_id)["status"] == "completed")
         ui.send_signal(signal.SIGINT)
         assert "Traceback" not in ui.communicate()[0]
+
+
+def test_an_engines_worker_says_that_it_cancels_its_steps_and_another_takes_them(waypost):
+    arguments = f"{FLOWS}:held", "--engine", "dbos+sqlite:///dbos.sqlite?worker_timeout_ms=3000"
+    with process("worker", *arguments) as first:
+        assert any("Taking steps" in line for line in first.stdout)
+        with process("run", *arguments) as caller:
+            until(Path("began").exists)
+            first.terminate()
+            assert "Cancelling the running steps" in first.communicate()[0]
+            assert first.returncode == 0
+            Path("go").touch()
+            with process("worker", *arguments):
+                assert "let go" in caller.communicate()[0]

@@ -46,13 +46,15 @@ async def worker(
 
             workflows = [workflow for source in sources for workflow in source.workflows.values()]
             serving = asyncio.create_task(serve(engine, workflows, deps=made))
-            with _logging(), _stopping(lambda again: serving.cancel()), contextlib.suppress(asyncio.CancelledError):
+            stopping = _stopping(lambda again: serving.cancel(), "Cancelling the running steps, for another worker.")
+            with _logging(), stopping, contextlib.suppress(asyncio.CancelledError):
                 await serving
             return
         shared, workflows = _served(sources, store)
         async with shared:
             working = Worker(workflows, deps=made, concurrency=concurrency, grace_ms=grace_ms)
-            with _logging(), _stopping(lambda again: working.stop(0 if again else None)):
+            stopping = _stopping(lambda again: working.stop(0 if again else None), "Waiting for the running steps.")
+            with _logging(), stopping:
                 await working.run()
 
 
@@ -108,14 +110,14 @@ def _logging() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _stopping(stop: Callable[[bool], object]) -> Iterator[None]:
+def _stopping(stop: Callable[[bool], object], notice: str) -> Iterator[None]:
     """Call `stop` on Ctrl-C or SIGTERM, with whether it has been called before."""
     loop, again = asyncio.get_running_loop(), False
 
     def asked_to_stop() -> None:
         nonlocal again
         if not again:
-            print("Waiting for the running steps. A second Ctrl-C or SIGTERM stops at once.", file=sys.stderr)
+            print(f"{notice} A second Ctrl-C or SIGTERM stops at once.", file=sys.stderr)
         stop(again)
         again = True
 

@@ -173,10 +173,15 @@ def _quiet_on_failure() -> Iterator[None]:
     """Hold DBOS's log back, since it writes out the whole traceback of an error that it then raises."""
     theirs = logging.getLogger("dbos")
     held: list[logging.LogRecord] = []
-    theirs.addFilter(held.append)  # Which returns None, and so lets nothing through.
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    theirs.addFilter(hold)
     try:
         yield
     finally:
-        theirs.removeFilter(held.append)
+        theirs.removeFilter(hold)
     for record in held:
         theirs.handle(record)
