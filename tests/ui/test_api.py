@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 from urllib.parse import quote
@@ -18,6 +19,7 @@ from waypost import (
     workflow_checkpoint_from_json,
 )
 from waypost.ui import create_app
+from waypost.ui.inspector import Inspector
 
 SAMPLE = Path(__file__).parents[1] / "samples/run-v2.jsonl"
 
@@ -202,3 +204,12 @@ async def test_the_store_is_named_without_its_password_or_the_working_directory(
 def test_a_builder_in_place_of_a_workflow_is_refused():
     with pytest.raises(ValidationError, match=r"builder\.build\(\)"):
         create_app(workflows=WorkflowBuilder("unbuilt"))
+
+
+async def test_a_checkpoint_with_an_id_of_its_own_can_be_forked(store, memory):
+    done = await run(payment, memory)
+    for checkpoint in await memory.list_checkpoints(done.run_id):
+        given = dataclasses.replace(checkpoint, checkpoint_id=f"theirs-{checkpoint.sequence}")
+        await store.append(given, expected_sequence=given.sequence - 1 if given.sequence else None)
+    fork = await Inspector(store, payment).fork(done.run_id, 1, None)
+    assert (await store.load_latest(fork)).forked_from_checkpoint_id == "theirs-1"
