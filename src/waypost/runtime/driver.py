@@ -334,11 +334,10 @@ class Driver:
         if isinstance(job, Execute):
             path, node = job.place.path, job.node
             execution = Execution(self, path, node.key or "", node.attempt, node.turn, self.run.records.get(path) or {})
-            execution.streamed = self.listener is not None
         task = self._loop.create_task(self._do(job, execution))
         self._tasks[job.key] = task, execution
         if execution:
-            execution.task = task
+            execution.task, execution.streamed = task, self.listener is not None
 
     async def _do(self, job: Job, execution: Execution | None) -> None:
         if self.listener:

@@ -1,7 +1,6 @@
 """One pass through a step's function: replaying what it has on record, and noting what it must wait for."""
 
 import asyncio
-import collections
 import concurrent.futures
 import contextlib
 import contextvars
@@ -85,6 +84,17 @@ _effect: "contextvars.ContextVar[_Inside]" = contextvars.ContextVar("waypost_eff
 
 
 class Execution:
+    streamed = False  # What it emits reaches someone.
+    closed = False  # It has ended, timed out or been stopped, though its thread may not know.
+    withdrawn = False  # Stopped for good, as opposed to handed back.
+    handing_back = False  # Its thread is waited for, and its result kept unless it makes another call.
+    on_thread = False
+    forgotten: str | None = None  # A call on the context that was dropped without an await.
+    clash: ValidationError | None = None  # It fails the step, even if that catches it.
+    unsaved: Effect | None = None  # One that was appraised as the last.
+    _expired: tuple[WorkflowTimeoutError, ...] = ()
+    _replays = _replays_settled = 0
+
     def __init__(self, host: Host, path: str, key: str, attempt: int, turn: int, records: Mapping[str, Record]) -> None:
         self.host = host
         self.path = path
@@ -93,26 +103,16 @@ class Execution:
         self.turn = turn
         self.records = records
         self.loop = asyncio.get_running_loop()
-        self.task = asyncio.current_task()  # The one that runs the step.
-        self.streamed = False  # What it emits reaches someone.
+        self.task = asyncio.current_task(self.loop)  # The one that runs the step.
         self.asks: list[Ask] = []
-        self.closed = False  # It has ended, timed out or been stopped, though its thread may not know.
-        self.withdrawn = False  # Stopped for good, as opposed to handed back.
-        self.handing_back = False  # Its thread is waited for, and its result kept unless it makes another call.
         self.cut_short: set[str] = set()  # The effects that were denied a call; "" is the step itself.
-        self.on_thread = False
-        self.forgotten: str | None = None  # A call on the context that was dropped without an await.
-        self.clash: ValidationError | None = None  # It fails the step, even if that catches it.
-        self.unsaved: Effect | None = None  # One that was appraised as the last.
         self.provisional: dict[str, None] = {}  # Per-attempt records that stay if a lasting effect follows them.
         self._saved: dict[str, Record] = {}  # Since it began.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
-        self._replays = self._replays_settled = 0
         self._callers: dict[str, Caller] = {}  # Of each name, the latest.
         self._effects: dict[str, asyncio.Task[JsonValue]] = {}  # In flight, by their records' names.
-        self._threads: dict[str, int] = collections.defaultdict(int)  # By the effect that they work for.
-        self._expired: tuple[WorkflowTimeoutError, ...] = ()
+        self._threads: dict[str, int] = {}  # By the effect that they work for.
         self.late: dict[str, asyncio.Task[JsonValue]] = {}  # Effects whose threads outlive it.
 
     @property
@@ -122,7 +122,7 @@ class Execution:
 
     @property
     def has_threaded_effects(self) -> bool:
-        return any(self._threads[name] for name in self._effects)
+        return any(self._threads.get(name) for name in self._effects)
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """A call of one of the methods below, fit to be awaited on whichever event loop the caller has."""
@@ -153,7 +153,8 @@ class Execution:
 
     @contextlib.contextmanager
     def _sparing_effect(self) -> Iterator[None]:
-        self._threads[name := self._inside_name()] += 1
+        name = self._inside_name()
+        self._threads[name] = self._threads.get(name, 0) + 1
         try:
             yield
         finally:
@@ -437,7 +438,7 @@ class Execution:
             return
         self.closed, self.task = True, None  # The task refers back to it, and the cycle would keep the step's state.
         for name, task in self._effects.items():
-            if self._threads[name]:
+            if self._threads.get(name):
                 self.late[name] = task
             else:
                 task.cancel()
