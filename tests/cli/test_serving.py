@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.cli.kit import FLOWS, process, until
 
@@ -38,6 +39,7 @@ def test_a_worker_for_an_engine_runs_the_steps_that_run_sends_there(waypost, pos
     with process("worker", f"{FLOWS}:refund", "--engine", engine, "--deps", "currency") as worker:
         assert any("Taking steps" in line for line in worker.stdout)
         run_id = waypost.run("refund", "--engine", engine)
+        assert "Add --engine" in waypost.mistake("approve", run_id, "--continue", FLOWS)
         assert waypost.json("approve", run_id, "--continue", FLOWS, "--engine", engine)["text"] == "paid 180 EUR"
         worker.terminate()
         assert worker.wait() == 0
@@ -66,3 +68,22 @@ def test_an_engines_worker_says_that_it_cancels_its_steps_and_another_takes_them
             Path("go").touch()
             with process("worker", *arguments):
                 assert "let go" in caller.communicate()[0]
+
+
+@pytest.mark.parametrize("server", [["worker"], ["ui", "--port", "0"]], ids=lambda server: server[0])
+def test_a_killed_callers_run_is_left_to_a_process_that_calls_its_engine(waypost, server):
+    held, engine = f"{FLOWS}:held", "dbos+sqlite:///dbos.sqlite"
+    with process("worker", held, "--engine", engine) as steps:
+        assert any("Taking steps" in line for line in steps.stdout)
+        with process("run", held, "--engine", engine):
+            until(Path("began").exists)
+        Path("began").unlink()
+        [run_id] = [run["run_id"] for run in waypost.json("runs")]
+        assert "Add --engine with the URL of its dbos" in waypost.mistake("resume", run_id, held)
+        with process("worker", held) as plain:
+            assert any("--send-to URL" in line for line in plain.stdout)
+            assert "No worker is serving it" in waypost.ok("show", run_id)
+            with process(*server, held, "--send-to", engine):
+                Path("go").touch()
+                waypost.ok("follow", run_id)
+    assert not Path("began").exists()  # The step began once.

@@ -36,6 +36,7 @@ _ADVICE = {
     r"use start_workflow": "use `waypost start`",
     r"pass approved=False\.": "use: waypost reject",
     r"pass renamed=\{'(.*)': 'its new name'\}\.": r"add: --rename \1=NEW",
+    r"Give the workflow its (.+) adapter,": r"Add --engine with the URL of its \1,",
     r"force the deletion\.": "add --force.",
 }
 

@@ -49,6 +49,15 @@ def on_store(workflow: Workflow, store: Store) -> Workflow:
     return workflow if workflow.checkpoint_store is store else workflow.with_store(store)
 
 
+def on_engine(workflows: list[Workflow], url: str | None) -> list[Workflow]:
+    if url is None:
+        return workflows
+    from waypost.engines import open_adapter
+
+    adapter = open_adapter(url)
+    return [workflow.with_adapter(adapter) for workflow in workflows]
+
+
 @contextlib.contextmanager
 def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
     logger = logging.getLogger("waypost")
@@ -184,11 +193,7 @@ async def runner_for(
                 workflow = source.of_run(run.workflow_name, run.definition_digest)
             session.code = [source.target(workflow), *(["--deps", deps] if deps else [])]
             session.code += ["--engine", without_secret(engine)] if engine else []
-            workflow = on_store(workflow, session.client.store)
-            if engine is not None:
-                from waypost.engines import open_adapter
-
-                workflow = workflow.with_adapter(open_adapter(engine))
+            [workflow] = on_engine([on_store(workflow, session.client.store)], engine)
             async with source.deps(deps) as made:
                 yield Runner(session, workflow, made, run_id)
 

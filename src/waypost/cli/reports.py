@@ -111,7 +111,8 @@ async def say_what_continues(session: Session, run: Run) -> None:
     elif can_move(run):
         suggest("No worker is serving it. To continue it", "resume", run_id, *session.code_of(run))
     else:
-        suggest("No worker is serving it. To start one", "worker", *session.code_of(run))
+        code = ["--send-to" if word == "--engine" else word for word in session.code_of(run)]
+        suggest("No worker is serving it. To start one", "worker", *code)
 
 
 def verdict(approved: bool, expired: bool, by: str | None, reason: str | None) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.driving import logging_to, on_store, store_of
+from waypost.cli.driving import logging_to, on_engine, on_store, store_of
 from waypost.cli.loading import Source
 from waypost.cli.terminal import LogLines
 from waypost.errors import ValidationError
@@ -23,6 +23,7 @@ from waypost.workflows.base import Workflow
 _CONCURRENCY, _GRACE = 100, "25s"
 
 Deps = Annotated[str | None, Option(metavar="NAME", help="The steps' deps: an object or a function in the first file.")]
+SendTo = Annotated[str | None, Option(metavar="URL", help="Send the runs' steps to this engine, as run --engine does.")]
 
 
 async def worker(
@@ -30,6 +31,7 @@ async def worker(
     engine: Annotated[
         str | None, Option(metavar="URL", help="Run the steps that this engine hands out, instead of a store's runs.")
     ] = None,
+    send_to: SendTo = None,
     concurrency: Annotated[int, Option(metavar="N", min=1, help="How many runs at a time.")] = _CONCURRENCY,
     grace: Annotated[str, Option(metavar="TIME", help="How long running steps get to finish when it stops.")] = _GRACE,
     deps: Deps = None,
@@ -37,8 +39,10 @@ async def worker(
 ) -> None:
     """Continue the runs that are queued, answered, due or abandoned, until stopped."""
     grace_ms = opt.read_duration_ms(grace, "--grace")
-    if engine is not None and (concurrency, grace, store) != (_CONCURRENCY, _GRACE, None):
-        raise ValidationError("An engine's worker has no store, so --store, --concurrency and --grace do not apply.")
+    if engine is not None and (concurrency, grace, store, send_to) != (_CONCURRENCY, _GRACE, None, None):
+        raise ValidationError(
+            "An engine's worker drives no runs, so --store, --send-to, --concurrency and --grace do not apply."
+        )
     sources = [Source(each) for each in code]
     async with sources[0].deps(deps) as made:
         if engine is not None:
@@ -52,7 +56,7 @@ async def worker(
             return
         shared, workflows = _served(sources, store)
         async with shared:
-            working = Worker(workflows, deps=made, concurrency=concurrency, grace_ms=grace_ms)
+            working = Worker(on_engine(workflows, send_to), deps=made, concurrency=concurrency, grace_ms=grace_ms)
             stopping = _stopping(lambda again: working.stop(0 if again else None), "Waiting for the running steps.")
             with _logging(), stopping:
                 await working.run()
@@ -68,6 +72,7 @@ async def ui(
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="Another name that it is reached by. Repeatable.")
     ] = None,
+    send_to: SendTo = None,
     deps: Deps = None,
     store: opt.StoreUrl = None,
 ) -> None:
@@ -77,8 +82,8 @@ async def ui(
     except ModuleNotFoundError as error:
         raise ValidationError(str(error)) from None
     sources = [Source(each) for each in code or ()]
-    if deps and not sources:
-        raise ValidationError("--deps names an object in a workflow's file. Add FILE.py.")
+    if (deps or send_to) and not sources:
+        raise ValidationError("--deps and --send-to are for running steps. Add FILE.py.")
     shared, workflows = (
         _served(sources, store, create=not read_only) if sources else (open_store(store, create=False), [])
     )
@@ -86,7 +91,7 @@ async def ui(
         with _logging():
             await serve(
                 shared,
-                workflows=workflows,
+                workflows=on_engine(workflows, send_to),
                 host=host,
                 port=port,
                 read_only=read_only,

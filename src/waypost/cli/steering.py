@@ -79,7 +79,9 @@ class _Answer:
 
         async with runner_for(code, self.run, url, Terminal(as_json=as_json), deps, engine) as runner:
             # Code that cannot continue the run is refused while the question is still open.
-            await Call(runner.workflow.setup).check_definition(await runner.session.load(runner.run_id))
+            setup, run = runner.workflow.setup, await runner.session.load(runner.run_id)
+            await Call(setup).check_definition(run)
+            setup.check_backend(run)
             await self.record(runner.session)
             return await runner.finish(runner.carry_on())
 

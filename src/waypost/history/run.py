@@ -75,6 +75,7 @@ class Change(Struct, omit_defaults=True, gc=False):
     released: bool = False
     takeovers: int | None = None
     budget: WorkflowBudget | None = None
+    backend: str | None = None
     inherits: str | None = None  # The thread's previous run.
     inherited: JsonObject | None = None  # Its last state, which is stored here only without `inherits`.
 
@@ -110,6 +111,7 @@ class Run(Struct, omit_defaults=True):
     span: str | None = None  # The last owner's trace, for the next to link to.
     takeovers: int = 0  # Unclean ones since the last progress.
     joined_thread: bool = False
+    backend: str | None = None  # Of the adapter that its steps have been sent to.
 
     state: JsonObject = {}
     private: dict[str, JsonObject] = {}
@@ -208,6 +210,8 @@ class Run(Struct, omit_defaults=True):
         if change.inherited is not None:
             self.state = {**change.inherited, **self.state}
             self.joined_thread = True
+        if change.backend:
+            self.backend = change.backend
         if change.status or change.owner or change.released:
             self._move_run(change)
         self.trace.append(Event(change.type, change.path, moved, failure.message if failure else None))

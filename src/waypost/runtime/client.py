@@ -13,7 +13,7 @@ from waypost.definition.shape import Shape
 from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
-from waypost.history.values import check_count, check_name, to_json
+from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime.answers import Response, amend, optional_text
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult, WorkflowRunResult
@@ -156,9 +156,16 @@ class WorkflowClient:
     async def is_stranded(self, run_id: str) -> bool:
         """Whether the run is unfinished, with neither a live owner nor a live worker that could continue it."""
         summary = await self.summary(run_id)
-        if summary.status in FINISHED or await self.is_served(summary.definition_digest):
+        if summary.status in FINISHED or await self._database.read(
+            lambda tx: leases.is_owned(tx, self._namespace, run_id)
+        ):
             return False
-        return not await self._database.read(lambda tx: leases.is_owned(tx, self._namespace, run_id))
+        if not await self.is_served(summary.definition_digest):
+            return True
+        if summary.status == "suspended" and (summary.due_at_ms is None or summary.due_at_ms > clock.now_ms()):
+            return False  # Its backend takes a load to learn, and matters only once it can move.
+        backend = (await self._journal.load(run_id)).backend
+        return backend is not None and not await self.is_served(served_as(summary.definition_digest, backend))
 
     async def wait(
         self, run_id: str, *, timeout_ms: int | None = None, until_finished: bool = False
@@ -313,6 +320,11 @@ class WorkflowClient:
         if removal.run_ids and not removal.dry_run:
             await self._database.reclaim()
         return removal
+
+
+def served_as(digest: str, backend: str | None) -> str:
+    """What a worker announces: that it has a definition, and that it can send that one's steps to a backend."""
+    return digest if backend is None else fingerprint([digest, backend])
 
 
 async def _rest(*, since: float) -> None:

@@ -22,6 +22,7 @@ from waypost.runtime.calls import PassThrough, has_threads
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.execution import EmissionKind, Execution
 from waypost.runtime.keeper import Holding
+from waypost.runtime.remote import goes_to
 from waypost.runtime.setup import Setup
 from waypost.runtime.spans import Spans
 from waypost.runtime.work import Work
@@ -125,6 +126,7 @@ class Driver:
     # Beginning
 
     async def _create(self, run: Run, kind: str) -> None:
+        self.setup.check_backend(run)
         self._ledger = opening(run, kind, owner=self._owner, span=self._open_spans(run))
         if run.header.thread_id is not None and not run.joined_thread:
             await self._commit()  # Whose state it starts from is known only once it has the thread.
@@ -164,6 +166,7 @@ class Driver:
         elif self._established:
             raise lease_lost(run_id)
         elif can_move(run) and self._leave_at is None and run.header.definition_digest == self.setup.plan.digest:
+            self.setup.check_backend(run)
             outside.take_over(ledger, self._owner, self._open_spans(run))
         else:
             return None
@@ -205,6 +208,8 @@ class Driver:
             if self.run.status == "failed" and await self._wait_before_failing():
                 self._scheduler = None
                 continue
+            if self.setup.adapter and not self.run.backend:
+                self._note_backend(jobs)
             if self.run.owned and (leaving or not scheduler.jobs):
                 self._let_go_if_idle(scheduler, reports)
             if self._ledger.changes:
@@ -225,6 +230,12 @@ class Driver:
                         self._launch(job)
             if not self._woken:
                 await self._nap(scheduler)
+
+    def _note_backend(self, jobs: list[Job]) -> None:
+        """In the commit before the first step is sent, so that no later owner runs that step somewhere else."""
+        sends = any(isinstance(job, Execute) and goes_to(self.setup.adapter, job.place.vertex) for job in jobs)
+        if sends and (backend := self.setup.backend):
+            self._ledger.note_backend(backend)
 
     async def _wait_before_failing(self) -> bool:
         """A failed run takes no more records, and its retry would repeat the effects that were on threads.

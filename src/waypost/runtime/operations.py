@@ -162,6 +162,7 @@ class Call:
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
         outside.find_interrupt(run, response.interrupt_id, response.node_name)
+        self.setup.check_backend(run)
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
         lease = await self._acquire(run_id)
         try:

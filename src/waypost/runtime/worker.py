@@ -22,10 +22,11 @@ from waypost.errors import (
 )
 from waypost.history.run import Run
 from waypost.history.values import check_count
+from waypost.runtime.client import served_as
 from waypost.runtime.driver import Driver
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.operations import Call
-from waypost.runtime.setup import Setup
+from waypost.runtime.setup import OtherBackendError, Setup
 from waypost.stores import queue
 from waypost.stores.log import Log
 from waypost.stores.store import Store
@@ -71,6 +72,7 @@ class Worker:
         self._id = f"worker-{secrets.token_hex(6)}"
         self._drivers: dict[asyncio.Task[None], Driver] = {}  # A task has the name of its run.
         self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
+        self._passed: dict[str, int] = {}  # Runs that need another backend, with the sequence that they were seen at.
         self._stopping = False
         self._claiming: asyncio.Timeout | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -116,7 +118,7 @@ class Worker:
         self._wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         try:
-            await self._announce(self._setups)
+            await self._announce(self._setups.values())
         except BaseException:
             self._loop = None
             raise
@@ -189,9 +191,11 @@ class Worker:
         ttls = {digest: self._setups[digest].lease_ttl_ms for digest, due_at_ms in dues.items() if due_at_ms <= now_ms}
         if not ttls:
             return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in dues.values())])
-        owner_id, own = database.owner_id, {task.get_name() for task in self._drivers}
-        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, room, own))
-        for digest, lease, log in claimed:
+        passed = await self._still_passed()  # They stay at the head of the queue, so the claim must reach past them.
+        owner_id, limit = database.owner_id, room + len(passed)
+        unwanted = passed | {task.get_name() for task in self._drivers}
+        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, limit, unwanted))
+        for digest, lease, log in claimed[:room]:
             driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
             driver.listener = self._relay.hear
             driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
@@ -200,7 +204,17 @@ class Worker:
             task = asyncio.create_task(self._drive(driver, lease.run_id, log), name=lease.run_id)
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
-        return 0 if claimed else _CONTENDED_SECONDS
+        await asyncio.gather(*(self._setups[digest].keeper.release(lease) for digest, lease, _ in claimed[room:]))
+        return 0 if claimed else _LOOK_SECONDS if passed else _CONTENDED_SECONDS
+
+    async def _still_passed(self) -> set[str]:
+        """Forget those that another process has moved on, or deleted."""
+        if seen := self._passed.copy():
+            latest = await self._store.journal.sequences(list(seen))
+            for run_id, sequence in seen.items():
+                if latest.get(run_id) != sequence:
+                    del self._passed[run_id]
+        return set(self._passed)
 
     def _finished(self, task: "asyncio.Task[None]") -> None:
         del self._drivers[task]
@@ -213,6 +227,12 @@ class Worker:
             await Call(driver.setup).result(run)
             outcome = "handed back" if run.status == "running" else run.status
             logger.info("Run %s of %s is %s.", run_id, run.header.workflow_name, outcome)
+        except OtherBackendError:
+            self._passed[run_id] = driver.run.sequence
+            advice = "It needs one with that adapter, such as: waypost worker FILE.py --send-to URL"
+            logger.warning(
+                "Run %s sends its steps to %s, so this worker leaves it. %s", run_id, driver.run.backend, advice
+            )
         except (WorkflowLeaseLostError, WorkflowRunNotFoundError) as error:
             logger.warning("%s", error)
         except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
@@ -235,16 +255,17 @@ class Worker:
 
     # Showing that it is alive
 
-    async def _announce(self, digests: Collection[str]) -> None:
+    async def _announce(self, setups: Collection[Setup]) -> None:
         database, namespace, ttl_ms = self._store.database, self._store.namespace, _ANNOUNCE_SECONDS * 3000
         owner_id = database.owner_id
-        await database.write(lambda tx: queue.announce(tx, namespace, self._id, owner_id, digests, ttl_ms))
+        served = {served_as(setup.plan.digest, backend) for setup in setups for backend in (None, setup.backend)}
+        await database.write(lambda tx: queue.announce(tx, namespace, self._id, owner_id, served, ttl_ms))
 
     async def _keep_announcing(self) -> None:
         while True:
             await asyncio.sleep(_ANNOUNCE_SECONDS)
             with contextlib.suppress(WorkflowStoreError):  # Claiming reports the outage.
-                await self._announce(self._setups)
+                await self._announce(self._setups.values())
 
 
 class _Relay:

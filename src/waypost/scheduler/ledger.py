@@ -38,6 +38,10 @@ class Ledger:
         self.run.apply(replace(rest, type=asked.type, path=asked.path, sequence=asked.sequence, at_ms=asked.at_ms))
         self.run.last = asked
 
+    def note_backend(self, backend: str) -> None:
+        """It is no transition of its own, and goes with the one that was made last."""
+        self.changes[-1].backend = self.run.backend = backend
+
     def take(self) -> list[Change]:
         changes, self.changes = self.changes, []
         return changes

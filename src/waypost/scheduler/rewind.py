@@ -158,7 +158,7 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
     """A new run from this point. What has not finished owes nothing to the source, not even an approval."""
     survey = _Survey(source, plan)
     run = _restarted(source, header, survey)
-    run.views, run.records = {}, {}
+    run.views, run.records, run.backend = {}, {}, None
     run.usage, run.step_usage, run.budget = NO_USAGE, {}, None
     run.regates |= dict.fromkeys(survey.regates)
     run.nodes |= survey.passed_nodes() | dict.fromkeys(survey.restarts, PENDING)
