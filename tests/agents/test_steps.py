@@ -99,10 +99,21 @@ async def test_the_retry_of_a_plain_tool_that_timed_out_waits_for_it_and_replays
     assert (output(await stream.result()), len(notes(tmp_path)), len(server.requests)) == ("Done.", 1, 4)
 
 
-async def test_an_exit_in_a_tool_reaches_the_caller_and_leaves_the_event_loop_running(server):
+async def test_an_exit_in_a_plain_tool_fails_the_step(server):
     server.script = in_turn(calls(leave={}))
     agent = Agent(server.model())
     agent.tool_plain(name="leave")(lambda: sys.exit(2))
+    assert (await alone(agent).run(prompt="Go.")).status == "failed"
+
+
+async def test_an_exit_in_an_async_tool_reaches_the_caller_and_leaves_the_event_loop_running(server):
+    server.script = in_turn(calls(leave={}))
+    agent = Agent(server.model())
+
+    @agent.tool_plain
+    async def leave():
+        sys.exit(2)
+
     with pytest.raises(SystemExit, match="2"):
         await alone(agent).run(prompt="Go.")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import sys
 import typing
 from pathlib import Path
 
@@ -63,6 +64,16 @@ async def name(ctx):
 @only
 async def confirm(ctx):
     return await ctx.interrupt("send?", schema=bool | None if ctx.state.get("nullable") else bool)
+
+
+@only
+def quits(ctx):
+    sys.exit(0)
+
+
+@only
+async def quits_async(ctx):
+    sys.exit(0)
 
 
 @only

@@ -155,3 +155,8 @@ def test_a_module_with_one_workflow_needs_no_name_and_keeps_its_own_store(waypos
 @pytest.mark.parametrize("name", ["bank", "Bank", "cached", "partial", "method"])
 def test_deps_are_made_by_any_kind_of_factory_and_an_object_is_left_as_it_is(waypost, name):
     assert waypost.json("run", f"{FLOWS}:named_deps", "--deps", name)["text"] == "a bank"
+
+
+def test_a_step_that_exits_with_0_does_not_make_the_command_do_so(waypost):
+    assert waypost("run", f"{FLOWS}:quits", "--json", code=1).json["status"] == "failed"
+    assert "called sys.exit(0)" in waypost.mistake("run", f"{FLOWS}:quits_async")

@@ -147,14 +147,21 @@ async def test_an_effect_that_hangs_does_not_keep_its_run_from_failing(monkeypat
     assert isinstance(error(result), TimeoutError)
 
 
+@pytest.mark.parametrize("step", [lambda ctx: sys.exit(0), plain(lambda: sys.exit(0)), awaited(lambda: sys.exit(0))])
+async def test_an_exit_in_a_plain_function_fails_its_step(store, step):
+    workflow = alone(step, store)
+    async with Worker(workflow):
+        result = await WorkflowClient(store).wait(await start_workflow(workflow))
+    assert (result.status, str(error(result))) == ("failed", "The function called sys.exit(0).")
+
+
 async def leave():
     sys.exit(2)
 
 
 @either_kind
-@pytest.mark.parametrize("exits", [lambda: sys.exit(2), leave])
-async def test_an_exit_inside_an_effect_stops_its_run_and_not_the_worker(store, kind, exits, caplog):
-    workflow = alone(lambda ctx: kind(exits)(ctx) if ctx.input == "exit" else "fine", store)
+async def test_an_exit_inside_an_async_effect_stops_its_run_and_not_the_worker(store, kind, caplog):
+    workflow = alone(lambda ctx: kind(leave)(ctx) if ctx.input == "exit" else "fine", store)
     async with Worker(workflow):
         run_id = await start_workflow(workflow, prompt="exit")
         await until(lambda: f"Run {run_id} stopped: 2" in caplog.text)

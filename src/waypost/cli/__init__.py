@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from waypost.cli.options import StoreUrl
-from waypost.cli.terminal import Exit, safe
+from waypost.cli.terminal import Exit, exits_refused, safe
 from waypost.errors import WaypostError
 from waypost.stores.urls import without_passwords
 
@@ -121,7 +121,8 @@ def _blocking(command: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Calla
     @functools.wraps(command)
     def call(**arguments: Any) -> Exit | None:
         try:
-            return asyncio.run(command(**arguments))
+            with exits_refused():
+                return asyncio.run(command(**arguments))
         except KeyboardInterrupt:
             return Exit.INTERRUPTED
         except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.

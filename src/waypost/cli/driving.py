@@ -14,7 +14,7 @@ from waypost.cli.loading import Source
 from waypost.cli.progress import Progress
 from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
 from waypost.cli.session import Session, without_secret
-from waypost.cli.terminal import Exit, LogLines, Terminal, short
+from waypost.cli.terminal import Exit, LogLines, Terminal, exits_refused, short
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.history.run import Run
 from waypost.runtime.client import AmbiguousRunError, WorkflowClient
@@ -124,7 +124,8 @@ class Runner:
         async def cancellable() -> WorkflowRunResult:
             nonlocal task
             task = asyncio.current_task()
-            return await call
+            with exits_refused():  # Or it would stop the event loop.
+                return await call
 
         stream, progress = stream_events(cancellable()), None
         with contextlib.ExitStack() as stack:

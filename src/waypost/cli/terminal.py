@@ -1,6 +1,7 @@
 """All that the command line prints and reads. Whatever passes through here stays text."""
 
 import asyncio
+import contextlib
 import datetime
 import enum
 import json
@@ -8,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -17,6 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from waypost import clock
+from waypost.errors import ValidationError
 from waypost.history.usage import WorkflowUsage
 from waypost.threads import in_thread
 
@@ -38,6 +40,17 @@ class Exit(enum.IntEnum):
     @classmethod
     def of(cls, status: str) -> "Exit":
         return {"completed": cls.OK, "failed": cls.FAILED, "cancelled": cls.CANCELLED}.get(status, cls.WAITING)
+
+
+@contextlib.contextmanager
+def exits_refused() -> Iterator[None]:
+    """The exit code tells how the run ended, so a step does not get to choose it."""
+    try:
+        yield
+    except SystemExit as error:
+        raise ValidationError(
+            f"Async code called sys.exit({error.code!r}), which leaves its run unfinished. Raise an exception instead."
+        ) from None
 
 
 def safe(text: str) -> str:

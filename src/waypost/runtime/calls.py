@@ -44,6 +44,8 @@ def on_thread(function: Callable[..., Any], *args: object, key: str) -> "asyncio
     def counted() -> Any:
         try:
             return function(*args)
+        except SystemExit as error:  # No signal handler runs on this thread, so it is the function's own doing.
+            raise RuntimeError(f"The function called sys.exit({error.code!r}).") from error
         finally:
             _count(key, -1)
 

@@ -142,7 +142,7 @@ class Execution:
         """Call user code. A thread cannot be stopped, so an effect that is on one is left to finish."""
         if is_async(function):
             return await function(*args)
-        with exits_carried(), self._sparing_effect():
+        with self._sparing_effect():
             result = await on_thread(function, *args, key=self.key)
         if not inspect.isawaitable(result):
             return result
