@@ -1,4 +1,4 @@
-"""The manual is true: each page's Python runs, in order, as one script in an empty folder, and its links lead somewhere."""
+"""The manual is true: each page's Python runs, as one script in an empty folder, and its links lead somewhere."""
 
 import os
 import re
@@ -28,8 +28,9 @@ def anchors_of(page):
 def test_the_code_on_a_page_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page), "utf-8")
     environment = {name: value for name, value in os.environ.items() if name != "WAYPOST_STORE"}
-    ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
+    for _ in range(2):  # A reader runs it again, with the first time's runs in the store.
+        ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert ran.returncode == 0, ran.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
