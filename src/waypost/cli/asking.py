@@ -12,7 +12,6 @@ from waypost.cli.terminal import Terminal
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonObject, JsonValue
-from waypost.inspection.questions import is_approval
 
 _POLL_SECONDS = 0.2
 
@@ -51,7 +50,7 @@ async def _ask_and_record(session: Session, run_id: str, interrupt: WorkflowInte
     terminal = session.terminal
     while True:
         try:
-            reply = await (_ask_approval(terminal) if is_approval(interrupt) else _ask_value(terminal, interrupt))
+            reply = await (_ask_approval(terminal) if interrupt.is_approval else _ask_value(terminal, interrupt))
             await session.client.answer(
                 run_id,
                 interrupt.interrupt_id,

@@ -9,7 +9,7 @@ from waypost.cli.terminal import Terminal, relative, short
 from waypost.errors import WorkflowInterruptError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.run import Run
-from waypost.inspection.questions import is_approval, title_of
+from waypost.inspection.questions import title_of
 
 
 def user_name() -> str | None:
@@ -46,12 +46,12 @@ def show_commands(session: Session, run: Run, interrupt: WorkflowInterrupt, *, c
     """They name the question, so that one pasted late cannot answer the run's next."""
     words = ["--question", short(interrupt.interrupt_id), *(["--continue", *session.code_of(run)] if continues else [])]
     run_id, terminal = short(run.run_id), session.terminal
-    accept = ["approve", run_id] if is_approval(interrupt) else ["answer", run_id, "VALUE"]
+    accept = ["approve", run_id] if interrupt.is_approval else ["answer", run_id, "VALUE"]
     terminal.say("  ", (session.command(*accept, *words), "cyan"))
     if continues and terminal.asks:  # The prompt that follows tells the rest.
         return
     terminal.say("  ", (session.command("reject", run_id, *words), "cyan"))
-    if not is_approval(interrupt) and (sketch := Schema.of(interrupt).sketch()):
+    if not interrupt.is_approval and (sketch := Schema.of(interrupt).sketch()):
         terminal.say((f"  VALUE is {sketch}", "dim"))
 
 

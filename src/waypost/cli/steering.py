@@ -14,7 +14,7 @@ from waypost.cli.terminal import Exit, Terminal, short
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonValue
-from waypost.inspection.questions import is_approval, title_of
+from waypost.inspection.questions import title_of
 from waypost.runtime.operations import Call
 
 Question = Annotated[
@@ -54,11 +54,11 @@ class _Answer:
 
     def _value_for(self, run_id: str, interrupt: WorkflowInterrupt) -> JsonValue:
         schema = Schema.of(interrupt)
-        if self.value_only and is_approval(interrupt):  # Or "no" would count as an approval.
+        if self.value_only and interrupt.is_approval:  # Or "no" would count as an approval.
             raise ValidationError(f"Run {run_id} asks for an approval, not for a value. Use approve or reject.")
         if self.value is not None:
             return opt.read_value(self.value, "The value", schema)
-        if not self.approved or is_approval(interrupt):
+        if not self.approved or interrupt.is_approval:
             return None
         if schema.is_boolean:
             return True

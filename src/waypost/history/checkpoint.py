@@ -57,6 +57,11 @@ class WorkflowInterrupt:
         return kind
 
     @property
+    def is_approval(self) -> bool:
+        """Whether it wants leave to go on, rather than a value."""
+        return bool(self.metadata.get("approval", self.kind in ("gate", "crashes", "budget")))
+
+    @property
     def schema(self) -> dict[str, JsonValue] | None:
         """The JSON Schema that an answer must fit."""
         return self.metadata.get("schema")

@@ -19,13 +19,8 @@ class Question(WorkflowInterrupt):
         return cls(
             *(getattr(interrupt, each.name) for each in fields(WorkflowInterrupt)),
             title=title_of(interrupt),
-            wants="approval" if is_approval(interrupt) else "boolean" if is_boolean(interrupt.schema) else "value",
+            wants="approval" if interrupt.is_approval else "boolean" if is_boolean(interrupt.schema) else "value",
         )
-
-
-def is_approval(interrupt: WorkflowInterrupt) -> bool:
-    """Whether it wants leave to go on, rather than a value."""
-    return bool(interrupt.metadata.get("approval", interrupt.kind in ("gate", "crashes", "budget")))
 
 
 def is_boolean(schema: JsonValue) -> bool:

@@ -108,7 +108,7 @@ def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, st
         raise WorkflowInterruptError(f"{where} expired before this answer came.")
     change = answered(interrupt, answer)
     if answer.approved:
-        if answer.value is False and interrupt.metadata.get("approval", interrupt.kind in ("gate", "crashes")):
+        if answer.value is False and interrupt.is_approval:
             raise WorkflowInterruptError(f"{where} was answered False, yet approved. To refuse, pass approved=False.")
         if interrupt.schema is not None:
             _check_schema(interrupt.schema, answer.value, where)
