@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.kit import COMMAND, FLOWS, at_a_terminal, process, until
 
-HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\rover [bold red]x[/] [/nope] :smile: \u202eend"
+HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\rover [bold red]x[/] [/nope] :smile: \u200f\u202eend"
 
 
 def latest(waypost):

@@ -131,9 +131,10 @@ def test_an_exception_class_is_no_retry_predicate():
         WorkflowRetryPolicy(3, retry_if=OSError)
 
 
-def test_an_edge_name_cannot_pass_for_a_path():
-    with pytest.raises(ValidationError, match="contains /"):
-        WorkflowEdge("a", "b", name="inner/ok")
+@pytest.mark.parametrize(("wrong", "cause"), [({"name": "inner/ok"}, "contains /"), ({"on_error": 1}, "True or False")])
+def test_a_malformed_edge_is_refused(wrong, cause):
+    with pytest.raises(ValidationError, match=cause):
+        WorkflowEdge("a", "b", **wrong)
 
 
 def test_a_condition_must_be_a_function():

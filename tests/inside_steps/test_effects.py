@@ -357,7 +357,7 @@ async def test_no_step_follows_a_question_that_was_not_awaited():
 
 
 @pytest.mark.parametrize("retry_policy", [TWICE, None])
-async def test_a_failure_that_a_later_call_of_its_name_made_good_is_not_tried_again(store, retry_policy):
+async def test_a_failure_that_a_later_call_like_it_made_good_is_not_tried_again(store, retry_policy):
     tries, paid, passes = itertools.count(1), [], itertools.count(1)
 
     def charge(card):
@@ -366,17 +366,34 @@ async def test_a_failure_that_a_later_call_of_its_name_made_good_is_not_tried_ag
         paid.append(card)
 
     def work(ctx):
-        for card in ("first", "second"):
+        for _ in range(2):
             with contextlib.suppress(ConnectionError):
-                ctx.once("charge", charge, card)
+                ctx.once("charge", charge, "card")
                 break
         assert next(passes) > 1
-        return card
+        return "done"
 
     workflow = alone(work, store, retry_policy=retry_policy)
     result = await workflow.run()
-    assert output(result if retry_policy else await retry_workflow(workflow, result.run_id)) == "second"
-    assert paid == ["second"]
+    assert output(result if retry_policy else await retry_workflow(workflow, result.run_id)) == "done"
+    assert paid == ["card"]
+
+
+async def test_a_retry_of_a_loop_over_items_tries_just_the_one_that_failed():
+    sent = []
+
+    async def work(ctx):
+        def send(item):
+            sent.append(item)
+            return 1 / (item + ctx.attempt - 1)
+
+        results = []
+        for item in range(2):
+            with contextlib.suppress(ZeroDivisionError):
+                results.append(await ctx.once("send", send, item))
+        return results[1]
+
+    assert (output(await alone(work, retry_policy=TWICE).run()), sent) == (1, [0, 1, 0])
 
 
 async def test_a_failure_is_tried_again_after_an_earlier_success_or_one_of_another_name():

@@ -232,6 +232,8 @@ class WorkflowEdge:
         for name in (self.name, self.definition_revision):
             if name is not None:
                 check_name(name, "An edge's name or revision")
+        if not isinstance(self.on_error, bool):
+            raise ValidationError(f"on_error must be True or False; got {self.on_error!r}.")
         if self.name and "/" in self.name:
             raise ValidationError(f"Edge name {self.name!r} contains /, which paths use. Rename it.")
         check_callable(self.condition, f"The condition of edge {self.id!r}")

@@ -74,18 +74,18 @@ class Record(Struct, frozen=True, omit_defaults=True):
 
 
 def for_next_attempt(records: dict[str, Record]) -> dict[str, Record]:
-    """A failure stays if a later call of its name does: tried again, it would repeat what that call did."""
-    last_kept: dict[str, int] = {}
+    """A failure stays if a later call like it does: tried again, it would repeat what that call did."""
+    last_kept: dict[tuple[str, str], int] = {}
     for name, record in records.items():
         if not record.per_attempt:
             base, count = _numbered(name)
-            last_kept[base] = max(count, last_kept.get(base, 0))
+            last_kept[base, record.hash] = max(count, last_kept.get((base, record.hash), 0))
 
-    def made_good(name: str) -> bool:
+    def made_good(name: str, record: Record) -> bool:
         base, count = _numbered(name)
-        return count < last_kept.get(base, 0)
+        return record.failure is not None and count < last_kept.get((base, record.hash), 0)
 
-    return {name: each for name, each in records.items() if not each.per_attempt or (each.failure and made_good(name))}
+    return {name: record for name, record in records.items() if not record.per_attempt or made_good(name, record)}
 
 
 def _numbered(name: str) -> tuple[str, int]:

@@ -15,7 +15,7 @@ from waypost.history.run import Change
 FORMAT = 1
 
 # In UTF-8, what JSON allows as it is, but a terminal would obey or an editor take for the end of a line.
-_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
+_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xd8\x9c|\xe2\x80[\x8e\x8f\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 class Line(Struct, tag_field="waypost", omit_defaults=True):
