@@ -96,7 +96,8 @@ class Scheduler:
         return [job for job in jobs if job.key in self.jobs]
 
     def next_due(self) -> int | None:
-        return min((due for due in (self.pauses.next(), self.deadlines.next()) if due is not None), default=None)
+        pause, deadline = self.pauses.next(), self.deadlines.next()
+        return deadline if pause is None else pause if deadline is None else min(pause, deadline)
 
     def suspend(self) -> None:
         """With no job left, let go of the run until an answer, a signal or its next timer."""

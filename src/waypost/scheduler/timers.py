@@ -28,7 +28,7 @@ class Timers:
 
     def expire(self, now_ms: int) -> list[Place]:
         places = []
-        while (due_at_ms := self.next()) is not None and due_at_ms <= now_ms:
+        while self._heap and (due_at_ms := self.next()) is not None and due_at_ms <= now_ms:
             places.append(heapq.heappop(self._heap)[2])
             del self._due[places[-1]]
         return places

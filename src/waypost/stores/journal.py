@@ -11,11 +11,12 @@ from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunS
 from waypost.history.records import Header
 from waypost.history.replay import Replay, encode_changes
 from waypost.history.run import Change, Run
-from waypost.stores.database import Transaction
+from waypost.stores.database import Row, Transaction
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _SNAPSHOT_FLOOR_BYTES = 64 * 1024
 _SNAPSHOT_GAIN = 3
+GROUP_BYTES = 4 * 1024 * 1024
 
 
 class Outdated(WorkflowConflictError):
@@ -87,6 +88,32 @@ class Commit(Struct):
     @property
     def run_id(self) -> str:
         return self.header.run_id
+
+    @property
+    def is_common(self) -> bool:
+        """Whether `as_row` has all of it. A database can store many such commits with one statement."""
+        header = self.header
+        if self.previous < 0:
+            unusual = header.thread_id is not None or header.forked_from_run_id is not None
+        else:
+            frees_thread = header.thread_id is not None and self.status in FINISHED
+            unusual = self.rebased or self.definition is not None or frees_thread
+        large = len(self.data) > GROUP_BYTES
+        return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
+
+    def as_row(self, namespace: str) -> Row:
+        """It ends after the last column that this commit needs."""
+        header, lease, new = self.header, self.lease, self.previous < 0
+        row: tuple[object, ...] = (namespace, header.run_id, self.previous, self.sequence)
+        row += (checksum(self.data), self.data, self.updated_at_ms, lease and lease.token)
+        if new or self.moved or self.releases or self.wakes:
+            head = (self.status, self.due_at_ms, header.definition_digest) if new or self.moved else (None,) * 3
+            row += (*head, self.releases and lease is not None, self.wakes)
+        if new:
+            row += (header.workflow_name, header.created_at_ms or self.updated_at_ms, header.idempotency_key)
+            row += (lease.owner_id, lease.expires_at_ms - lease.acquired_at_ms) if lease else (None, None)
+            row += (self.definition and msgspec.json.encode(self.definition[1]),)
+        return row
 
 
 def checksum(data: bytes) -> int:

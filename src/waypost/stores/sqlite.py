@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
-from waypost.stores.database import Database, Operation
+from waypost.stores import sqlite_commits
+from waypost.stores.database import Database, Operation, Row
 from waypost.stores.journal import Commit, write_commit
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.sqlite_connection import Connection, Outcome
@@ -28,6 +29,7 @@ _WATCH_SECONDS = 0.02
 class _Request(NamedTuple):
     operation: Operation[Any]
     guarded: bool
+    row: Row | None  # Of a common commit.
     future: "asyncio.Future[Any]"
 
 
@@ -60,7 +62,7 @@ class _Lane:
 
     def _serve_batch(self) -> bool:
         waiting = [self.requests.get()]
-        while not self.requests.empty():
+        while not self.requests.empty() and len(waiting) < sqlite_commits.MAX_GROUP:
             waiting.append(self.requests.get())
         if batch := [request for request in waiting if request]:
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Outcome]]] = {}
@@ -76,6 +78,10 @@ class _Lane:
                 self._connection = self._file.connect()
                 if self._owner_id:
                     self._file.show_alive(self._owner_id)
+                    sqlite_commits.prepare(self._connection.raw)
+            rows = [request.row for request in batch if request.row]
+            if len(rows) == len(batch) and sqlite_commits.write_group(self._connection.raw, rows):
+                return [(None, None)] * len(batch)
             return self._connection.transact([request[:2] for request in batch], write=self._owner_id is not None)
         except Exception as error:
             self._disconnect()  # A connection that opened the file read-only would stay so.
@@ -116,13 +122,15 @@ class SQLiteDatabase(Database):
         self._lock = threading.Lock()
         weakref.finalize(self, _stop, self._lanes).atexit = False
 
-    def _submit(self, operation: Operation[T], *, write: bool, guarded: bool = False) -> "asyncio.Future[T]":
+    def _submit(
+        self, operation: Operation[T], *, write: bool, guarded: bool = False, row: Row | None = None
+    ) -> "asyncio.Future[T]":
         future = asyncio.get_running_loop().create_future()
         with self._lock:
             lane = self._lanes.get(write)
             if lane is None or lane.pid != os.getpid():
                 lane = self._lanes[write] = _Lane(self._file, self.owner_id if write else None)
-            lane.requests.put(_Request(operation, guarded, future))
+            lane.requests.put(_Request(operation, guarded, row, future))
         return future
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
@@ -132,7 +140,8 @@ class SQLiteDatabase(Database):
         return self._submit(operation, write=True)
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._submit(lambda tx: write_commit(tx, namespace, commit), write=True, guarded=True)
+        row = commit.as_row(namespace) if commit.is_common else None
+        return self._submit(lambda tx: write_commit(tx, namespace, commit), write=True, guarded=True, row=row)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         stopped = threading.Event()

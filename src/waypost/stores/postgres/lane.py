@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.journal import Commit, write_commit
-from waypost.stores.postgres.commits import Waiting, is_common, take_group, write_group
+from waypost.stores.postgres.commits import Waiting, take_group, write_group
 from waypost.stores.postgres.pool import Pool
 from waypost.stores.postgres.shortcut import Shortcut
 from waypost.threads import call_soon, settle
@@ -38,7 +38,7 @@ class Lane:
         return future
 
     async def commit(self, namespace: str, commit: Commit) -> None:
-        if not is_common(commit):
+        if not commit.is_common:
             await self.submit(lambda: self._write(namespace, commit, repeated=False))
         elif self._committing or not (self._shortcut and self._shortcut.takes(commit)):
             await self._queue(Waiting(namespace, commit, asyncio.get_running_loop().create_future()))
