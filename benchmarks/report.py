@@ -41,7 +41,7 @@ def markdown(setting, trials, repeats):
     ]
     for suite in unique(trial.suite for trial in trials):
         own = [trial for trial in trials if trial.suite == suite]
-        parts += [f"## {suite.capitalize()}", suites.load(suite).__doc__.strip()]
+        parts += [f"## {suite.replace('_', ' ').capitalize()}", suites.load(suite).__doc__.strip()]
         figures = unique(figure for trial in own for figure in trial.samples)
         for figure in sorted(figures, key=lambda figure: [figure == MEMORY, figure == DISK]):
             parts += [f"### {figure}", table(rows(own, figure, repeats))]
