@@ -1,6 +1,5 @@
 """What a caller gets back. Each part is made from the run when it is first asked for."""
 
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,7 +24,7 @@ from waypost.runtime.views import StateView
 from waypost.scheduler.reading import last_completed, text_of
 from waypost.scheduler.tree import Scope
 
-_MOST_WITH_VARIABLES = 40
+_MOST_WITH_FRAMES = 40
 
 
 @dataclass
@@ -91,14 +90,20 @@ class Exceptions:
         self._seen: dict[tuple[str | None, WorkflowFailure], Exception] = {}
 
     def add(self, path: str, failure: WorkflowFailure, error: Exception) -> None:
-        if len(self._seen) > _MOST_WITH_VARIABLES:  # Each failed item would else keep its copy of the state.
-            traceback.clear_frames(error.__traceback__)
+        if len(self._seen) > _MOST_WITH_FRAMES:  # Each failed item would else keep its copy of the state.
+            _drop_frames(error)
         self._seen[path, failure] = error
         self._seen.setdefault((None, failure), error)  # For whatever contains the step, and fails with it.
 
     def get(self, path: str | None, failure: WorkflowFailure) -> Exception:
         seen = self._seen.get((path, failure), self._seen.get((None, failure)))
         return failure.to_exception() if seen is None else seen
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """The traceback has been logged, and is stored as text."""
+    while error is not None and error.__traceback__:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
 
 
 class _Lazy:

@@ -61,11 +61,11 @@ class Work:
             if self.spans:
                 self.spans.end(span, _STATUS[type(outcome)] if outcome else "cancelled", error)
         if error is not None and isinstance(outcome, Failed | Refused):
-            self.exceptions.add(place.path, outcome.failure, error)
             if isinstance(outcome, Failed):
                 level = logging.WARNING if outcome.retry else logging.ERROR
                 message = "Step %r of run %s failed on attempt %d."
                 logger.log(level, message, place.path, run.run_id, job.node.attempt, exc_info=error)
+            self.exceptions.add(place.path, outcome.failure, error)
         return outcome
 
     def _context(self, run: Run, job: Execute, execution: Execution) -> WorkflowFunctionContext:
