@@ -10,7 +10,7 @@ from waypost.errors import WorkflowStoreError
 from waypost.stores.database import Database, Operation
 from waypost.stores.journal import Commit, write_commit
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.sqlite_connection import Connection
+from waypost.stores.sqlite.connection import Connection
 from waypost.stores.store import Store
 
 T = TypeVar("T")

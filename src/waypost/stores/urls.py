@@ -10,7 +10,7 @@ from waypost.errors import ValidationError
 from waypost.stores.memory import InMemoryWorkflowCheckpointStore
 from waypost.stores.postgres import open_postgres
 from waypost.stores.sqlite import SQLiteDatabase
-from waypost.stores.sqlite_file import DEFAULT_FOLDER
+from waypost.stores.sqlite.file import DEFAULT_FOLDER
 from waypost.stores.store import Store
 
 STORE_VARIABLE = "WAYPOST_STORE"

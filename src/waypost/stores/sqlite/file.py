@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.database import FORMAT_VERSION, check_format
-from waypost.stores.sqlite_connection import Connection
+from waypost.stores.sqlite.connection import Connection
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

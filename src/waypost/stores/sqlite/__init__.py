@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
-from waypost.stores import sqlite_commits
 from waypost.stores.database import Database, Operation, Row
 from waypost.stores.journal import Commit, write_commit
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.sqlite_connection import Connection, Outcome
-from waypost.stores.sqlite_file import StoreFile
+from waypost.stores.sqlite import commits
+from waypost.stores.sqlite.connection import Connection, Outcome
+from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.store import Store
 from waypost.threads import call_soon, in_thread, settle
 
@@ -62,7 +62,7 @@ class _Lane:
 
     def _serve_batch(self) -> bool:
         waiting = [self.requests.get()]
-        while not self.requests.empty() and len(waiting) < sqlite_commits.MAX_GROUP:
+        while not self.requests.empty() and len(waiting) < commits.MAX_GROUP:
             waiting.append(self.requests.get())
         if batch := [request for request in waiting if request]:
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Outcome]]] = {}
@@ -78,9 +78,9 @@ class _Lane:
                 self._connection = self._file.connect()
                 if self._owner_id:
                     self._file.show_alive(self._owner_id)
-                    sqlite_commits.prepare(self._connection.raw)
+                    commits.prepare(self._connection.raw)
             rows = [request.row for request in batch if request.row]
-            if len(rows) == len(batch) and sqlite_commits.write_group(self._connection.raw, rows):
+            if len(rows) == len(batch) and commits.write_group(self._connection.raw, rows):
                 return [(None, None)] * len(batch)
             return self._connection.transact([request[:2] for request in batch], write=self._owner_id is not None)
         except Exception as error:

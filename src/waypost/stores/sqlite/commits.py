@@ -36,7 +36,7 @@ _COLUMNS = [
 
 
 def prepare(connection: sqlite3.Connection) -> None:
-    connection.executescript(resources.files(__package__).joinpath("sqlite_commits.sql").read_text("utf-8"))
+    connection.executescript(resources.files(__package__).joinpath("commits.sql").read_text("utf-8"))
 
 
 def write_group(connection: sqlite3.Connection, rows: list[Row]) -> bool:
