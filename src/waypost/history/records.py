@@ -69,6 +69,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     raised: str | None = None  # The failure's classes, as `module:name`, separated by spaces.
     per_attempt: bool = False  # The next attempt starts without it.
     refusal: Literal["rejected", "expired"] | None = None
+    caught: bool = False  # The step was told of the refusal, and went on.
     reason: str | None = None
     by: str | None = None
 

@@ -108,6 +108,7 @@ class Execution:
         self.cut_short: set[str] = set()  # The effects that were denied a call; "" is the step itself.
         self.provisional: dict[str, None] = {}  # Per-attempt records that stay if a lasting effect follows them.
         self._saved: dict[str, Record] = {}  # Since it began.
+        self._refusals: dict[str, Record] = {}  # Those that this pass has raised, by their records' names.
         self._counts: dict[str, int] = {}
         self._busy: set[str] = set()
         self._callers: dict[str, Caller] = {}  # Of each name, the latest.
@@ -339,6 +340,8 @@ class Execution:
         if record is None or record.hash != ask.wait.hash:
             await self._suspend(ask)
         self._replays += 1
+        if record.refusal:
+            self._refusals[ask.wait.name] = record
         if record.refusal == "expired":
             self._expired += (WorkflowTimeoutError(f"{what} of step {self.path!r} passed its deadline."),)
             raise self._expired[-1]
@@ -348,6 +351,12 @@ class Execution:
                 f"{what} of step {self.path!r} was refused{by}{why}", reason=record.reason, by=record.by
             )
         return copy(record.value)
+
+    async def note_caught_refusals(self) -> None:
+        """Call it when the step ends with anything but a refusal. One that is not marked so cancels the step."""
+        for name, record in list(self._refusals.items()):
+            if not record.caught:
+                await self._save(Effect(name, replace(record, caught=True)))
 
     def is_refusal(self, error: BaseException) -> bool:
         """A timeout is one only if it comes of the step's own wait, and not, say, of a client's."""

@@ -68,6 +68,7 @@ async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Bo
         completed = await body(vertex, context)
         execution.check_use()
         if not (execution.asks or execution.cut_short):
+            await execution.note_caught_refusals()
             return completed
     except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):
         raise
@@ -75,6 +76,8 @@ async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Bo
         waiting = execution.cut_short or (execution.asks and not _misuse(error))
         if not (waiting or execution.clash):
             await execution.finish_effects()
+            if not execution.is_refusal(error):
+                await execution.note_caught_refusals()
             raise
     await execution.finish_effects()
     if execution.clash:
