@@ -21,10 +21,10 @@ from waypost.stores.urls import without_passwords
 
 # By the heading that they have in the help: each module, and its commands.
 _COMMANDS = {
-    "Run": {"demo": "demo", "running": "run start resume retry fork upgrade", "serving": "worker ui"},
-    "See": {"seeing": "runs inbox show graph", "timeline": "history diff follow"},
-    "Steer": {"steering": "approve reject answer signal cancel"},
-    "Keep": {"keeping": "export import migrate delete prune"},
+    "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui"},
+    "See": {"overviews": "runs inbox show graph", "timeline": "history diff follow"},
+    "Steer": {"controls": "approve reject answer signal cancel"},
+    "Keep": {"maintenance": "export import migrate delete prune"},
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
@@ -76,7 +76,9 @@ def _command(first_argument: str) -> TyperGroup:
         for name in names.split()
     ]
     for name, module, heading in [each for each in commands if each[0] == first_argument] or commands:
-        function = getattr(importlib.import_module(f"{__name__}.{module}"), "import_" if name == "import" else name)
+        function = getattr(
+            importlib.import_module(f"{__name__}.commands.{module}"), "import_" if name == "import" else name
+        )
         app.command(name, rich_help_panel=heading)(_blocking(function))
     group = typer.main.get_command(app)
     assert isinstance(group, TyperGroup)

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from waypost.cli import options as opt
-from waypost.cli.driving import runner_for
 from waypost.cli.reports import headline, run_as_json, say_what_continues
+from waypost.cli.runner import runner_for
 from waypost.cli.session import CODE
 from waypost.cli.terminal import Exit, Terminal, short
 from waypost.history.snapshot import latest_id

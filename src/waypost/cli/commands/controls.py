@@ -75,7 +75,7 @@ class _Answer:
             async with Session.open(url, as_json) as session:
                 return await _report(session, await self.record(session))
 
-        from waypost.cli.driving import runner_for
+        from waypost.cli.runner import runner_for
 
         async with runner_for(code, self.run, url, Terminal(as_json=as_json), deps, engine) as runner:
             # Code that cannot continue the run is refused while the question is still open.

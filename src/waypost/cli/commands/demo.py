@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.driving import Call, Runner
 from waypost.cli.reports import headline, run_as_json
+from waypost.cli.runner import Call, Runner
 from waypost.cli.session import CODE, Session
 from waypost.cli.terminal import Exit, short
 from waypost.demo import build

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.cli import asking, questions
-from waypost.cli.loading import Source
+from waypost.cli import prompts, questions
 from waypost.cli.progress import Progress
 from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
 from waypost.cli.session import Session, without_secret
+from waypost.cli.source import Source
 from waypost.cli.terminal import Exit, LogLines, Terminal, exits_refused, short
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.history.run import Run
@@ -164,7 +164,7 @@ class Runner:
             terminal.say("Answer here, or from another terminal:" if terminal.asks else "To answer:")
             questions.show_commands(session, run, interrupt, continues=True)
             terminal.say()
-            if terminal.asks and await asking.settle(session, run.run_id, interrupt):
+            if terminal.asks and await prompts.settle(session, run.run_id, interrupt):
                 return True
         return False
 

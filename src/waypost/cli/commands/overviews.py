@@ -222,7 +222,7 @@ async def graph(
     """Print a workflow's graph as Mermaid or SVG."""
     terminal, statuses = Terminal(), None
     if re.search(r"[.:/\\]", target):
-        from waypost.cli.loading import Source
+        from waypost.cli.source import Source
 
         with contextlib.redirect_stdout(sys.stderr):
             shape = Source(target).only().plan.shape

@@ -11,8 +11,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.driving import logging_to, on_engine, on_store, store_of
-from waypost.cli.loading import Source
+from waypost.cli.runner import logging_to, on_engine, on_store, store_of
+from waypost.cli.source import Source
 from waypost.cli.terminal import LogLines
 from waypost.errors import ValidationError
 from waypost.runtime.worker import Worker

@@ -1,0 +1,1 @@
+"""The commands, a few to a module, so that each imports only what it needs."""
