@@ -1,5 +1,6 @@
 """Durable workflows for AI agents. All that is public is listed here; the modules behind it may change."""
 
+from waypost import integrations as integrations  # It registers the agent libraries.
 from waypost.adapters import (
     WORKFLOW_ADAPTER_SCHEMA_VERSION,
     CallbackWorkflowAdapter,
@@ -14,6 +15,7 @@ from waypost.adapters import (
     create_restate_workflow_adapter,
     create_temporal_workflow_adapter,
 )
+from waypost.calls.context import WorkflowFunctionContext, current_step
 from waypost.definition.agents import (
     Agent,
     AgentObserver,
@@ -22,6 +24,12 @@ from waypost.definition.agents import (
     AgentRunStore,
     AgentSession,
     InMemoryAgentRunStore,
+)
+from waypost.definition.results import (
+    WorkflowRunResult,
+    WorkflowStepResult,
+    WorkflowTraceEvent,
+    validate_workflow_expectations,
 )
 from waypost.definition.steps import (
     Replace,
@@ -76,14 +84,7 @@ from waypost.history.records import WorkflowFailure
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime.client import WorkflowClient
-from waypost.runtime.context import WorkflowFunctionContext, current_step
 from waypost.runtime.events import WorkflowEvent, WorkflowStream, stream_events
-from waypost.runtime.results import (
-    WorkflowRunResult,
-    WorkflowStepResult,
-    WorkflowTraceEvent,
-    validate_workflow_expectations,
-)
 from waypost.runtime.worker import Worker
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.memory import (

@@ -8,7 +8,7 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from tests.inside_steps.flows import alone
 from waypost import open_store
 from waypost.integrations.pydantic_ai import WaypostDurability
-from waypost.runtime.driver import Driver
+from waypost.runtime.driving.driver import Driver
 
 
 class Crash(BaseException):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.cli import flows
 from waypost import WaypostError, WorkflowClient, fork_workflow, open_store, start_workflow
-from waypost.runtime.schemas import json_schema
+from waypost.calls.schemas import json_schema
 from waypost.stores.transfer import export_runs, import_runs
 
 FOREIGN = (Path(__file__).parent.parent / "samples/run-v2.jsonl").read_bytes().splitlines()

@@ -19,7 +19,7 @@ from waypost import (
     retry_workflow,
     start_workflow,
 )
-from waypost.runtime import driver
+from waypost.runtime.driving import driver
 
 
 class Slow:

@@ -7,6 +7,7 @@ import random
 
 import pytest
 from msgspec.structs import replace
+from waypost.runtime.driver import opening
 
 from tests.simulation.worlds import World, check_end, check_start, gates_before
 from waypost import WorkflowConflictError, workflow_checkpoint_from_json, workflow_checkpoint_to_json
@@ -15,7 +16,6 @@ from waypost.history.records import Answer, Effect, Header, Owner, Record, Wait,
 from waypost.history.replay import Replay, decode_changes, encode_changes
 from waypost.history.run import Run
 from waypost.history.snapshot import clone, from_checkpoint, to_checkpoint
-from waypost.runtime.driver import opening
 from waypost.scheduler import outside, rewind
 from waypost.scheduler.jobs import Ask, CheckStop, Completed, Execute, Failed, Refused, Verdict, Waiting
 from waypost.scheduler.ledger import Ledger

@@ -6,7 +6,7 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.records import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
-from waypost.runtime.driver import can_move
+from waypost.runtime.driving.driver import can_move
 from waypost.runtime.results import LazyResult
 
 

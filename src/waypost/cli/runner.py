@@ -15,11 +15,11 @@ from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
 from waypost.cli.session import Session, without_secret
 from waypost.cli.source import Source
 from waypost.cli.terminal import Exit, LogLines, Terminal, exits_refused, short
+from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.history.run import Run
 from waypost.runtime.client import AmbiguousRunError, WorkflowClient
 from waypost.runtime.events import WorkflowEvent, stream_events
-from waypost.runtime.results import WorkflowRunResult
 from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.store import Store
 from waypost.stores.urls import default_store, open_store

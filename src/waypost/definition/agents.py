@@ -4,13 +4,11 @@ import copy
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from waypost.calls.context import WorkflowFunctionContext
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.values import JsonValue
-
-if TYPE_CHECKING:
-    from waypost.runtime.context import WorkflowFunctionContext
 
 
 @dataclass(slots=True)
@@ -29,15 +27,23 @@ class Agent(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def respond(self, context: "WorkflowFunctionContext") -> AgentRunResult: ...
+    async def respond(self, context: WorkflowFunctionContext) -> AgentRunResult: ...
 
 
-def is_pydantic_ai_agent(candidate: object) -> bool:
-    """Told by the class's origin, so that Pydantic AI is imported only by those who use it."""
-    return any(
-        base.__name__ == "AbstractAgent" and base.__module__.startswith("pydantic_ai.")
-        for base in type(candidate).__mro__
-    )
+class AgentLibrary(NamedTuple):
+    """A library whose agents are steps as they are. All is by name, so that only its users import it."""
+
+    package: str
+    agent_class: str
+    integration: str  # The module whose `run_step(step, context)` runs one.
+
+
+agent_libraries: list[AgentLibrary] = []
+
+
+def library_of(candidate: object) -> AgentLibrary | None:
+    origins = {(base.__module__.partition(".")[0], base.__name__) for base in type(candidate).__mro__}
+    return next((each for each in agent_libraries if (each.package, each.agent_class) in origins), None)
 
 
 def new_session_id() -> str:

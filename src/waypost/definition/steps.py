@@ -3,23 +3,21 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
+from waypost.calls.context import WorkflowFunctionContext
 from waypost.definition import template
-from waypost.definition.agents import is_pydantic_ai_agent
+from waypost.definition.agents import library_of
+from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
 from waypost.history.paths import RESERVED_CHARACTERS
 from waypost.history.values import JsonValue, check_count, check_name, to_json, to_json_object
 
-if TYPE_CHECKING:
-    from waypost.runtime.context import WorkflowFunctionContext
-    from waypost.runtime.results import WorkflowRunResult
-
 WorkflowErrorPolicy: TypeAlias = Literal["fail_fast", "continue", "capture"]
-WorkflowFunctionExecutor: TypeAlias = Callable[["WorkflowFunctionContext"], Any]
+WorkflowFunctionExecutor: TypeAlias = Callable[[WorkflowFunctionContext], Any]
 WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext"], bool | Awaitable[bool]]
 WorkflowRetryPredicate: TypeAlias = Callable[[Exception], bool | Awaitable[bool]]
-WorkflowStopCondition: TypeAlias = Callable[["WorkflowRunResult"], bool | Awaitable[bool]]
+WorkflowStopCondition: TypeAlias = Callable[[WorkflowRunResult], bool | Awaitable[bool]]
 WorkflowReducer: TypeAlias = Callable[[Any, Any], Any]
 
 T = TypeVar("T")
@@ -175,7 +173,7 @@ class Nestable:
 
 
 def is_agent(candidate: object) -> bool:
-    return hasattr(candidate, "respond") or is_pydantic_ai_agent(candidate)
+    return hasattr(candidate, "respond") or library_of(candidate) is not None
 
 
 def workflow_step(

@@ -1,9 +1,9 @@
 """What model requests consumed, and how much a run may consume."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from waypost.errors import ValidationError
-from waypost.history.values import check_count
+from waypost.history.values import check_count, fingerprint
 
 _MAX_COST_USD = 2**53  # No sum of such can overflow.
 
@@ -55,6 +55,10 @@ class WorkflowBudget:
         cost = self.max_cost_usd
         if cost is not None and not (type(cost) in (int, float) and 0 < cost < _MAX_COST_USD):
             raise ValidationError(f"max_cost_usd must be a number above 0 and under 2**53; got {cost!r}.")
+
+    @property
+    def hash(self) -> str:
+        return fingerprint(asdict(self))
 
     def reached(self, usage: WorkflowUsage) -> str | None:
         """Why `usage` leaves no room for another request, if it does not."""

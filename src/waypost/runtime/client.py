@@ -9,6 +9,7 @@ from typing import Self, get_args
 import msgspec
 
 from waypost import clock
+from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import Shape
 from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
@@ -16,7 +17,7 @@ from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime.answers import Response, amend, optional_text
 from waypost.runtime.events import WorkflowEvent
-from waypost.runtime.results import LazyResult, WorkflowRunResult
+from waypost.runtime.results import LazyResult
 from waypost.scheduler import outside
 from waypost.scheduler.ledger import Ledger
 from waypost.stores import leases, listing, queue, retention

@@ -7,10 +7,10 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
 from waypost.history.run import Change, Run
 from waypost.history.values import JsonValue, copy
-from waypost.runtime.results import WorkflowRunResult
 
 _MAX_WAITING_EVENTS = 100_000
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from waypost import clock
 from waypost.definition.agents import AgentSession, new_session_id
+from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import differences
 from waypost.errors import (
     ValidationError,
@@ -26,9 +27,9 @@ from waypost.history.snapshot import LEASE, latest_id, take_snapshot
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint, to_json_object
 from waypost.runtime import events
 from waypost.runtime.answers import Response, amend, optional_object, optional_text
-from waypost.runtime.driver import Driver, can_move, opening
-from waypost.runtime.results import Exceptions, LazyResult, WorkflowRunResult
-from waypost.runtime.setup import Setup
+from waypost.runtime.driving.driver import Driver, can_move, opening
+from waypost.runtime.driving.setup import Setup
+from waypost.runtime.results import Exceptions, LazyResult
 from waypost.scheduler import outside, rewind
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.upgrade import upgraded
@@ -95,7 +96,7 @@ def new_run(
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Operations:
     """One caller's dealings with one workflow."""
 
     setup: Setup
@@ -108,12 +109,12 @@ class Call:
     async def run(self, new: Run, kind: str = "workflow-start", *, recover: bool = True) -> WorkflowRunResult:
         """Drive a new run, or the one that already has its idempotency key."""
         setup, key = self.setup, new.header.idempotency_key
-        known = await setup.keeper.journal.find(key) if key is not None else None
+        known = await setup.storage.journal.find(key) if key is not None else None
         if known is None:
             try:
-                first = setup.keeper.first_lease(new.run_id, setup.lease_ttl_ms)
+                first = setup.storage.first_lease(new.run_id, setup.lease_ttl_ms)
                 # Where the store fences, nothing is taken before the driver's first commit.
-                return await self._drive(await (first if setup.keeper.fenced else self._taking(first)), new, kind)
+                return await self._drive(await (first if setup.storage.fenced else self._taking(first)), new, kind)
             except KeyTaken as taken:
                 known = taken.run_id or ""
         run = await self._same_run(known, new.header)
@@ -132,14 +133,14 @@ class Call:
         commit = Commit.of(new, ledger.changes)
         commit.definition, commit.queues = (self.setup.plan.digest, self.setup.plan.shape), not new.joined_thread
         try:
-            await self.setup.keeper.journal.commit(commit)
+            await self.setup.storage.journal.commit(commit)
         except KeyTaken as taken:
             return await self._same_run(taken.run_id or "", new.header)
         return new
 
     async def _same_run(self, run_id: str, wanted: Header) -> Run:
         """What a repeated call leaves out, it does not contradict."""
-        run = await self.setup.keeper.journal.load(run_id)
+        run = await self.setup.storage.journal.load(run_id)
         for name, label in (
             ("workflow_name", "another workflow"),
             ("forked_from_run_id", "another source"),
@@ -156,8 +157,8 @@ class Call:
         return run
 
     async def resume(self, run_id: str, response: Response) -> WorkflowRunResult:
-        keeper = self.setup.keeper
-        run = await keeper.journal.load(run_id)
+        storage = self.setup.storage
+        run = await storage.journal.load(run_id)
         await self.check_definition(run)
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
@@ -166,10 +167,10 @@ class Call:
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
         lease = await self._acquire(run_id)
         try:
-            run = await response.send(keeper.journal, run)
+            run = await response.send(storage.journal, run)
         except BaseException:
             if lease:
-                await keeper.release(lease)
+                await storage.release(lease)
             raise
         events.tell_latest(run)
         if lease:
@@ -180,7 +181,7 @@ class Call:
         return await self._drive(lease)
 
     async def fork(self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None) -> Run:
-        journal = self.setup.keeper.journal
+        journal = self.setup.storage.journal
         source = await (journal.load(run_id) if at is None else journal.load_at(at))
         if source.run_id != run_id:
             raise WorkflowRunNotFoundError(f"Checkpoint {at} belongs to run {source.run_id}, not to {run_id}.")
@@ -199,7 +200,7 @@ class Call:
         return new
 
     async def retry(self, run_id: str) -> Run:
-        journal, key = self.setup.keeper.journal, f"waypost-retry:{run_id}"
+        journal, key = self.setup.storage.journal, f"waypost-retry:{run_id}"
         source = await journal.load(run_id)
         if source.status != "failed":
             raise WorkflowConflictError(
@@ -225,19 +226,19 @@ class Call:
         )
 
     async def cancel(self, run_id: str, reason: str | None) -> WorkflowRunResult:
-        journal, reason = self.setup.keeper.journal, optional_text(reason, "reason")
+        journal, reason = self.setup.storage.journal, optional_text(reason, "reason")
         run = await journal.load(run_id)
         self._check_name(run)
         return await self.result(await amend(journal, run, lambda ledger: outside.cancel(ledger, reason)))
 
     async def upgrade(self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject) -> WorkflowRunResult:
-        keeper, plan = self.setup.keeper, self.setup.plan
-        run = await keeper.journal.load(run_id)
+        storage, plan = self.setup.storage, self.setup.plan
+        run = await storage.journal.load(run_id)
         self._check_name(run)
         digest = run.header.definition_digest
         if digest == plan.digest:
             return await self.result(run)
-        old = await keeper.journal.shape(digest)
+        old = await storage.journal.shape(digest)
 
         def move(ledger: Ledger) -> None:
             latest = ledger.run
@@ -256,10 +257,10 @@ class Call:
 
         lease = await self._lease(run_id)
         try:
-            await keeper.journal.define(plan.digest, plan.shape)
-            return await self.result(await amend(keeper.journal, run, move))
+            await storage.journal.define(plan.digest, plan.shape)
+            return await self.result(await amend(storage.journal, run, move))
         finally:
-            await keeper.release(lease)
+            await storage.release(lease)
 
     async def _lease(self, run_id: str) -> WorkflowExecutionLease:
         if lease := await self._acquire(run_id):
@@ -270,7 +271,7 @@ class Call:
         )
 
     async def _acquire(self, run_id: str) -> WorkflowExecutionLease | None:
-        return await self._taking(self.setup.keeper.acquire(run_id, self.setup.lease_ttl_ms))
+        return await self._taking(self.setup.storage.acquire(run_id, self.setup.lease_ttl_ms))
 
     async def _taking(self, request: Coroutine[Any, Any, MaybeLease]) -> MaybeLease:
         """A store grants a lease even if the caller is cancelled meanwhile, so that one is given back."""
@@ -280,7 +281,7 @@ class Call:
             with contextlib.suppress(Exception):  # Then it expires.
                 lease: WorkflowExecutionLease | None = await taking
                 if lease:
-                    await self.setup.keeper.release(lease)
+                    await self.setup.storage.release(lease)
 
         try:
             return await asyncio.shield(taking)
@@ -297,7 +298,7 @@ class Call:
         run = await driver.drive(run, kind)
         if run.status == "running":
             await self.check_definition(run)  # It was upgraded at the last moment.
-        return await self.result(run, driver.work.exceptions)
+        return await self.result(run, driver.runner.exceptions)
 
     async def result(self, run: Run, exceptions: Exceptions | None = None) -> WorkflowRunResult:
         result = LazyResult(run, exceptions, self.session)
@@ -321,7 +322,7 @@ class Call:
         if header.definition_digest == plan.digest:
             return
         self._check_name(run)
-        if old := await self.setup.keeper.journal.shape(header.definition_digest):
+        if old := await self.setup.storage.journal.shape(header.definition_digest):
             found = differences(old, plan.shape)
         else:
             found = [f"step {name!r} was removed" for name in header.steps if name not in plan.vertices]

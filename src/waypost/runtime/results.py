@@ -1,18 +1,16 @@
-"""What a caller gets back. Each part is made from the run when it is first asked for."""
+"""A run's result, each part of which is made from the run when it is first asked for."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
+from waypost.calls.views import StateView
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
-from waypost.errors import ValidationError, WorkflowRunError
+from waypost.definition.results import WorkflowRunResult, WorkflowStepResult, WorkflowTraceEvent
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
     WorkflowInterrupt,
-    WorkflowRunStatus,
     WorkflowState,
-    WorkflowStepStatus,
 )
 from waypost.history.paths import indexed, inside, prefix_of
 from waypost.history.records import PENDING, WorkflowFailure
@@ -20,67 +18,10 @@ from waypost.history.run import Run
 from waypost.history.snapshot import copy_interrupt, to_checkpoint
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.history.values import JsonObject, copy
-from waypost.runtime.views import StateView
 from waypost.scheduler.reading import last_completed, text_of
 from waypost.scheduler.tree import Scope
 
 _MOST_WITH_FRAMES = 40
-
-
-@dataclass
-class WorkflowStepResult:
-    name: str
-    status: WorkflowStepStatus
-    output: AgentRunResult | None = None
-    error: Exception | None = None
-    iteration: int | None = None
-    output_text: str = ""
-    agent_run_id: str | None = None
-    attempts: int = 1
-    usage: WorkflowUsage = NO_USAGE
-
-
-@dataclass(slots=True)
-class WorkflowTraceEvent:
-    type: str
-    workflow_name: str
-    step_name: str | None = None
-    status: str | None = None
-    iteration: int | None = None
-    run_id: str | None = None
-    error: str | None = None
-
-
-@dataclass
-class WorkflowRunResult:
-    run_id: str
-    name: str
-    session: AgentSession
-    state: WorkflowState
-    step_results: list[WorkflowStepResult]
-    text: str = ""
-    status: WorkflowRunStatus = "completed"
-    trace: list[WorkflowTraceEvent] = field(default_factory=list)
-    state_snapshot: AgentRunState | None = None
-    checkpoint: WorkflowCheckpoint | None = None
-    forked_from_run_id: str | None = None
-    interrupts: list[WorkflowInterrupt] = field(default_factory=list)
-    usage: WorkflowUsage = NO_USAGE
-    error: Exception | None = None  # Why it failed, or the reason that it was cancelled with.
-    due_at_ms: int | None = None  # When a suspended run can move without an answer.
-    stop_reason: str | None = None  # Of a loop: "stop_condition" or "max_iterations".
-
-    def raise_for_status(self) -> Self:
-        """Raise `WorkflowRunError` if the run failed or was cancelled; else return this result."""
-        if self.status not in ("failed", "cancelled"):
-            return self
-        suspects = [step for step in self.step_results if step.status == self.status]
-        culprit = next((step.name for step in suspects if str(step.error) == str(self.error)), None)
-        message = f"Run {self.run_id} of {self.name!r} {'failed' if self.status == 'failed' else 'was cancelled'}"
-        message += (f" at step {culprit!r}" if culprit else "") + (
-            f": {WorkflowFailure.of(self.error)}" if self.error else "."
-        )
-        raise WorkflowRunError(message, run_id=self.run_id, status=self.status) from self.error
 
 
 class Exceptions:
@@ -255,30 +196,3 @@ class ResultSoFar(LazyResult):
     def text(self) -> str:  # type: ignore[override]
         path = last_completed(self.run, self._scope.plan, self._scope.prefix)
         return "" if path is None else text_of(self.run.outputs[path])
-
-
-def validate_workflow_expectations(result: WorkflowRunResult, expectations: object) -> list[str]:
-    """One sentence for each way in which `result` misses the expectations."""
-    known = ("workflow_steps", "failed_steps", "state_contains", "state_equals")
-    if isinstance(expectations, Mapping):
-        expected = dict(expectations)
-    else:
-        expected = {name: getattr(expectations, name) for name in known if hasattr(expectations, name)}
-    if expected and not any(name in expected for name in known):
-        raise ValidationError(f"None of the expectations {list(expected)} is known. Use {', '.join(known)}.")
-    misses = []
-    for name, label, actual in (
-        ("workflow_steps", "steps", [step.name for step in result.step_results]),
-        ("failed_steps", "failed steps", [step.name for step in result.step_results if step.status == "failed"]),
-    ):
-        if expected.get(name) is not None and list(expected[name]) != actual:
-            misses.append(f"Expected the {label} {list(expected[name])}, but got {actual}.")
-    for key in expected.get("state_contains") or ():
-        if key not in result.state:
-            misses.append(f"Expected the state to contain {key!r}.")
-    for key, value in (expected.get("state_equals") or {}).items():
-        if key not in result.state:
-            misses.append(f"Expected state[{key!r}] to be {value!r}, but it is missing.")
-        elif result.state[key] != value:
-            misses.append(f"Expected state[{key!r}] to be {value!r}, but got {result.state[key]!r}.")
-    return misses

@@ -23,10 +23,10 @@ from waypost.errors import (
 from waypost.history.run import Run
 from waypost.history.values import check_count
 from waypost.runtime.client import served_as
-from waypost.runtime.driver import Driver
+from waypost.runtime.driving.driver import Driver
+from waypost.runtime.driving.setup import OtherBackendError, Setup
 from waypost.runtime.events import WorkflowEvent
-from waypost.runtime.operations import Call
-from waypost.runtime.setup import OtherBackendError, Setup
+from waypost.runtime.operations import Operations
 from waypost.stores import queue
 from waypost.stores.log import Log
 from waypost.stores.store import Store
@@ -204,7 +204,7 @@ class Worker:
             task = asyncio.create_task(self._drive(driver, lease.run_id, log), name=lease.run_id)
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
-        await asyncio.gather(*(self._setups[digest].keeper.release(lease) for digest, lease, _ in claimed[room:]))
+        await asyncio.gather(*(self._setups[digest].storage.release(lease) for digest, lease, _ in claimed[room:]))
         return 0 if claimed else _LOOK_SECONDS if passed else _CONTENDED_SECONDS
 
     async def _still_passed(self) -> set[str]:
@@ -224,7 +224,7 @@ class Worker:
         last_pause_ms = self._pauses_ms.pop(run_id, 0)
         try:
             run = await driver.drive(_intact(log))
-            await Call(driver.setup).result(run)
+            await Operations(driver.setup).result(run)
             outcome = "handed back" if run.status == "running" else run.status
             logger.info("Run %s of %s is %s.", run_id, run.header.workflow_name, outcome)
         except OtherBackendError:
@@ -249,7 +249,7 @@ class Worker:
         """
         while not self._stopping:
             with contextlib.suppress(WorkflowStoreError):
-                await setup.keeper.acquire(run_id, pause_ms)
+                await setup.storage.acquire(run_id, pause_ms)
                 return
             await asyncio.sleep(_LOOK_SECONDS)
 
@@ -325,7 +325,9 @@ def _by_digest(setups: Iterable[Setup]) -> dict[str, Setup]:
 
 
 def _shared_store(setups: Collection[Setup]) -> Store:
-    stores = [setup.keeper.store for setup in setups if isinstance(setup.keeper.store, Store) and setup.keeper.fenced]
+    stores = [
+        setup.storage.store for setup in setups if isinstance(setup.storage.store, Store) and setup.storage.fenced
+    ]
     if len(stores) < len(setups):
         raise ValidationError("A worker needs a built-in store with its own leases, to find and claim runs.")
     if len({(store.database.identity, store.namespace) for store in stores}) > 1:

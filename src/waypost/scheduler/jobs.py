@@ -4,7 +4,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from waypost.history.records import Effect, Node, Reply, Wait, WorkflowFailure
+from waypost.history.calls import Ask
+from waypost.history.records import Effect, Node, Reply, WorkflowFailure
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler.tree import Place, Scope
@@ -72,16 +73,6 @@ class Refused(Struct):
     """A question of the step's was refused or expired, and the step did not catch that."""
 
     failure: WorkflowFailure
-
-
-class Ask(Struct, omit_defaults=True):
-    """A wait as a step asks for it. The scheduler gives it a deadline and an interrupt."""
-
-    wait: Wait
-    timeout_ms: int | None = None
-    reason: str | None = None
-    payload: JsonValue = None
-    metadata: JsonObject = {}
 
 
 class Waiting(Struct):

@@ -2,16 +2,14 @@
 
 import dataclasses
 
-import msgspec
 from msgspec.structs import replace
 
 from waypost.definition.steps import WorkflowGate
+from waypost.history.calls import Ask
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowInterruptPhase
 from waypost.history.records import Answer, Effect, Node, Record, Wait
 from waypost.history.run import Change, Run
-from waypost.history.usage import WorkflowBudget
-from waypost.history.values import fingerprint
-from waypost.scheduler.jobs import Ask, Waiting
+from waypost.scheduler.jobs import Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.tree import Place
 
@@ -124,14 +122,10 @@ def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
 
 
 def is_over(run: Run, path: str, wait: Wait) -> bool:
-    if wait.kind == "budget" and run.budget and budget_hash(run.budget) != wait.hash:
+    if wait.kind == "budget" and run.budget and run.budget.hash != wait.hash:
         return True  # Raised in answer to any step, it is raised for all.
     record = run.records.get(path, {}).get(wait.name)
     return record is not None and record.hash == wait.hash
-
-
-def budget_hash(budget: WorkflowBudget) -> str:
-    return fingerprint(msgspec.to_builtins(budget))
 
 
 def withdrawn(run: Run, waits: tuple[Wait, ...]) -> dict[str, WorkflowInterrupt | None] | None:

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from waypost import clock
+from waypost.calls.context import running_step
+from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowStoreError, WorkflowTimeoutError
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.runtime.client import WorkflowClient
-from waypost.runtime.context import running_step
-from waypost.runtime.results import WorkflowRunResult
 from waypost.stores.journal import Commit
 from waypost.stores.memory import MemoryDatabase
 from waypost.stores.store import Store

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, Self
 
+from waypost.calls.context import WorkflowFunctionContext, running_step
+from waypost.calls.execution import EmissionKind, Execution
+from waypost.calls.views import StateView
 from waypost.errors import ValidationError
 from waypost.history.records import Effect, WorkflowFailure
 from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
-from waypost.runtime.context import WorkflowFunctionContext, running_step
-from waypost.runtime.execution import EmissionKind, Execution
-from waypost.runtime.views import StateView
 from waypost.testing.replies import reply
 from waypost.threads import in_background
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from waypost import clock
 from waypost.definition.agents import AgentSession
+from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history.checkpoint import (
     FINISHED,
@@ -17,17 +18,16 @@ from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
 from waypost.history.values import check_name
 from waypost.runtime.answers import Response, optional_object
-from waypost.runtime.operations import Call, new_run
-from waypost.runtime.results import WorkflowRunResult
+from waypost.runtime.operations import Operations, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import no_such_run
 from waypost.workflows.base import Workflow, WorkflowAgent
 
 
-def _call(workflow: Workflow, deps: Any = None, session: AgentSession | None = None) -> Call:
+def _call(workflow: Workflow, deps: Any = None, session: AgentSession | None = None) -> Operations:
     if not isinstance(workflow, Workflow):
         raise ValidationError(f"The first argument must be a built workflow; got {type(workflow).__name__}.")
-    return Call(workflow.setup, deps, session)
+    return Operations(workflow.setup, deps, session)
 
 
 async def run_workflow(

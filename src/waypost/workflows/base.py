@@ -11,15 +11,15 @@ from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import AgentObserver, AgentRunStore, AgentSession
 from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
+from waypost.definition.results import WorkflowRunResult
 from waypost.definition.steps import Nestable, WorkflowEdge, WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import check_count
+from waypost.runtime.driving.setup import Setup
+from waypost.runtime.driving.storage import Storage
 from waypost.runtime.events import WorkflowStream
-from waypost.runtime.keeper import Keeper
-from waypost.runtime.operations import Call, new_run
-from waypost.runtime.results import WorkflowRunResult
-from waypost.runtime.setup import Setup
+from waypost.runtime.operations import Operations, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore, WorkflowLeaseManager
 from waypost.stores.urls import default_store, default_url, open_store
 
@@ -132,12 +132,12 @@ class Workflow(Nestable):
 
     @property
     def checkpoint_store(self) -> WorkflowCheckpointStore:
-        return self.setup.keeper.store
+        return self.setup.storage.store
 
     @property
     def lease_manager(self) -> WorkflowLeaseManager:
         given = self._options.lease_manager
-        return self.setup.keeper.manager if given is None else given
+        return self.setup.storage.manager if given is None else given
 
     @property
     def setup(self) -> Setup:
@@ -145,11 +145,11 @@ class Workflow(Nestable):
         options = self._options
         circumstances = os.getpid(), default_url() if options.store is None else None
         if self._setup is None or self._setup[0] != circumstances:
-            keeper = Keeper.of(default_store() if options.store is None else options.store, options.lease_manager)
+            storage = Storage.of(default_store() if options.store is None else options.store, options.lease_manager)
             heartbeat_ms = options.lease_heartbeat_ms or max(1, options.lease_ttl_ms // 3)
             setup = Setup(
                 self.plan,
-                keeper,
+                storage,
                 options.run_store,
                 options.adapter,
                 options.observer,
@@ -201,7 +201,7 @@ class Workflow(Nestable):
             state=state,
             thread_id=thread_id,
         )
-        return await Call(setup, deps, session).run(new, recover=recover_running)
+        return await Operations(setup, deps, session).run(new, recover=recover_running)
 
     def run_sync(self, **inputs: Unpack[RunInputs]) -> WorkflowRunResult:
         """`run`, for a program without an event loop."""

@@ -15,7 +15,7 @@ from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonValue
 from waypost.inspection.questions import title_of
-from waypost.runtime.operations import Call
+from waypost.runtime.operations import Operations
 
 Question = Annotated[
     str | None, Option("--question", "-q", metavar="ID|STEP", help="Which question, if several are open.")
@@ -80,7 +80,7 @@ class _Answer:
         async with runner_for(code, self.run, url, Terminal(as_json=as_json), deps, engine) as runner:
             # Code that cannot continue the run is refused while the question is still open.
             setup, run = runner.workflow.setup, await runner.session.load(runner.run_id)
-            await Call(setup).check_definition(run)
+            await Operations(setup).check_definition(run)
             setup.check_backend(run)
             await self.record(runner.session)
             return await runner.finish(runner.carry_on())

@@ -12,12 +12,12 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from waypost import clock
+from waypost.calls.schemas import json_schema
 from waypost.cli import options as opt
 from waypost.cli.session import Session
 from waypost.cli.terminal import Terminal, counted, short
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WORKFLOW_CHECKPOINT_SCHEMA_VERSION
-from waypost.runtime.schemas import json_schema
 from waypost.stores.retention import Removal
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.workflows.actions import migrate_workflow_run_checkpoint

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolCallPart, ToolDenied, ToolReturn
 from pydantic_ai.exceptions import ToolFailed
 
+from waypost.calls.context import current_step
 from waypost.errors import WorkflowRejectedError
 from waypost.history.values import JsonObject, to_json_object
-from waypost.runtime.context import current_step
 
 _APPROVAL_SCHEMA: JsonObject = {
     "description": "Other arguments for the call, or nothing to approve it as it is.",

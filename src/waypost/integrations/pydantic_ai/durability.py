@@ -47,13 +47,13 @@ from pydantic_ai.models import Model
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import DynamicToolset
 
+from waypost.calls.context import current_step, running_step
+from waypost.calls.execution import Execution, Suspended
 from waypost.errors import ValidationError
 from waypost.history.values import fingerprint
 from waypost.integrations.opentelemetry import current_observer
 from waypost.integrations.pydantic_ai import approvals
 from waypost.integrations.pydantic_ai.recorder import Recorder
-from waypost.runtime.context import current_step, running_step
-from waypost.runtime.execution import Execution, Suspended
 
 
 class WaypostDurability(BaseDurabilityCapability[Any]):

@@ -30,11 +30,11 @@ from pydantic_ai.durable_exec import (
     record_durable_unit,
 )
 
+from waypost.calls.context import current_step
+from waypost.calls.execution import Appraisal, Execution
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import fingerprint
 from waypost.integrations.pydantic_ai import outputs
-from waypost.runtime.context import current_step
-from waypost.runtime.execution import Appraisal, Execution
 
 Operation = DurableOperation[Any, Any, Any]
 

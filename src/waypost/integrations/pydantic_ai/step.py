@@ -7,12 +7,12 @@ import pydantic
 from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelSettings, UsageLimitExceeded, UsageLimits
 from pydantic_ai.agent import AbstractAgent
 
+from waypost.calls.context import WorkflowFunctionContext
 from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.records import Reply
 from waypost.history.values import JsonValue, as_text, printable, to_json
 from waypost.integrations.pydantic_ai.durability import LastWord, WaypostDurability
-from waypost.runtime.context import WorkflowFunctionContext
 from waypost.scheduler.jobs import Completed
 
 _IN_EVERY_AGENT = ("ToolSearch", "PendingMessageDrainCapability")

@@ -9,16 +9,16 @@ from typing import Any
 
 import msgspec
 
-from waypost.definition.agents import AgentRunResult, is_pydantic_ai_agent
+from waypost.calls.context import WorkflowFunctionContext, running_step
+from waypost.calls.user_code import PassThrough as PassThrough
+from waypost.calls.user_code import call, has_threads, is_async, outlast_threads
+from waypost.definition.agents import AgentRunResult, library_of
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.records import Reply, WorkflowFailure
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
-from waypost.runtime.calls import PassThrough as PassThrough
-from waypost.runtime.calls import call, has_threads, is_async, outlast_threads
-from waypost.runtime.context import WorkflowFunctionContext, running_step
 from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting
 from waypost.scheduler.reading import text_of, timed_out
 
@@ -115,9 +115,8 @@ async def run_here(vertex: Vertex, context: WorkflowFunctionContext) -> Complete
         else:
             execution.on_thread = True
             returned = await call(vertex.function, context, key=execution.key)
-    elif is_pydantic_ai_agent(step.agent):
-        # By name, since the runtime does not depend on its integrations.
-        completed: Completed = await importlib.import_module("waypost.integrations.pydantic_ai").run_step(step, context)
+    elif library := library_of(step.agent):
+        completed: Completed = await importlib.import_module(library.integration).run_step(step, context)
         return completed
     elif step.agent is not None:
         await execution.check_budget()

@@ -8,11 +8,11 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from waypost.calls import schemas
+from waypost.calls.execution import EmissionKind, Execution
 from waypost.errors import ValidationError
 from waypost.history.records import WorkflowFailure
 from waypost.history.values import JsonValue, check_count, check_name, to_json
-from waypost.runtime import schemas
-from waypost.runtime.execution import EmissionKind, Execution
 
 running_step: "contextvars.ContextVar[WorkflowFunctionContext | None]" = contextvars.ContextVar(
     "waypost_step", default=None

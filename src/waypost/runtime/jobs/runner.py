@@ -4,17 +4,18 @@ import logging
 from typing import Any
 
 from waypost.adapters import WorkflowAdapter
+from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.execution import Execution
+from waypost.calls.user_code import call
+from waypost.calls.views import AnswersView, StateView
+from waypost.definition.results import WorkflowStepResult
 from waypost.definition.steps import WorkflowContext
 from waypost.history.records import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import copy
-from waypost.runtime import remote, steps
-from waypost.runtime.calls import call
-from waypost.runtime.context import WorkflowFunctionContext
-from waypost.runtime.execution import Execution
-from waypost.runtime.results import Exceptions, ResultSoFar, WorkflowStepResult
-from waypost.runtime.spans import Spans
-from waypost.runtime.views import AnswersView, StateView
+from waypost.runtime.jobs import attempts, remote
+from waypost.runtime.jobs.spans import Spans
+from waypost.runtime.results import Exceptions, ResultSoFar
 from waypost.scheduler.jobs import (
     CheckRetry,
     CheckStop,
@@ -33,7 +34,7 @@ logger = logging.getLogger("waypost")
 _STATUS = {Completed: "completed", Failed: "failed", Refused: "cancelled", Waiting: "suspended"}
 
 
-class Work:
+class JobRunner:
     """For one run, while one driver has it."""
 
     def __init__(self, adapter: WorkflowAdapter | None, deps: Any) -> None:
@@ -52,8 +53,8 @@ class Work:
         outcome: Outcome | None = None
         error = None
         try:
-            outcome, error = await steps.attempt(
-                place.vertex, context, job.node.spent_ms, dispatch.body if dispatch else steps.run_here
+            outcome, error = await attempts.attempt(
+                place.vertex, context, job.node.spent_ms, dispatch.body if dispatch else attempts.run_here
             )
         finally:
             if dispatch and (execution.withdrawn or error):

@@ -9,6 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
+from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.execution import EmissionKind, Execution
+from waypost.calls.user_code import outlast_threads
+from waypost.calls.views import AnswersView, StateView
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Nestable, Replace
 from waypost.errors import (
@@ -18,6 +22,7 @@ from waypost.errors import (
     WorkflowRejectedError,
     WorkflowStepError,
 )
+from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.paths import static
 from waypost.history.records import Effect, Record, Reply, Wait, WorkflowFailure
@@ -25,12 +30,8 @@ from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json, to_json_object
-from waypost.runtime.calls import outlast_threads
-from waypost.runtime.context import WorkflowFunctionContext
-from waypost.runtime.execution import EmissionKind, Execution
-from waypost.runtime.steps import PassThrough, attempt, run_here
-from waypost.runtime.views import AnswersView, StateView
-from waypost.scheduler.jobs import Ask, Completed, Execute, Failed, Refused, Waiting
+from waypost.runtime.jobs.attempts import PassThrough, attempt, run_here
+from waypost.scheduler.jobs import Completed, Execute, Failed, Refused, Waiting
 
 logger = logging.getLogger("waypost")
 

@@ -9,7 +9,7 @@ from waypost.errors import WorkflowDefinitionMismatchError
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import check_name
-from waypost.runtime.keeper import Keeper
+from waypost.runtime.driving.storage import Storage
 
 
 class OtherBackendError(WorkflowDefinitionMismatchError):
@@ -19,7 +19,7 @@ class OtherBackendError(WorkflowDefinitionMismatchError):
 @dataclass(frozen=True, slots=True)
 class Setup:
     plan: Plan
-    keeper: Keeper
+    storage: Storage
     run_store: AgentRunStore | None
     adapter: WorkflowAdapter | None
     observer: AgentObserver | None

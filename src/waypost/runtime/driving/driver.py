@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from waypost import clock
+from waypost.calls.execution import EmissionKind, Execution
+from waypost.calls.user_code import PassThrough, has_threads
 from waypost.errors import WaypostError, WorkflowLeaseLostError, WorkflowRunNotFoundError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.records import Effect, Owner, WorkflowFailure
@@ -18,14 +20,12 @@ from waypost.history.snapshot import clone, take_snapshot
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime import events
-from waypost.runtime.calls import PassThrough, has_threads
+from waypost.runtime.driving.setup import Setup
+from waypost.runtime.driving.storage import Holding
 from waypost.runtime.events import WorkflowEvent
-from waypost.runtime.execution import EmissionKind, Execution
-from waypost.runtime.keeper import Holding
-from waypost.runtime.remote import goes_to
-from waypost.runtime.setup import Setup
-from waypost.runtime.spans import Spans
-from waypost.runtime.work import Work
+from waypost.runtime.jobs.remote import goes_to
+from waypost.runtime.jobs.runner import JobRunner
+from waypost.runtime.jobs.spans import Spans
 from waypost.scheduler import outside
 from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Report
 from waypost.scheduler.ledger import Ledger
@@ -56,7 +56,7 @@ class Driver:
         self, setup: Setup, lease: WorkflowExecutionLease, deps: Any, *, patience_ms: int = SHORT_WAIT_MS
     ) -> None:
         self.setup = setup
-        self.work = Work(setup.adapter, deps)
+        self.runner = JobRunner(setup.adapter, deps)
         self.listener = events.listener.get()
         self.before_commit: Callable[[], Awaitable[None]] | None = None  # A worker sends what steps have emitted.
         self._lease = lease
@@ -144,14 +144,14 @@ class Driver:
             self._on_change,
             self._on_loss,
         )
-        setup.keeper.hold(self._holding)
+        setup.storage.hold(self._holding)
 
     async def _load(self) -> Scheduler | None:
         """None if there is nothing, or nothing more, for this owner to do."""
         run_id, self._changed = self._lease.run_id, False
         at_hand, self._at_hand = self._at_hand, None
         try:
-            run = at_hand or await self.setup.keeper.journal.load(run_id, self._last_loaded)
+            run = at_hand or await self.setup.storage.journal.load(run_id, self._last_loaded)
         except WorkflowRunNotFoundError:
             if self._established:
                 raise lease_lost(run_id) from None
@@ -177,13 +177,13 @@ class Driver:
         return Scheduler(self.setup.plan, ledger)
 
     async def _join_thread(self) -> None:
-        previous, state = await self.setup.keeper.journal.thread_state(self.run.header)
+        previous, state = await self.setup.storage.journal.thread_state(self.run.header)
         self._ledger.add(Change("workflow-thread-joined", inherits=previous, inherited=state))
 
     def _open_spans(self, run: Run) -> str | None:
-        if self.setup.observer is not None and self.work.spans is None:
-            self.work.spans = Spans(self.setup.observer, run, self.work.exceptions)
-        return self.work.spans.link if self.work.spans else None
+        if self.setup.observer is not None and self.runner.spans is None:
+            self.runner.spans = Spans(self.setup.observer, run, self.runner.exceptions)
+        return self.runner.spans.link if self.runner.spans else None
 
     # The round
 
@@ -269,29 +269,29 @@ class Driver:
             scheduler.suspend()
 
     async def _commit(self) -> None:
-        keeper, run, changes = self.setup.keeper, self.run, self._ledger.take()
+        storage, run, changes = self.setup.storage, self.run, self._ledger.take()
         commit = Commit.of(run, changes)
         if commit.previous < 0:
             commit.definition = self.setup.plan.digest, self.setup.plan.shape
-        if keeper.fenced:
+        if storage.fenced:
             commit.lease, commit.releases = self._lease, not run.owned
-        elif not await keeper.holds(self._lease):
+        elif not await storage.holds(self._lease):
             raise lease_lost(run.run_id)
         if self.before_commit:
             await self.before_commit()
         try:
-            await keeper.journal.commit(commit)
+            await storage.journal.commit(commit)
         except asyncio.CancelledError:
             if commit.previous < 0 and commit.lease:
                 # It could land, and take the lease, after that was released. Once a second try is answered, it cannot.
                 with contextlib.suppress(WaypostError, TimeoutError):
-                    await asyncio.wait_for(keeper.journal.commit(commit), _UNWIND_SECONDS)
+                    await asyncio.wait_for(storage.journal.commit(commit), _UNWIND_SECONDS)
             raise
         self._committed, self._established, self._released = commit.sequence, True, commit.releases
         if self._holding is None and run.owned:
             self._hold()
-        if self.work.spans:
-            self.work.spans.committed(run, changes)
+        if self.runner.spans:
+            self.runner.spans.committed(run, changes)
         if self.listener:
             for change in changes:
                 self.listener(WorkflowEvent.of(run.run_id, change))
@@ -358,9 +358,9 @@ class Driver:
                 assert execution is not None
                 if execution.key in self._late:
                     await self._take_in_late_effects(execution)
-                report: Any = await self.work.execute(self.run, job, execution)
+                report: Any = await self.runner.execute(self.run, job, execution)
             else:
-                report = await self.work.consult(self.run, job)
+                report = await self.runner.consult(self.run, job)
         except asyncio.CancelledError as error:
             if self._main and self._main.cancelling():
                 self.leave(0)  # The whole event loop is shutting down.
@@ -427,7 +427,7 @@ class Driver:
         self._wake()
 
     async def _clean_up(self, error: BaseException | None) -> None:
-        keeper = self.setup.keeper
+        storage = self.setup.storage
         try:
             for key in list(self._tasks):
                 self._drop(key)
@@ -440,11 +440,11 @@ class Driver:
                     await asyncio.sleep(0.01)
         finally:
             if self._holding:
-                keeper.drop(self._holding)
-            if self.work.spans:
-                self.work.spans.close(self.run, error)
+                storage.drop(self._holding)
+            if self.runner.spans:
+                self.runner.spans.close(self.run, error)
             if not self._released:
-                await keeper.release(self._lease)
+                await storage.release(self._lease)
 
     # The host of this run's executions
 

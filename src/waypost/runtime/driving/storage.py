@@ -1,4 +1,4 @@
-"""Keeping this process's leases alive, and noticing what others do to its runs."""
+"""A store as this process uses it: its journal, the leases that it keeps alive, and a watch on their runs."""
 
 import asyncio
 import contextlib
@@ -94,18 +94,18 @@ class _Rounds:
                 failing = True
 
 
-class Keeper:
+class Storage:
     """A store's journal and the leases that go with it."""
 
-    _all: ClassVar["weakref.WeakValueDictionary[tuple[int, int, int], Keeper]"] = weakref.WeakValueDictionary()
+    _all: ClassVar["weakref.WeakValueDictionary[tuple[int, int, int], Storage]"] = weakref.WeakValueDictionary()
     _making = threading.Lock()
 
     @classmethod
-    def of(cls, store: WorkflowCheckpointStore, manager: WorkflowLeaseManager | None) -> "Keeper":
-        key = os.getpid(), id(store), id(manager)  # A keeper holds both, so their ids stay theirs.
+    def of(cls, store: WorkflowCheckpointStore, manager: WorkflowLeaseManager | None) -> "Storage":
+        key = os.getpid(), id(store), id(manager)  # It holds both, so their ids stay theirs.
         with cls._making:
-            keeper = cls._all.get(key) or cls._all.setdefault(key, cls(store, manager))
-        return keeper
+            storage = cls._all.get(key) or cls._all.setdefault(key, cls(store, manager))
+        return storage
 
     def __init__(self, store: WorkflowCheckpointStore, manager: WorkflowLeaseManager | None) -> None:
         self.store = store

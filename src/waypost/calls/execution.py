@@ -13,20 +13,19 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_ar
 import msgspec
 from msgspec.structs import replace
 
+from waypost.calls import failures
+from waypost.calls.callers import Caller
+from waypost.calls.user_code import exits_carried, is_async, on_thread
 from waypost.errors import (
     ValidationError,
     WorkflowConflictError,
     WorkflowRejectedError,
     WorkflowTimeoutError,
 )
+from waypost.history.calls import Ask
 from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, check_count, check_name, copy, fingerprint, to_json
-from waypost.runtime import failures
-from waypost.runtime.callers import Caller
-from waypost.runtime.calls import exits_carried, is_async, on_thread
-from waypost.scheduler.jobs import Ask
-from waypost.scheduler.waits import budget_hash
 
 T = TypeVar("T")
 EmissionKind = Literal["data", "token"]
@@ -327,7 +326,7 @@ class Execution:
         budget, usage = self.host.budget, self.host.usage
         if budget and (reason := budget.reached(usage)):
             inside = self._inside()
-            wait = Wait("budget", f"{inside.name}/budget" if inside else "budget", budget_hash(budget))
+            wait = Wait("budget", f"{inside.name}/budget" if inside else "budget", budget.hash)
             payload = msgspec.to_builtins({"usage": usage, "budget": budget, "proposed": budget.raised(usage)})
             await self._wait(
                 "A higher budget", Ask(wait, None, f"{reason} Raise it?", payload, {"schema": _BUDGET_SCHEMA})

@@ -1,0 +1,1 @@
+"""Owning a run: its lease, its commits and the tasks that work for it."""

@@ -1,0 +1,1 @@
+"""Doing what the scheduler asks: running a step, here or on an engine, and asking a condition."""
