@@ -12,6 +12,7 @@ from rich.text import Text
 from waypost import clock
 from waypost.cli.terminal import STYLES, Part, Terminal, brief, duration, styled
 from waypost.definition.shape import Shape
+from waypost.history import transitions
 from waypost.history.paths import static
 from waypost.history.run import Run
 from waypost.runtime.events import WorkflowEvent
@@ -141,7 +142,7 @@ class Progress:
 
     def _moved(self, row: _Row, path: str, status: str, event: WorkflowEvent) -> None:
         error = str(event.data.get("error", ""))
-        if event.type == "workflow-step-retry":
+        if event.type == transitions.STEP_RETRY:
             row.note = f"attempt {event.attempt} failed, again in {duration(event.data['delay_ms'])}: {error}"
             self._line(path, row.note)
         elif row.maps and path.endswith("]"):

@@ -2,6 +2,7 @@
 
 from waypost.cli.session import Session
 from waypost.cli.terminal import Part, consumed, moment, relative, short, status
+from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.records import WorkflowFailure
 from waypost.history.run import Run
@@ -57,7 +58,7 @@ def why(run: Run) -> str:
         culprits = (path for path, node in run.nodes.items() if node.failure == run.failure and not node.handled)
         culprit = max(culprits, key=len, default=None)
         return f"{f'step {culprit} raised ' if culprit else ''}{run.failure.type}: {run.failure.message}"
-    if run.status == "cancelled" and refusal and not (run.last and run.last.type == "workflow-cancelled"):
+    if run.status == "cancelled" and refusal and not (run.last and run.last.type == transitions.CANCELLED):
         by, reason = f" by {refusal.by}" if refusal.by else "", f" ({refusal.reason})" if refusal.reason else ""
         return f"the question at {refusal.path} {'expired' if refusal.expired else f'was rejected{by}{reason}'}"
     if run.status in FINISHED:

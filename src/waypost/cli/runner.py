@@ -17,6 +17,7 @@ from waypost.cli.source import Source
 from waypost.cli.terminal import Exit, LogLines, Terminal, exits_refused, short
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
+from waypost.history import transitions
 from waypost.history.run import Run
 from waypost.runtime.client import AmbiguousRunError, WorkflowClient
 from waypost.runtime.events import WorkflowEvent, stream_events
@@ -28,7 +29,7 @@ from waypost.workflows.base import Workflow
 
 Call = Coroutine[Any, Any, WorkflowRunResult]
 
-_VERBS = {"workflow-start": "Running", "workflow-fork": "Forking", "workflow-retry": "Retrying"}
+_VERBS = {transitions.START: "Running", transitions.FORK: "Forking", transitions.RETRY: "Retrying"}
 
 
 def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
@@ -151,7 +152,7 @@ class Runner:
         if recap:
             verb = _VERBS.get(first.type or "", "Continuing")
             terminal.say(f"{verb} ", (self.workflow.name, "bold"), f" as {short(first.run_id)}")
-        fresh = first.type == "workflow-start"
+        fresh = first.type == transitions.START
         before = None if fresh else (await self.session.replay(first.run_id, first.position)).run()
         return Progress(terminal, self.workflow.plan.shape, before, recap=recap)
 

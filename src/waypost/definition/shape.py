@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from waypost.history.paths import edge_name
 from waypost.history.values import JsonObject, as_text
 
 
-class StepShape(Struct, frozen=True, omit_defaults=True):
+class StepShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     name: str
     output_key: str | None = None
     metadata_key: str | None = None
@@ -21,7 +22,7 @@ class StepShape(Struct, frozen=True, omit_defaults=True):
     workflow: "Shape | None" = None
 
 
-class EdgeShape(Struct, frozen=True, omit_defaults=True):
+class EdgeShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     source: str
     target: str
     name: str | None = None
@@ -31,10 +32,10 @@ class EdgeShape(Struct, frozen=True, omit_defaults=True):
 
     @property
     def id(self) -> str:
-        return self.name or f"{self.source}->{self.target}"
+        return self.name or edge_name(self.source, self.target)
 
 
-class Shape(Struct, frozen=True, omit_defaults=True):
+class Shape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     name: str
     version: str
     steps: tuple[StepShape, ...]

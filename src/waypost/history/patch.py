@@ -10,13 +10,13 @@ _SHORT_TEXT = 64
 _MAX_EDIT_DEPTH = 32  # An edit nests twice as deep as its value, and decoders have limits.
 
 
-class Put(Struct, tag="put", array_like=True, gc=False):
+class Put(Struct, tag="put", array_like=True, forbid_unknown_fields=True, gc=False):
     """A whole new value."""
 
     value: JsonValue
 
 
-class Splice(Struct, tag="splice", array_like=True, gc=False):
+class Splice(Struct, tag="splice", array_like=True, forbid_unknown_fields=True, gc=False):
     """A list or a string with `old[start:stop]` replaced."""
 
     start: int
@@ -24,7 +24,7 @@ class Splice(Struct, tag="splice", array_like=True, gc=False):
     added: JsonValue
 
 
-class Edit(Struct, tag="edit", array_like=True, gc=False):
+class Edit(Struct, tag="edit", array_like=True, forbid_unknown_fields=True, gc=False):
     """An object with some members changed or added, and some dropped."""
 
     members: "dict[str, Patch]"

@@ -1,19 +1,56 @@
-"""Paths name a step's place in a run: `review[2]/draft` is step `draft` in lap or item 2 of `review`."""
+"""The names that identify the parts of a run. They are made and taken apart here, and nowhere else.
+
+| Name | Example | Means |
+|---|---|---|
+| Path | `review[2]/draft` | Step `draft` in lap or item 2 of `review`. The run itself is the empty path. |
+| Static path | `review/draft` | That step in the definition, whatever the lap or item |
+| Edge id | `review[2]/draft->send` | An edge in that lap, by its own name or else by its ends |
+| Gate id | `before:review[2]/draft` | The gate before or after a step |
+| Record name | `once:order#1/once:pay#2` | In a step, the second call `pay` inside the first call `order` |
+
+A step's name may hold anything but `/`, `[` and `]`, and an edge's anything but `/`. So `en->fr`, `before:x` and
+`a#1` are ordinary names, and the ends of an edge cannot be read from its id: ask the definition.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-_INDEX = re.compile(r"\[\d+\]")
 RESERVED_CHARACTERS = "/[]"
+_INDEX = re.compile(r"\[\d+\]")
+_SEGMENT = re.compile(r"\[(\d+)\]|([^/\[]+)")
+_STEP_NAME = re.compile(r"(?:^|(?<=/))[^/\[]+")
+
+
+# Paths
 
 
 def indexed(path: str, index: int) -> str:
     return f"{path}[{index}]"
 
 
+def is_indexed(path: str) -> bool:
+    """Whether it is an item or a lap, rather than a step."""
+    return path.endswith("]")
+
+
+def split_index(path: str) -> tuple[str, int]:
+    """The reverse of `indexed`."""
+    holder, _, index = path[:-1].rpartition("[")
+    return holder, int(index)
+
+
 def prefix_of(path: str) -> str:
-    """What the paths of the steps directly inside `path` begin with. The run itself is the empty path."""
+    """What the paths of the steps directly inside `path` begin with."""
     return f"{path}/" if path else ""
+
+
+def parent(path: str) -> str:
+    """The step, lap or item directly around it."""
+    return split_index(path)[0] if is_indexed(path) else path.rpartition("/")[0]
+
+
+def last_name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def inside(path: str, container: str) -> bool:
@@ -21,10 +58,80 @@ def inside(path: str, container: str) -> bool:
 
 
 def around(path: str) -> Iterator[str]:
-    """The paths of the steps, laps and items that contain it."""
+    """The paths of the steps, laps and items that contain it, outermost first."""
     return (path[: cut.start()] for cut in re.finditer(r"[/\[]", path))
 
 
+def indexed_around(path: str) -> Iterator[str]:
+    """The paths of only the laps and items that contain it, innermost first."""
+    while path := path[: path.rfind("]", 0, -1) + 1]:
+        yield path
+
+
+def segments(path: str) -> list[str | int]:
+    """Its names and indexes: `["review", 2, "draft"]`."""
+    return [name or int(index) for index, name in _SEGMENT.findall(path)]
+
+
 def static(path: str) -> str:
-    """The step's place in the definition, whatever the lap or item: `review/draft`."""
     return _INDEX.sub("", path).lstrip("/")
+
+
+def with_names(path: str, new_name: Callable[[str], str]) -> str:
+    """The path with each step in it renamed. `new_name` is given that step's static path."""
+    return _STEP_NAME.sub(lambda name: new_name(static(path[: name.end()])), path)
+
+
+# Edges
+
+
+def edge_name(source: str, target: str) -> str:
+    """Of an edge that was given none."""
+    return f"{source}->{target}"
+
+
+def split_edge(edge_id: str) -> tuple[str, str]:
+    """The path of the workflow, lap or item that the edge is in, and the edge's name."""
+    holder, _, name = edge_id.rpartition("/")
+    return holder, name
+
+
+# Gates and answers
+
+
+def gate_id(phase: str, path: str) -> str:
+    return f"{phase}:{path}"
+
+
+def split_gate(gate: str) -> tuple[str, str]:
+    """The reverse of `gate_id`."""
+    phase, _, path = gate.partition(":")
+    return phase, path
+
+
+def suspension_key(path: str) -> str:
+    """Where a remote step finds the answer to its suspension among the resume values."""
+    return f"step:{path}"
+
+
+# Records
+
+
+def record_base(kind: str, name: str, within: str | None = None) -> str:
+    """What all the calls of one name share. `within` is the record of the call that they are made in."""
+    return f"{kind}:{name}" if within is None else f"{within}/{kind}:{name}"
+
+
+def numbered(base: str, count: int) -> str:
+    return f"{base}#{count}"
+
+
+def split_number(record_name: str) -> tuple[str, int]:
+    """The reverse of `numbered`. A name without a number counts as 0."""
+    base, _, count = record_name.rpartition("#")
+    return (base, int(count)) if count.isdecimal() else (record_name, 0)
+
+
+def made_within(record_name: str, outer: str) -> bool:
+    """Whether the call was made inside the call `outer`, at any depth."""
+    return record_name.startswith(f"{outer}/")

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from waypost.errors import ValidationError, WorkflowStepError
 from waypost.history.checkpoint import WorkflowNodeStatus
+from waypost.history.paths import split_number
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, printable
 
@@ -16,7 +17,7 @@ _MAX_ERROR_CHARS = 20_000
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class WorkflowFailure(Struct, frozen=True, omit_defaults=True):
+class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """An error as it is stored."""
 
     message: str
@@ -49,7 +50,7 @@ def _storable(text: str) -> str:
     return printable(text)
 
 
-class Wait(Struct, frozen=True, omit_defaults=True):
+class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a suspended step waits for. It ends when the step has a record of this name and hash."""
 
     kind: Literal["question", "budget", "suspension", "sleep", "signal"]
@@ -60,7 +61,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     signal: str | None = None
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Something that happened inside a step, kept so that the step can run again without repeating it."""
 
     hash: str = ""
@@ -79,29 +80,24 @@ def for_next_attempt(records: dict[str, Record]) -> dict[str, Record]:
     last_kept: dict[tuple[str, str], int] = {}
     for name, record in records.items():
         if not record.per_attempt:
-            base, count = _numbered(name)
+            base, count = split_number(name)
             last_kept[base, record.hash] = max(count, last_kept.get((base, record.hash), 0))
 
     def made_good(name: str, record: Record) -> bool:
-        base, count = _numbered(name)
+        base, count = split_number(name)
         return record.failure is not None and count < last_kept.get((base, record.hash), 0)
 
     return {name: record for name, record in records.items() if not record.per_attempt or made_good(name, record)}
 
 
-def _numbered(name: str) -> tuple[str, int]:
-    base, _, count = name.rpartition("#")
-    return (base, int(count)) if count.isdecimal() else (name, 0)
-
-
-class Reply(Struct, frozen=True, omit_defaults=True):
+class Reply(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What an agent gave beside its output."""
 
     agent_name: str | None = None
     text: str | None = None  # None where the output says the same.
 
 
-class Node(Struct, frozen=True, omit_defaults=True, gc=False):
+class Node(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """One step at one place in a run: a lap or an item has its own."""
 
     status: WorkflowNodeStatus = "pending"
@@ -130,7 +126,7 @@ class Node(Struct, frozen=True, omit_defaults=True, gc=False):
 PENDING = Node()
 
 
-class Answer(Struct, frozen=True, omit_defaults=True):
+class Answer(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     interrupt_id: str
     path: str
     approved: bool = True
@@ -140,21 +136,21 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     by: str | None = None
 
 
-class Signal(Struct, frozen=True, omit_defaults=True):
+class Signal(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     name: str
     at_ms: int
     value: JsonValue = None
     key: str | None = None
 
 
-class Owner(Struct, frozen=True):
+class Owner(Struct, frozen=True, forbid_unknown_fields=True):
     """The public half of a lease."""
 
     owner_id: str
     fencing_token: int
 
 
-class Header(Struct, frozen=True, omit_defaults=True):
+class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a run is given when it starts."""
 
     run_id: str
@@ -174,7 +170,7 @@ class Header(Struct, frozen=True, omit_defaults=True):
     metadata: JsonObject = {}
 
 
-class Effect(Struct, frozen=True, omit_defaults=True):
+class Effect(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A record on its way into a run, with what it consumed."""
 
     name: str

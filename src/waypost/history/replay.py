@@ -1,43 +1,16 @@
 """Folding a log, in which Waypost's own changes and whole checkpoints from outside can alternate."""
 
-import itertools
-
-import msgspec
-from msgspec.structs import replace
-
+from waypost.history import transitions
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
     deserialize_workflow_checkpoint,
     serialize_workflow_checkpoint,
 )
+from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes  # noqa: F401
 from waypost.history.patch import Put, diff, patched
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint, restore, take_snapshot, to_checkpoint
 from waypost.history.values import JsonObject
-
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(list[Change]).decode
-
-
-def encode_changes(changes: list[Change]) -> bytes:
-    """A change that follows another at the same moment is stored without its sequence and time."""
-    stored = []
-    following = None
-    for change in changes:
-        follows = (change.sequence, change.at_ms) == following
-        following = change.sequence + 1, change.at_ms
-        if change.inherits:
-            change = replace(change, inherited=None)
-        stored.append(replace(change, sequence=0, at_ms=0) if follows else change)
-    return _encode(stored)
-
-
-def decode_changes(data: bytes) -> list[Change]:
-    changes = _decode(data)
-    for before, change in itertools.pairwise(changes):
-        if not change.sequence:
-            change.sequence, change.at_ms = before.sequence + 1, before.at_ms
-    return changes
 
 
 class Replay:
@@ -55,6 +28,8 @@ class Replay:
             self._run, self._document = None, patched(before, change.document)
         elif change.base and change.base.run.sequence == change.sequence:
             self._run, self._document = restore(change.base), None
+        elif change.type not in transitions.FIELDS:  # The two above are whole, and may bear a name from outside.
+            raise UnknownFormat(f"the transition {change.type!r} is unknown")
         else:
             run = restore(change.base) if change.base else self._run or self.run()
             if change.inherits and change.inherited is None:
@@ -85,14 +60,14 @@ class Replay:
         if self._document is not None:
             return Replay().change_to(self._document)
         run = self.run()
-        last = run.last or Change("workflow-checkpoint")
+        last = run.last or Change(transitions.CHECKPOINT)
         return Change(last.type, last.path, run.sequence, last.at_ms, base=take_snapshot(run))
 
     def change_to(self, document: JsonObject) -> Change:
         """The change that makes `document`, a serialized checkpoint, the next in this log."""
         transition = document["transition"] or {}
         return Change(
-            transition.get("type", "workflow-checkpoint"),
+            transition.get("type", transitions.CHECKPOINT),
             transition.get("node_name"),
             document["sequence"],
             transition.get("at_ms") or document["updated_at_ms"] or 0,

@@ -1,151 +1,43 @@
 """A run is a log of changes. `Run.apply` folds one in; nothing else alters a stored run."""
 
-from collections.abc import Mapping
-from typing import Literal, TypeVar
+# ruff: noqa: RUF012 (a struct gives each instance its own empty default)
 
-from msgspec import Struct, field
+from collections.abc import Callable, Mapping
+from typing import Annotated, TypeVar
+
 from msgspec.structs import replace
 
-from waypost.history.checkpoint import (
-    WorkflowCheckpointMigration,
-    WorkflowInterrupt,
-    WorkflowRunStatus,
-    WorkflowTransition,
-)
+from waypost.history import tables
+from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus, WorkflowTransition
+from waypost.history.format import Change, Event, StoredRun
 from waypost.history.outputs import Outputs
 from waypost.history.patch import Patch, Splice, patched
-from waypost.history.records import (
-    PENDING,
-    Answer,
-    Effect,
-    Header,
-    Node,
-    Owner,
-    Record,
-    Signal,
-    WorkflowFailure,
-    for_next_attempt,
-)
-from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
+from waypost.history.paths import gate_id, indexed_around, suspension_key
+from waypost.history.records import PENDING, Node, Signal, for_next_attempt
+from waypost.history.tables import Kept, NewPath, Rule
+from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject, JsonValue
 
 T = TypeVar("T")
 
 
-class Change(Struct, omit_defaults=True, gc=False):
-    """One transition and all that it alters. In a table of entries, None removes one."""
+class Run(StoredRun):
+    """The changes so far, folded. It is never encoded: `snapshot.py` makes what is stored."""
 
-    type: str
-    path: str | None = None
-    sequence: int = field(default=0, name="seq")
-    at_ms: int = field(default=0, name="at")
-    detail: JsonObject | None = None
+    # The values, which a snapshot stores as patches. An item that is a workflow has a `private` state, and a step that
+    # has started keeps a `view` of the state as it was then.
+    state: Annotated[JsonObject, Rule()] = {}
+    private: Annotated[dict[str, JsonObject], Rule(Kept.IF_BEGUN, "path", nested=True)] = {}
+    views: Annotated[dict[str, JsonObject], Rule(Kept.BY_RETRY, "path")] = {}
 
-    # The step at `path`.
-    node: Node | None = None  # A completed one leaves out its key, turn and times, which follow from the log.
-    space: str = ""  # The state that it lives in: the run's, or that of the item at this path.
-    state: dict[str, Patch | None] | None = None  # None: written, with the value that it had.
-    output: JsonValue = None
-    shares: Literal["whole", "added", "last"] | None = None  # The output is this part of its key's value.
-    view: bool = False  # From now on it sees the state as it is now.
-    fix_items: str | None = None  # It maps over this key's list as it is now.
-    item: tuple[str, int] | None = None  # It gets a private state, with this item of that map.
-    effect: Effect | None = None
-    usage: WorkflowUsage | None = None
-    consumed: str | None = None  # It takes the oldest signal of this name.
+    # The three tables behind `outputs`.
+    completed: Annotated[dict[str, JsonValue], Rule(by="path")] = {}
+    lines: Annotated[dict[str, int], Rule()] = {}
+    longest: Annotated[list[JsonValue], Rule()] = []
 
-    # The graph.
-    nodes: dict[str, Node] | None = None
-    edges: dict[str, bool | None] | None = None
-    ready: tuple[str, ...] = ()
-    laps: dict[str, int] | None = None
-    drop_views: tuple[str, ...] = ()
-    drop_gates: tuple[str, ...] = ()  # These ask again.
-    regates: tuple[str, ...] = ()
-    interrupts: dict[str, WorkflowInterrupt | None] | None = None
-    answer: Answer | None = None
-    signal: Signal | None = None
-
-    # The run.
-    status: WorkflowRunStatus | None = None
-    due_at_ms: int | None = None
-    failure: WorkflowFailure | None = None
-    owner: Owner | None = None
-    span: str | None = None
-    released: bool = False
-    takeovers: int | None = None
-    budget: WorkflowBudget | None = None
-    backend: str | None = None
-    inherits: str | None = None  # The thread's previous run.
-    inherited: JsonObject | None = None  # Its last state, which is stored here only without `inherits`.
-
-    # The whole, in place of what came before.
-    base: "Snapshot | None" = None
-    document: Patch | None = None  # A checkpoint written from outside, against the one before it.
-
-
-class Event(Struct, frozen=True, array_like=True, gc=False):
-    """A transition, as short as a trace needs it."""
-
-    type: str
-    path: str | None = None
-    status: str | None = None
-    error: str | None = None
-
-
-class Run(Struct, omit_defaults=True):
-    """The changes so far, folded. Tables are keyed by path, such as `review[2]/draft`."""
-
-    header: Header
-    sequence: int = -1
-    status: WorkflowRunStatus = "running"
-    updated_at_ms: int | None = None
-    due_at_ms: int | None = None
-    failure: WorkflowFailure | None = None
-    stop_reason: str | None = None
-    schema_version: int = 2
-    migrations: tuple[WorkflowCheckpointMigration, ...] = ()
-
-    owner: Owner | None = None  # The last one.
-    owned: bool = False  # It has not let go.
-    span: str | None = None  # The last owner's trace, for the next to link to.
-    takeovers: int = 0  # Unclean ones since the last progress.
-    joined_thread: bool = False
-    backend: str | None = None  # Of the adapter that its steps have been sent to.
-
-    state: JsonObject = {}
-    private: dict[str, JsonObject] = {}
-    views: dict[str, JsonObject] = {}
-    writers: dict[str, dict[str, str]] = {}  # By space and key, the step that wrote it last.
-
-    nodes: dict[str, Node] = {}
-    completed: dict[str, JsonValue] = {}  # These three hold `outputs`, and are stored only as that.
-    lines: dict[str, int] = {}
-    longest: list[JsonValue] = []
-    records: dict[str, dict[str, Record]] = {}
-    items: dict[str, list[JsonValue]] = {}
-    laps: dict[str, int] = {}
-    edges: dict[str, bool] = {}
-    ready: dict[str, None] = {}
-
-    interrupts: dict[str, WorkflowInterrupt] = {}
-    answers: dict[str, Answer] = {}
-    gates: dict[str, str] = {}  # From `before:pay` to its latest interrupt.
-    regates: dict[str, None] = {}  # Steps whose inner gates are asked again, as one, once they have finished.
-    resume_values: JsonObject = {}
-    signals: dict[str, list[Signal]] = {}
-    signal_keys: dict[str, None] = {}
-
-    usage: WorkflowUsage = NO_USAGE
-    step_usage: dict[str, WorkflowUsage] = {}
-    budget: WorkflowBudget | None = None  # Once raised, in place of the workflow's.
-
-    trace: list[Event] = []
-    last: Change | None = None
-    was: str | None = None  # The status that the last change left behind.
-    given_id: str | None = None  # Of the latest checkpoint, if it came from outside with an id of its own.
-    log_bytes: int = 0  # What a load reads after the latest snapshot.
-    lent: set[str] = set()  # Spaces whose dict a view shares, to be copied before the next write.
+    # Known only to this process.
+    log_bytes: Annotated[int, Rule(Kept.NEVER)] = 0  # What a load reads after the latest snapshot.
+    shared_states: Annotated[set[str], Rule(Kept.NEVER)] = set()  # See `lend`.
 
     @property
     def run_id(self) -> str:
@@ -168,17 +60,32 @@ class Run(Struct, omit_defaults=True):
 
     def space_of(self, path: str) -> str:
         """The innermost item with a private state that contains `path`."""
-        while path := path[: path.rfind("]", 0, -1) + 1]:
-            if path in self.private:
-                break
-        return path
+        if self.private:
+            for item in indexed_around(path):
+                if item in self.private:
+                    return item
+        return ""
 
     def lend(self, space: str) -> JsonObject:
-        """The state as it is now. Later writes will not show in it."""
-        self.lent.add(space)
+        """The state as it is now. It is not copied here: the next write copies it, and so does not show in it."""
+        self.shared_states.add(space)
         return self.space(space)
 
+    def renamed(self, new_path: NewPath, new_edge_name: Callable[[str, str], str] = lambda _, name: name) -> "Run":
+        """A copy in which all that belongs to a path is at its new one, or gone."""
+        run = tables.renamed(self, new_path, new_edge_name)
+        # A resume value is under an interrupt's id, a path or a suspension's key. A step may be named like any of
+        # them, so the keys are looked up rather than parsed.
+        moved = {path: new_path(path) for path in (*self.nodes, *(each.path for each in self.answers.values()))}
+        keys = {suspension_key(path): new and suspension_key(new) for path, new in moved.items()} | moved
+        keys |= dict.fromkeys(self.answers.keys() - run.answers.keys())
+        run.resume_values = {
+            new: value for key, value in self.resume_values.items() if (new := keys.get(key, key)) is not None
+        }
+        return run
+
     def apply(self, change: Change) -> None:
+        """Fold in each part that the change has. Writes come first, since an output may refer to them."""
         self.sequence = change.sequence
         self.updated_at_ms = change.at_ms
         self.last = change
@@ -191,29 +98,22 @@ class Run(Struct, omit_defaults=True):
         if change.node is not None:
             moved, failure = change.node.status, change.node.failure
             self._move_step(change, change.path or "", change.node)
-        if change.edges:
-            _update(self.edges, change.edges)
-        for path in change.ready:
-            self.ready[path] = None
         if change.effect or change.usage:
             self._record(change, change.path or "")
-        if change.nodes:
-            self.nodes.update(change.nodes)
-        if change.laps:
-            self.laps.update(change.laps)
+        if change.nodes or change.edges or change.ready or change.laps:
+            self._update_graph(change)
         if change.drop_views or change.drop_gates or change.regates:
             self.forget(change)
         if change.interrupts:
             self._ask_or_answer(change, change.interrupts)
         if change.signal:
-            self._keep(change.signal)
+            self._keep_signal(change.signal)
+        if change.status:
+            self._set_status(change, change.status)
+        if change.owner or change.released or change.backend:
+            self._change_hands(change)
         if change.inherited is not None:
-            self.state = {**change.inherited, **self.state}
-            self.joined_thread = True
-        if change.backend:
-            self.backend = change.backend
-        if change.status or change.owner or change.released:
-            self._move_run(change)
+            self._join_thread(change.inherited)
         self.trace.append(Event(change.type, change.path, moved, failure.message if failure else None))
 
     def forget(self, change: Change) -> None:
@@ -227,8 +127,8 @@ class Run(Struct, omit_defaults=True):
     def _write(self, change: Change, patches: dict[str, Patch | None]) -> None:
         space = change.space
         state = self.space(space)
-        if space in self.lent:
-            self.lent.remove(space)
+        if space in self.shared_states:
+            self.shared_states.remove(space)
             state = state.copy()
             if space:
                 self.private[space] = state
@@ -297,6 +197,16 @@ class Run(Struct, omit_defaults=True):
             self.usage += usage
             self.step_usage[path] = self.step_usage.get(path, NO_USAGE) + usage
 
+    def _update_graph(self, change: Change) -> None:
+        if change.nodes:
+            self.nodes.update(change.nodes)
+        if change.edges:
+            _update(self.edges, change.edges)
+        for path in change.ready:
+            self.ready[path] = None
+        if change.laps:
+            self.laps.update(change.laps)
+
     def _ask_or_answer(self, change: Change, interrupts: dict[str, WorkflowInterrupt | None]) -> None:
         if answer := change.answer:
             self.answers[answer.interrupt_id] = answer
@@ -307,28 +217,34 @@ class Run(Struct, omit_defaults=True):
             if answer.approved:
                 self.resume_values[answer.interrupt_id] = self.resume_values[answer.path] = answer.value
                 if kind == "suspension":
-                    self.resume_values[f"step:{answer.path}"] = answer.value
+                    self.resume_values[suspension_key(answer.path)] = answer.value
         _update(self.interrupts, interrupts)
         for interrupt in interrupts.values():
             if interrupt and interrupt.kind == "gate":
-                self.gates[f"{interrupt.phase}:{interrupt.node_name}"] = interrupt.interrupt_id
+                self.gates[gate_id(interrupt.phase, interrupt.node_name)] = interrupt.interrupt_id
 
-    def _keep(self, signal: Signal) -> None:
+    def _keep_signal(self, signal: Signal) -> None:
         self.signals.setdefault(signal.name, []).append(signal)
         if signal.key is not None:
             self.signal_keys[signal.key] = None
 
-    def _move_run(self, change: Change) -> None:
+    def _set_status(self, change: Change, status: WorkflowRunStatus) -> None:
+        self.was, self.status = self.status, status
+        self.due_at_ms, self.failure = change.due_at_ms, change.failure
+        self.stop_reason = (change.detail or {}).get("stop_reason")
+
+    def _change_hands(self, change: Change) -> None:
         if change.owner:
             self.owner, self.owned, self.span = change.owner, True, change.span
         if change.takeovers is not None:
             self.takeovers = change.takeovers
         if change.released:
             self.owned = False
-        if change.status:
-            self.was, self.status = self.status, change.status
-            self.due_at_ms, self.failure = change.due_at_ms, change.failure
-            self.stop_reason = (change.detail or {}).get("stop_reason")
+        self.backend = change.backend or self.backend
+
+    def _join_thread(self, inherited: JsonObject) -> None:
+        self.state = {**inherited, **self.state}
+        self.joined_thread = True
 
 
 def _update(table: dict[str, T], entries: Mapping[str, T | None]) -> None:
@@ -337,13 +253,3 @@ def _update(table: dict[str, T], entries: Mapping[str, T | None]) -> None:
             table.pop(key, None)
         else:
             table[key] = entry
-
-
-class Snapshot(Struct, omit_defaults=True):
-    """A whole run, with each large value stored against an earlier one that it mostly repeats."""
-
-    run: Run
-    outputs: dict[str, Patch | None] = {}  # Each against the last output that shared its state key.
-    state: dict[str, Patch | None] = {}  # Likewise.
-    private: dict[str, Patch | None] = {}  # Against the state, as are the views.
-    views: list[tuple[list[str], Patch | None]] = []

@@ -1,31 +1,20 @@
 """A whole run at once: as a snapshot, which is compact, and as a checkpoint, which is public."""
 
-from typing import Any
-
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import RESERVED, WorkflowCheckpoint, WorkflowInterrupt, WorkflowNodeCheckpoint
+from waypost.history.format import Change, Event, Snapshot, StoredRun
 from waypost.history.patch import diff, diff_member, patched
+from waypost.history.paths import gate_id, split_gate
 from waypost.history.records import PENDING, Answer, Header, Node, Owner, WorkflowFailure
-from waypost.history.run import Change, Event, Run, Snapshot
+from waypost.history.run import Run
+from waypost.history.tables import clone, without_public
 from waypost.history.values import JsonObject, JsonValue, copy
 
 LEASE = "execution_lease"
-
-
-def clone(run: Run) -> Run:
-    """A run that can change without `run` changing. Values are shared, since nothing changes those."""
-    parts: list[Any] = [part.copy() if type(part) in (dict, list) else part for part in astuple(run)]
-    twin = Run(*parts)
-    twin.lent = set()
-    twin.private = {path: state.copy() for path, state in run.private.items()}
-    twin.writers = {space: writers.copy() for space, writers in run.writers.items()}
-    twin.records = {path: records.copy() for path, records in run.records.items()}
-    twin.signals = {name: signals.copy() for name, signals in run.signals.items()}
-    return twin
 
 
 def take_snapshot(run: Run) -> Snapshot:
@@ -41,7 +30,7 @@ def take_snapshot(run: Run) -> Snapshot:
 
 
 def restore(snapshot: Snapshot) -> Run:
-    run = clone(snapshot.run)
+    run = Run(*astuple(clone(snapshot.run)))
     latest: JsonObject = {}
     for path, patch in snapshot.outputs.items():
         key = run.nodes[path].output_key or ""
@@ -54,9 +43,9 @@ def restore(snapshot: Snapshot) -> Run:
 
 
 def _without_values(run: Run) -> Snapshot:
-    last = run.last and replace(run.last, state=None, output=None, effect=None, inherited=None, base=None)
-    bare = replace(run, state={}, private={}, views={}, completed={}, lines={}, longest=[], last=last, log_bytes=0)
-    snapshot = Snapshot(clone(bare))
+    stored = clone(StoredRun(*astuple(run)[: len(StoredRun.__struct_fields__)]))
+    stored.last = run.last and replace(run.last, state=None, output=None, effect=None, inherited=None, base=None)
+    snapshot = Snapshot(stored)
     snapshot.private = {path: diff(run.state, state) for path, state in run.private.items()}
     sharers: dict[int, list[str]] = {}
     for path, view in run.views.items():
@@ -73,7 +62,7 @@ def _with_views(run: Run, snapshot: Snapshot) -> Run:
     return run
 
 
-class _Reserved(Struct, omit_defaults=True):
+class _Reserved(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """What a checkpoint has no field for."""
 
     rest: Snapshot
@@ -94,19 +83,9 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
     header = run.header
     interrupts = [copy_interrupt(interrupt) for interrupt in run.interrupts.values()]
     nodes = dict.fromkeys(() if "" in run.laps else header.steps, PENDING) | run.nodes
-    rest = replace(
-        run,
-        header=replace(header, metadata={}),
-        nodes={path: extra for path, node in run.nodes.items() if (extra := _unlisted(node)) != PENDING},
-        edges={},
-        ready={},
-        interrupts={},
-        resume_values={},
-        migrations=(),
-        trace=[],
-        last=None,
-        given_id=None,
-    )
+    rest = without_public(run)
+    rest.header = replace(header, metadata={})
+    rest.nodes = {path: extra for path, node in run.nodes.items() if (extra := _unlisted(node)) != PENDING}
     reserved = _Reserved(_without_values(rest), list(run.outputs), interrupts[1:])
     metadata = copy(header.metadata) | {RESERVED: msgspec.json.decode(msgspec.json.encode(reserved))}
     if run.owner:
@@ -147,16 +126,15 @@ def copy_interrupt(interrupt: WorkflowInterrupt) -> WorkflowInterrupt:
 
 def _unlisted(node: Node) -> Node:
     """What a node's public form leaves out."""
-    return Node(
-        turn=node.turn,
-        output_key=node.output_key,
-        failure=node.failure,
-        handled=node.handled,
-        due_at_ms=node.due_at_ms,
-        spent_ms=node.spent_ms,
-        waits=node.waits,
-        reply=node.reply,
-        input=node.input,
+    return replace(
+        node,
+        status=PENDING.status,
+        attempt=0,
+        key=None,
+        started_at_ms=None,
+        finished_at_ms=None,
+        child_run_id=None,
+        metadata=None,
     )
 
 
@@ -188,7 +166,8 @@ def from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
         return _from_checkpoint(checkpoint)
     except (msgspec.ValidationError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValidationError(
-            f"The metadata of checkpoint {checkpoint.checkpoint_id} of run {checkpoint.run_id} is malformed: {error!r}"
+            f"The metadata of checkpoint {checkpoint.checkpoint_id} of run {checkpoint.run_id} is malformed, or from "
+            f"a newer Waypost: {error!r}"
         ) from None
 
 
@@ -199,7 +178,7 @@ def _from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
         reserved = msgspec.convert(metadata.pop(RESERVED), _Reserved)
     else:
         reserved = _adopted(checkpoint, metadata, lease)
-    run = reserved.rest.run
+    run = Run(*astuple(reserved.rest.run))
     run.header = replace(
         run.header,
         run_id=checkpoint.run_id,
@@ -248,11 +227,12 @@ def _node(unlisted: Node, node: WorkflowNodeCheckpoint) -> Node:
 def _adopted(checkpoint: WorkflowCheckpoint, metadata: JsonObject, lease: JsonValue) -> _Reserved:
     """Fill in Waypost's part for a checkpoint written by hand or by `zhivex_ai.workflows`."""
     prompt = metadata.get("prompt")
-    run = Run(Header("", "", "", "", steps=tuple(checkpoint.nodes), prompt=prompt if type(prompt) is str else None))
+    header = Header("", "", "", "", steps=tuple(checkpoint.nodes), prompt=prompt if type(prompt) is str else None)
+    run = StoredRun(header)
     run.owner = msgspec.convert(lease, Owner | None)
     for gate in msgspec.convert(metadata.get("resolved_interrupts", []), list[str]):
         run.gates[gate] = gate
-        run.answers[gate] = Answer(gate, gate.partition(":")[2])
+        run.answers[gate] = Answer(gate, split_gate(gate)[1])
     if asked := checkpoint.pending_interrupt:
-        run.gates[f"{asked.phase}:{asked.node_name}"] = asked.interrupt_id
+        run.gates[gate_id(asked.phase, asked.node_name)] = asked.interrupt_id
     return _Reserved(Snapshot(run), msgspec.convert(metadata.get("completed_order", []), list[str]))

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
+from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.paths import inside
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
@@ -132,7 +133,7 @@ def checkpoint_report(story: Story) -> CheckpointReport:
 def step_report(story: Story, path: str) -> StepReport:
     run = story.run
     used = [usage for each, usage in run.step_usage.items() if each == path or inside(each, path)]
-    finishes = [each for each in story.moments if each.path == path and each.type == "workflow-step-finish"]
+    finishes = [each for each in story.moments if each.path == path and each.type == transitions.STEP_FINISH]
     return StepReport(
         path,
         run.nodes.get(path, PENDING),

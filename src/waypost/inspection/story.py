@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from waypost.errors import WorkflowRunNotFoundError
 from waypost.history.checkpoint import WorkflowNodeStatus
+from waypost.history.format import Change
 from waypost.history.records import Effect, Node, Record, WorkflowFailure
 from waypost.history.replay import Replay
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
 from waypost.inspection.changes import Difference, differences
 from waypost.stores.log import Log

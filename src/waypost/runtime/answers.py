@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from waypost import clock
 from waypost.errors import ValidationError
+from waypost.history.format import Change
 from waypost.history.records import Answer
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.scheduler import outside
 from waypost.scheduler.ledger import Ledger

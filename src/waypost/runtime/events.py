@@ -9,7 +9,8 @@ from typing import Any, Literal, Self
 
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
-from waypost.history.run import Change, Run
+from waypost.history.format import Change
+from waypost.history.run import Run
 from waypost.history.values import JsonValue, copy
 
 _MAX_WAITING_EVENTS = 100_000

@@ -20,9 +20,11 @@ from waypost.errors import (
     WorkflowRunNotFoundError,
     WorkflowStoreError,
 )
+from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED, RESERVED, WorkflowRunStatus
+from waypost.history.format import Change
 from waypost.history.records import Header
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.snapshot import LEASE, latest_id, take_snapshot
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint, to_json_object
 from waypost.runtime import events
@@ -106,7 +108,7 @@ class Operations:
     def __post_init__(self) -> None:
         _check_session(self.session)
 
-    async def run(self, new: Run, kind: str = "workflow-start", *, recover: bool = True) -> WorkflowRunResult:
+    async def run(self, new: Run, kind: str = transitions.START, *, recover: bool = True) -> WorkflowRunResult:
         """Drive a new run, or the one that already has its idempotency key."""
         setup, key = self.setup, new.header.idempotency_key
         known = await setup.storage.journal.find(key) if key is not None else None
@@ -125,7 +127,7 @@ class Operations:
             raise WorkflowConflictError(f"Run {known} is unfinished, and recover_running is False.", run_id=known)
         return await self._drive(await self._lease(known), run)
 
-    async def enqueue(self, new: Run, kind: str = "workflow-start", start_at_ms: int | None = None) -> Run:
+    async def enqueue(self, new: Run, kind: str = transitions.START, start_at_ms: int | None = None) -> Run:
         if start_at_ms is not None:
             check_count(start_at_ms, "start_at_ms", least=0)
         later = start_at_ms is not None and start_at_ms > clock.now_ms()
@@ -250,7 +252,7 @@ class Operations:
             # A run that only waits for its start has nothing to reconsider.
             status: WorkflowRunStatus | None = "running" if latest.nodes or latest.interrupts else None
             detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}
-            change = Change("workflow-upgrade", detail=detail, base=take_snapshot(moved), status=status, released=True)
+            change = Change(transitions.UPGRADE, detail=detail, base=take_snapshot(moved), status=status, released=True)
             for name in Run.__struct_fields__:
                 setattr(latest, name, getattr(moved, name))
             ledger.add(change)
@@ -292,7 +294,7 @@ class Operations:
             raise
 
     async def _drive(
-        self, lease: WorkflowExecutionLease, run: Run | None = None, kind: str = "workflow-start"
+        self, lease: WorkflowExecutionLease, run: Run | None = None, kind: str = transitions.START
     ) -> WorkflowRunResult:
         driver = Driver(self.setup, lease, self.deps)
         run = await driver.drive(run, kind)

@@ -4,9 +4,11 @@ import hashlib
 
 from msgspec.structs import replace
 
+from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowInterruptPhase
+from waypost.history.format import Change
 from waypost.history.records import Node
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
 
 
@@ -28,8 +30,10 @@ class Ledger:
 
     def suspend(self, nodes: dict[str, Node], due_at_ms: int | None) -> None:
         """If opening an interrupt was the last thing to do, that very change suspends the run."""
-        asked = self.changes[-1] if self.changes and self.changes[-1].type == "workflow-interrupt" else None
-        rest = Change("workflow-suspended", nodes=nodes or None, status="suspended", due_at_ms=due_at_ms, released=True)
+        asked = self.changes[-1] if self.changes and self.changes[-1].type == transitions.INTERRUPT else None
+        rest = Change(
+            transitions.SUSPENDED, nodes=nodes or None, status="suspended", due_at_ms=due_at_ms, released=True
+        )
         if asked is None:
             self.add(rest)
             return

@@ -4,10 +4,12 @@ from msgspec.structs import replace
 
 from waypost.definition.plan import Plan, Vertex
 from waypost.errors import WorkflowConflictError
+from waypost.history import transitions
+from waypost.history.format import Change
 from waypost.history.paths import around, indexed
 from waypost.history.records import PENDING, Header, Node
-from waypost.history.run import Change, Run
-from waypost.history.snapshot import clone
+from waypost.history.run import Run
+from waypost.history.tables import clone
 from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject
 from waypost.scheduler.reading import prefixes
@@ -148,7 +150,7 @@ def retried(source: Run, plan: Plan, header: Header) -> Run:
             "undone finished work. Fork it from an earlier checkpoint, or start a new run.",
             run_id=source.run_id,
         )
-    run, change = _restarted(source, header, survey), survey.again(Change("workflow-retry"))
+    run, change = _restarted(source, header, survey), survey.again(Change(transitions.RETRY))
     run.nodes |= change.nodes or {}
     run.forget(change)
     return run

@@ -19,7 +19,7 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, indexed, inside, static
 from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
-from waypost.history.snapshot import clone
+from waypost.history.tables import clone
 from waypost.history.values import JsonObject
 from waypost.scheduler.reading import prefixes
 from waypost.scheduler.rewind import gated_steps, update_state

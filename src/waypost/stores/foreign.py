@@ -10,8 +10,9 @@ from waypost.history.checkpoint import (
     deserialize_workflow_checkpoint,
     serialize_workflow_checkpoint,
 )
+from waypost.history.format import decode_changes
 from waypost.history.records import Header
-from waypost.history.replay import Replay, decode_changes
+from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint
 from waypost.history.values import JsonObject

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from waypost.errors import ValidationError, WorkflowStoreError
-from waypost.history.replay import Replay, decode_changes
-from waypost.history.run import Change, Run
-from waypost.history.snapshot import clone
+from waypost.history.format import Change, UnknownFormat, decode_changes
+from waypost.history.replay import Replay
+from waypost.history.run import Run
+from waypost.history.tables import clone
 from waypost.history.values import JsonObject
 from waypost.stores.database import Row, Transaction
 from waypost.stores.journal import checksum
@@ -39,6 +40,10 @@ class Log:
     def reading(self) -> Iterator[None]:
         try:
             yield
+        except UnknownFormat as error:
+            raise WorkflowStoreError(
+                f"Run {self.run_id} was written by a newer Waypost: {error}. Upgrade Waypost to read it."
+            ) from error
         except (msgspec.DecodeError, ValidationError, LookupError, TypeError, ValueError) as error:
             raise WorkflowStoreError(
                 f"Run {self.run_id} is damaged in the store: {error}. Restore it from a backup, or delete it."

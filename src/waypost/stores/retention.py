@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from waypost.errors import WorkflowConflictError
 from waypost.history.checkpoint import FINISHED
-from waypost.history.replay import Replay, decode_changes, encode_changes
-from waypost.history.run import Change
+from waypost.history.format import Change, decode_changes, encode_changes
+from waypost.history.replay import Replay
 from waypost.stores import leases
 from waypost.stores.database import Transaction
 from waypost.stores.journal import checksum, lock_head, pass_thread_on

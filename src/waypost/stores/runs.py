@@ -7,8 +7,9 @@ import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError, WorkflowStoreError
+from waypost.history.format import Change
 from waypost.history.records import Header
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_name
 from waypost.stores import journal
 from waypost.stores.database import Database, Transaction

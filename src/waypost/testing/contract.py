@@ -17,6 +17,7 @@ import pytest
 
 from waypost.definition.steps import WorkflowStep
 from waypost.errors import WorkflowConflictError
+from waypost.history import transitions
 from waypost.history.checkpoint import (
     FINISHED,
     WorkflowCheckpoint,
@@ -61,7 +62,7 @@ def _awkward_checkpoint() -> WorkflowCheckpoint:
         edge_decisions={"b->a": True},
         ready_nodes=["a"],
         pending_interrupt=WorkflowInterrupt("interrupt", "a", "Why?", {"amount": 1}),
-        transition=WorkflowTransition("workflow-interrupt", 2, "a", detail={"phase": "before"}),
+        transition=WorkflowTransition(transitions.INTERRUPT, 2, "a", detail={"phase": "before"}),
         forked_from_run_id="source",
         forked_from_checkpoint_id="source#1",
         resume_values={"b": None},

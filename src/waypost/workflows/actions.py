@@ -8,6 +8,7 @@ from waypost import clock
 from waypost.definition.agents import AgentSession
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history import transitions
 from waypost.history.checkpoint import (
     FINISHED,
     WORKFLOW_CHECKPOINT_SCHEMA_VERSION,
@@ -107,7 +108,7 @@ async def fork_workflow(
     updates = optional_object(state_updates, "state_updates")
     call = _call(workflow, deps, session)
     return await call.begin(
-        await call.fork(run_id, checkpoint_id, updates, idempotency_key), "workflow-fork", queue=queue
+        await call.fork(run_id, checkpoint_id, updates, idempotency_key), transitions.FORK, queue=queue
     )
 
 
@@ -123,7 +124,7 @@ async def retry_workflow(
 ) -> WorkflowRunResult:
     """Continue a failed run as a new one, with its step keys, recorded effects and approvals."""
     call = _call(workflow, deps)
-    return await call.begin(await call.retry(run_id), "workflow-retry", queue=queue)
+    return await call.begin(await call.retry(run_id), transitions.RETRY, queue=queue)
 
 
 async def upgrade_workflow(
@@ -166,6 +167,6 @@ async def migrate_workflow_run_checkpoint(
         checkpoint_id=own_checkpoint_id(run_id, latest.sequence + 1),
         sequence=latest.sequence + 1,
         updated_at_ms=at_ms,
-        transition=WorkflowTransition("workflow-checkpoint-schema-migrated", at_ms, detail=detail),
+        transition=WorkflowTransition(transitions.SCHEMA_MIGRATED, at_ms, detail=detail),
     )
     return await store.append(migrated, expected_sequence=latest.sequence)

@@ -11,8 +11,9 @@ from waypost.cli import options as opt
 from waypost.cli.reports import headline, say_what_continues, verdict
 from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Part, brief, moment, short, status
+from waypost.history.format import Change
 from waypost.history.replay import Replay
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.history.values import JsonObject
 from waypost.runtime.events import WorkflowEvent
 

@@ -13,10 +13,13 @@ from waypost import clock
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.calls.user_code import PassThrough, has_threads
 from waypost.errors import WaypostError, WorkflowLeaseLostError, WorkflowRunNotFoundError
+from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
+from waypost.history.format import Change
 from waypost.history.records import Effect, Owner, WorkflowFailure
-from waypost.history.run import Change, Run
-from waypost.history.snapshot import clone, take_snapshot
+from waypost.history.run import Run
+from waypost.history.snapshot import take_snapshot
+from waypost.history.tables import clone
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime import events
@@ -91,7 +94,7 @@ class Driver:
     def run(self) -> Run:
         return self._ledger.run
 
-    async def drive(self, run: Run | None = None, kind: str = "workflow-start") -> Run:
+    async def drive(self, run: Run | None = None, kind: str = transitions.START) -> Run:
         """Work on the leased run until it stops. `run` is a new one to create, or the stored one if it is at hand."""
         self._main = asyncio.current_task()
         error: BaseException | None = None
@@ -178,7 +181,7 @@ class Driver:
 
     async def _join_thread(self) -> None:
         previous, state = await self.setup.storage.journal.thread_state(self.run.header)
-        self._ledger.add(Change("workflow-thread-joined", inherits=previous, inherited=state))
+        self._ledger.add(Change(transitions.THREAD_JOINED, inherits=previous, inherited=state))
 
     def _open_spans(self, run: Run) -> str | None:
         if self.setup.observer is not None and self.runner.spans is None:

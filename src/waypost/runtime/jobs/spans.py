@@ -9,7 +9,8 @@ from typing import Any
 
 from waypost.definition.agents import AgentObserver, AgentSpan
 from waypost.history.checkpoint import FINISHED
-from waypost.history.run import Change, Run
+from waypost.history.format import Change
+from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.runtime.results import Exceptions
 

@@ -16,8 +16,9 @@ from waypost.history.checkpoint import (
     WorkflowInterrupt,
     deserialize_workflow_checkpoint,
 )
+from waypost.history.format import decode_changes, encode_changes
 from waypost.history.records import Header
-from waypost.history.replay import Replay, decode_changes, encode_changes
+from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases
 from waypost.stores.database import Transaction

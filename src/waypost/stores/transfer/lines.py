@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from waypost.definition.shape import Shape
-from waypost.history.run import Change
+from waypost.history.format import Change
 
 FORMAT = 1
 
