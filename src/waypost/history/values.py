@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 
 from waypost.errors import ValidationError
+from waypost.history.libraries import SECRET, is_secret, model_as_json, standard_scalar, with_input_keys
+from waypost.history.unfit import Unfit
 
 # Not a recursive union, which would make users narrow every `ctx.state["key"]` before use.
 JsonValue: TypeAlias = Any
@@ -23,21 +25,33 @@ MAX_DEPTH = 200
 MAX_NAME_BYTES = 512
 _MAX_INT_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits.
 _SPELLED_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, decimal.Decimal)
+_ADVICE = {
+    "set": "Use a sorted list.",
+    "frozenset": "Use a sorted list.",
+    "bytes": "Decode it, or use base64.",
+    "ndarray": "Use its tolist().",
+    "Series": "Use its tolist().",
+    "DataFrame": "Use its to_dict('records').",
+}
 
 T = TypeVar("T")
 
 
 def to_json(value: object, what: str = "value", *, max_bytes: float = MAX_BYTES, depth: int = 0) -> JsonValue:
     """Return a copy of `value` as a reload would give it, or raise with the path to what is not JSON."""
-    converter = _Converter(max_bytes)
     try:
-        converted = converter.convert(value, depth)
-        # The running count takes a character for a byte; an escape can take six.
-        if converter.size * 6 > max_bytes and len(msgspec.json.encode(converted)) > max_bytes:
-            raise converter.too_large()
-    except _Unfit as unfit:
-        path = "".join(f"[{part!r}]" for part in unfit.path[::-1][:12])
-        raise ValidationError(printable(f"{what}{path} cannot be stored: {unfit}")) from None
+        return as_json(value, max_bytes, depth)
+    except Unfit as unfit:
+        raise unfit.error(what, "cannot be stored") from None
+
+
+def as_json(value: object, max_bytes: float = MAX_BYTES, depth: int = 0) -> JsonValue:
+    """`to_json` for a part of a larger value. It raises `Unfit`, so that the caller can add to the path."""
+    converter = _Converter(max_bytes)
+    converted = converter.convert(value, depth)
+    # The converter counts one byte for each character, and an escaped character takes up to six.
+    if converter.size * 6 > max_bytes and len(msgspec.json.encode(converted)) > max_bytes:
+        raise converter.too_large()
     return converted
 
 
@@ -48,19 +62,13 @@ def to_json_object(value: object, what: str) -> JsonObject:
     return converted
 
 
-class _Unfit(Exception):
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.path: list[str | int] = []
-
-
 class _Converter:
     def __init__(self, max_bytes: float) -> None:
         self.max_bytes = max_bytes
         self.size = 0
 
-    def too_large(self) -> _Unfit:
-        return _Unfit(
+    def too_large(self) -> Unfit:
+        return Unfit(
             f"it is over the limit of {self.max_bytes / 2**20:g} MiB. "
             "Keep large data in a file or a bucket, and store where it is."
         )
@@ -78,11 +86,11 @@ class _Converter:
         elif kind is int:
             self.size += value.bit_length() // 4 + 2
             if value.bit_length() > _MAX_INT_BITS:
-                raise _Unfit("the integer has over 4,200 digits. Store it as a string.")
+                raise Unfit("the integer has over 4,200 digits. Store it as a string.")
         elif kind is float:
             self.size += 5
             if not math.isfinite(value):
-                raise _Unfit(f"JSON has no {value}. Use None or a string.")
+                raise Unfit(f"JSON has no {value}. Use None or a string.")
         elif value is None or kind is bool:
             self.size += 5
         else:
@@ -97,8 +105,8 @@ class _Converter:
         try:
             for item in items:
                 converted.append(self.convert(item, depth))
-        except _Unfit as unfit:
-            unfit.path.append(len(converted))
+        except Unfit as unfit:
+            unfit.at(len(converted))
             raise
         return converted
 
@@ -108,35 +116,37 @@ class _Converter:
         for key, member in members.items():
             if type(key) is not str:
                 if not isinstance(key, str):
-                    raise _Unfit(f"its key {key!r} is not a string. Use str(key).")
+                    raise Unfit(f"its key {key!r} is not a string. Use str(key).")
                 key = str.__str__(key)
             if not key.isascii():
                 _check_unicode(key)
             self.size += len(key) + 3
             try:
                 converted[key] = self.convert(member, depth)
-            except _Unfit as unfit:
-                unfit.path.append(key)
+            except Unfit as unfit:
+                unfit.at(key)
                 raise
         return converted
 
     def _enter(self, depth: int) -> None:
         self.size += 2
         if depth > MAX_DEPTH:
-            raise _Unfit(f"it is nested over {MAX_DEPTH} deep, or contains itself.")
+            raise Unfit(f"it is nested over {MAX_DEPTH} deep, or contains itself.")
 
 
 def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise _Unfit(f"the text has broken Unicode at position {error.start}.") from None
+        raise Unfit(f"the text has broken Unicode at position {error.start}.") from None
 
 
 def _plain(value: Any) -> object:
     """One level of a richer type, in its usual JSON form."""
     if isinstance(value, enum.Enum):
         return value.value
+    if (standard := standard_scalar(value)) is not value:
+        return standard
     if isinstance(value, _SPELLED_AS_TEXT):
         return _spelled(value)
     if isinstance(value, Mapping):
@@ -151,44 +161,21 @@ def _plain(value: Any) -> object:
         return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
     if not isinstance(value, type):
         if dataclasses.is_dataclass(value):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return with_input_keys(type(value), members)
         if hasattr(value, "__pydantic_serializer__"):
-            return _dumped(value)
-    hints: dict[type, str] = {
-        set: "Use a sorted list.",
-        frozenset: "Use a sorted list.",
-        bytes: "Decode it, or use base64.",
-    }
-    raise _Unfit(f"{type(value).__name__} is not JSON. {hints.get(type(value), 'Use a dict or a dataclass.')}")
+            return model_as_json(value)
+        if is_secret(value):
+            raise Unfit(SECRET)
+    kind = type(value).__name__
+    raise Unfit(f"{kind} is not JSON. {_ADVICE.get(kind, 'Use a dict or a dataclass.')}")
 
 
 def _spelled(value: object) -> object:
     try:
         return msgspec.to_builtins(value)
     except TypeError:
-        raise _Unfit(f"{type(value).__name__} is not JSON. Use the standard type that it extends.") from None
-
-
-def _dumped(model: Any) -> object:
-    try:
-        dumped = model.model_dump(mode="json")
-        _check_kept(model.model_dump(warnings=False), dumped)
-    except ValueError as error:
-        raise _Unfit(str(error)) from None
-    return dumped
-
-
-def _check_kept(value: object, dumped: object) -> None:
-    """In a field of no fixed type, Pydantic writes NaN as null and merges the keys `1` and `"1"`."""
-    if isinstance(value, float) and not math.isfinite(value) and dumped is None:
-        raise _Unfit(f"JSON has no {value}. Use None or a string.")
-    if isinstance(value, dict) and isinstance(dumped, dict):
-        if len({*map(str, value)}) < len(value):
-            raise _Unfit("two of its keys are the same string in JSON.")
-        value, dumped = list(value.values()), list(dumped.values())
-    if isinstance(value, list | tuple) and isinstance(dumped, list) and len(value) == len(dumped):
-        for pair in zip(value, dumped, strict=True):
-            _check_kept(*pair)
+        raise Unfit(f"{type(value).__name__} is not JSON. Use the standard type that it extends.") from None
 
 
 def copy(value: T) -> T:
