@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
-from waypost.history.patch import Patch
+from waypost.history.patch import Edit, Patch
 from waypost.history.records import Answer, Effect, Header, Node, Owner, Record, Signal, WorkflowFailure
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
@@ -152,6 +152,7 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     laps: Annotated[dict[str, int], Rule(by="path")] = {}
     edges: Annotated[dict[str, bool], Rule(by="edge", public=True)] = {}
     ready: Annotated[dict[str, None], Rule(by="path", public=True)] = {}
+    unedited: Annotated[dict[str, Edit], Rule(by="edge")] = {}  # See `Run.state_for_edge`.
 
     # Questions and answers, by interrupt id. `gates` leads from a gate to its latest interrupt, and `regates` are the
     # steps whose inner gates are asked again, as one, once they have finished.

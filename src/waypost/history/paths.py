@@ -13,7 +13,7 @@ A step's name may hold anything but `/`, `[` and `]`, and an edge's anything but
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 RESERVED_CHARACTERS = "/[]"
 _INDEX = re.compile(r"\[\d+\]")
@@ -80,6 +80,16 @@ def static(path: str) -> str:
 def with_names(path: str, new_name: Callable[[str], str]) -> str:
     """The path with each step in it renamed. `new_name` is given that step's static path."""
     return _STEP_NAME.sub(lambda name: new_name(static(path[: name.end()])), path)
+
+
+def with_indexes(path: str, moves: Mapping[str, int | None]) -> str | None:
+    """The path after items have moved, or None if one around it is gone. `moves` is by the items' old paths."""
+    for item in (path, *indexed_around(path)):  # Innermost first, so that the outer ones still read as they did.
+        if item in moves:
+            if (index := moves[item]) is None:
+                return None
+            path = indexed(parent(item), index) + path[len(item) :]
+    return path
 
 
 # Edges

@@ -71,6 +71,15 @@ class Run(StoredRun):
         self.shared_states.add(space)
         return self.space(space)
 
+    def state_for_edge(self, edge_id: str, state: JsonObject) -> JsonObject:
+        """What the edge's condition sees.
+
+        Say one arm of an if/else has run, the other is undecided, and a fork edits the state. On the new state the
+        second arm might run too. So its condition sees the state without that edit, as the first one's did.
+        """
+        unedited: JsonObject = patched(state, self.unedited.get(edge_id))
+        return unedited
+
     def renamed(self, new_path: NewPath, new_edge_name: Callable[[str, str], str] = lambda _, name: name) -> "Run":
         """A copy in which all that belongs to a path is at its new one, or gone."""
         run = tables.renamed(self, new_path, new_edge_name)
@@ -202,6 +211,8 @@ class Run(StoredRun):
             self.nodes.update(change.nodes)
         if change.edges:
             _update(self.edges, change.edges)
+            if self.unedited:
+                _update(self.unedited, dict.fromkeys(change.edges))
         for path in change.ready:
             self.ready[path] = None
         if change.laps:

@@ -119,7 +119,7 @@ class JobRunner:
                 scope.plan.name,
                 edge.source,
                 edge.target,
-                StateView(job.state),
+                StateView(run.state_for_edge(scope.prefix + edge.id, job.state)),
                 run.nodes[source].status,
                 copy(run.outputs.get(source)),
                 AnswersView(run.resume_values, scope.prefix),
