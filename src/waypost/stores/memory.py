@@ -1,62 +1,66 @@
-"""The in-memory store: SQLite without a file, so that it cannot behave otherwise than the real one."""
+"""The in-memory store: SQLite without a file, on the same path as a store that has one."""
 
 import sqlite3
-import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.database import Database, Operation
-from waypost.stores.journal import Commit, write_commit
+from waypost.stores.journal import Commit
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.sqlite.connection import Connection
+from waypost.stores.sqlite import schema
+from waypost.stores.sqlite.connection import Connection, Request
+from waypost.stores.sqlite.forks import ForkAware
 from waypost.stores.store import Store
 
 T = TypeVar("T")
 
 
-class MemoryDatabase(Database):
+class MemoryDatabase(Database, ForkAware):
     label = "memory://"
 
     def __init__(self) -> None:
-        super().__init__()
+        Database.__init__(self)
         self.identity = object()
-        self._lock = threading.Lock()
         self._listeners: list[Callable[[], None]] = []
         raw = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self._connection = Connection(raw, lambda owner_id: False)
-        self._connection.create_tables()
         weakref.finalize(self, raw.close).atexit = False
+        ForkAware.__init__(self)
+        with self.mutex:
+            schema.create(self._connection)
+            self._connection.prepare_to_write()
 
-    async def _transact(self, operation: Operation[T], *, write: bool) -> T:
-        with self._lock:
+    async def _transact(self, request: Request, *, write: bool, wakes: bool = False) -> Any:
+        connection = self._connection
+        with self.mutex:
             try:
-                [(result, error)] = self._connection.transact([(operation, False)], write=write)
+                [(result, error)] = connection.write([request]) if write else connection.read([request])
             except sqlite3.Error as failure:
                 raise WorkflowStoreError(f"The store {self.label} failed: {failure}.") from failure
-            notified, self._connection.notified = self._connection.notified, False
+            notified, connection.notified = connection.notified, False
         if error:
             raise error
-        for wake in self._listeners.copy() if notified else ():
+        for wake in self._listeners.copy() if notified or wakes else ():
             wake()
-        return result  # type: ignore[no-any-return]
+        return result
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._transact(operation, write=False)
+        return self._transact(Request(operation), write=False)
 
     def write(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._transact(operation, write=True)
+        return self._transact(Request(operation), write=True)
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self.write(lambda tx: write_commit(tx, namespace, commit))
+        return self._transact(Request.to_commit(namespace, commit), write=True, wakes=commit.wakes)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         self._listeners.append(wake)
         return lambda: self._listeners.remove(wake)
 
     async def reclaim(self) -> None:
-        with self._lock:
+        with self.mutex:
             self._connection.raw.execute("VACUUM")
 
     async def close(self) -> None:

@@ -6,14 +6,27 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from waypost.errors import WorkflowConflictError
 from waypost.stores.database import Operation, Row, schema
+from waypost.stores.journal import Commit, write_commit
+from waypost.stores.sqlite import commits
 
 T = TypeVar("T")
 
 Outcome = tuple[Any, BaseException | None]
+
+
+class Request(NamedTuple):
+    operation: Operation[Any]
+    is_commit: bool = False  # A commit raises its conflicts before it writes, and so needs no savepoint.
+    row: Row | None = None  # The same commit as a row for `commits.write_group`, if it is of a common kind.
+
+    @classmethod
+    def to_commit(cls, namespace: str, commit: Commit) -> "Request":
+        row = commit.as_row(namespace) if commit.is_common else None
+        return cls(lambda tx: write_commit(tx, namespace, commit), True, row)
 
 
 @functools.lru_cache(maxsize=512)
@@ -32,7 +45,7 @@ class Connection:
         self.raw = connection
         self.notified = False
         self._cursor = connection.cursor()
-        # One answer a transaction, as a server's clock would give.
+        # Both functions give the same answer throughout a transaction.
         self._now_ms = now_ms = [0]
         self._gone = functools.cache(owner_is_gone)
         connection.create_function("now_ms", 0, lambda: now_ms[0])
@@ -57,25 +70,36 @@ class Connection:
         for statement in schema():
             self.raw.execute(_translated(statement))
 
-    def transact(self, operations: Sequence[tuple[Operation[Any], bool]], *, write: bool) -> list[Outcome]:
-        """Run operations in one transaction. One that raises is undone alone; a database error undoes all.
+    def prepare_to_write(self) -> None:
+        """Call it once, before the first `write`."""
+        commits.prepare(self.raw)
 
-        An operation that comes with True raises a conflict only before it writes, and so needs no savepoint.
-        """
+    def read(self, requests: Sequence[Request]) -> list[Outcome]:
+        return self._transact(requests, write=False)
+
+    def write(self, requests: Sequence[Request]) -> list[Outcome]:
+        """Common commits go in one statement. If that refuses any, the general way finds out which, and why."""
+        rows = [request.row for request in requests if request.row]
+        if len(rows) == len(requests) and commits.write_group(self.raw, rows):
+            return [(None, None)] * len(requests)
+        return self._transact(requests, write=True)
+
+    def _transact(self, requests: Sequence[Request], *, write: bool) -> list[Outcome]:
+        """Run them in one transaction. One that raises is undone alone; a database error undoes all."""
         execute = self._cursor.execute
         outcomes: list[Outcome] = []
         try:
             execute("BEGIN IMMEDIATE" if write else "BEGIN")
             self._now_ms[0] = time.time_ns() // 1_000_000
             self._gone.cache_clear()
-            for operation, guarded in operations:
-                savepoint = write and not guarded
+            for operation, is_commit, _ in requests:
+                savepoint = write and not is_commit
                 if savepoint:
                     execute("SAVEPOINT operation")
                 try:
                     outcomes.append((self._complete(operation), None))
                 except Exception as error:
-                    if isinstance(error, sqlite3.Error) or (guarded and not isinstance(error, WorkflowConflictError)):
+                    if isinstance(error, sqlite3.Error) or (is_commit and not isinstance(error, WorkflowConflictError)):
                         raise
                     if savepoint:
                         execute("ROLLBACK TO operation")
