@@ -13,7 +13,7 @@ from waypost import clock
 from waypost.cli.terminal import STYLES, Part, Terminal, brief, duration, styled
 from waypost.definition.shape import Shape
 from waypost.history import transitions
-from waypost.history.paths import static
+from waypost.history.paths import is_indexed, parent, static
 from waypost.history.run import Run
 from waypost.runtime.events import WorkflowEvent
 
@@ -107,7 +107,7 @@ class Progress:
     def catch_up(self, run: Run) -> None:
         """Events leave out the steps that merely stop along with another, so the run has the last word."""
         for path, node in run.nodes.items():
-            if (row := self._move(path, node.status)) and row.maps and not path.endswith("]"):
+            if (row := self._move(path, node.status)) and row.maps and not is_indexed(path):
                 self._size(row, path, len(run.items.get(path) or run.outputs.get(path) or ()))
         for interrupt in run.interrupts.values():
             if row := self._rows.get(static(interrupt.node_name)):
@@ -116,7 +116,7 @@ class Progress:
 
     def _move(self, path: str, status: str) -> _Row | None:
         if row := self._rows.get(static(path)):
-            is_item = row.maps and path.endswith("]")
+            is_item = row.maps and is_indexed(path)
             tally = row.items if is_item else row.times
             tally[self._statuses.get(path, "pending")] -= 1
             tally[status] += 1
@@ -137,7 +137,7 @@ class Progress:
         elif event.kind == "data":
             row.note = brief(event.data)
             self._line(event.path, row.note)
-        elif event.status and (event.type or "").startswith("workflow-step") and self._move(event.path, event.status):
+        elif event.status and event.type in transitions.OF_STEPS and self._move(event.path, event.status):
             self._moved(row, event.path, event.status, event)
 
     def _moved(self, row: _Row, path: str, status: str, event: WorkflowEvent) -> None:
@@ -145,11 +145,11 @@ class Progress:
         if event.type == transitions.STEP_RETRY:
             row.note = f"attempt {event.attempt} failed, again in {duration(event.data['delay_ms'])}: {error}"
             self._line(path, row.note)
-        elif row.maps and path.endswith("]"):
+        elif row.maps and is_indexed(path):
             if status == "failed":
                 self._line(path, status, error)
             elif status == "completed" and row.done < row.total and not row.done % max(_FEWEST, row.total // 10):
-                self._line(path.rpartition("[")[0], row.counts)
+                self._line(parent(path), row.counts)
         elif status == "running":
             row.started_at_ms, row.earlier, row.note = event.at_ms, False, ""
             if "items" in event.data:

@@ -10,7 +10,7 @@ from waypost.definition import template
 from waypost.definition.agents import library_of
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
-from waypost.history.paths import RESERVED_CHARACTERS
+from waypost.history.paths import RESERVED_CHARACTERS, edge_name
 from waypost.history.values import JsonValue, check_count, check_name, to_json, to_json_object
 
 WorkflowErrorPolicy: TypeAlias = Literal["fail_fast", "continue", "capture"]
@@ -238,7 +238,7 @@ class WorkflowEdge:
 
     @property
     def id(self) -> str:
-        return self.name or f"{self.source}->{self.target}"
+        return self.name or edge_name(self.source, self.target)
 
 
 @dataclass(frozen=True, slots=True)

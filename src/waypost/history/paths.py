@@ -73,8 +73,20 @@ def segments(path: str) -> list[str | int]:
     return [name or int(index) for index, name in _SEGMENT.findall(path)]
 
 
+def split_lap(path: str) -> tuple[int | None, str]:
+    """In a run that is itself a loop, `[2]/draft` is lap 2 and `draft`. Any other path has no lap."""
+    if not path.startswith("["):
+        return None, path
+    lap, _, rest = path[1:].partition("]/")
+    return int(lap), rest
+
+
+def without_indexes(path: str) -> str:
+    return _INDEX.sub("", path)
+
+
 def static(path: str) -> str:
-    return _INDEX.sub("", path).lstrip("/")
+    return without_indexes(path).lstrip("/")
 
 
 def with_names(path: str, new_name: Callable[[str], str]) -> str:

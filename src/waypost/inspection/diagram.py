@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from waypost.definition.shape import Shape, StepShape
-from waypost.history.paths import static
+from waypost.history.paths import is_indexed, static
 from waypost.inspection.layers import Cell, Link, Point, arrange
 
 _MARGIN = 20
@@ -178,7 +178,7 @@ _PLAIN = ("#9ca3af", "#ffffff")
 def to_svg(shape: Shape, statuses: Mapping[str, str] | None = None) -> str:
     """`statuses` colours the steps, by their paths in a run. Of a step's laps or items, the last one given shows."""
     diagram = layout(shape)
-    shown = {static(path): status for path, status in (statuses or {}).items() if not path.endswith("]")}
+    shown = {static(path): status for path, status in (statuses or {}).items() if not is_indexed(path)}
     size = f'width="{diagram.width}" height="{diagram.height}"'
     return "\n".join(
         [

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowRunStatus
-from waypost.history.paths import inside
+from waypost.history.paths import inside, is_indexed, parent
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
@@ -100,7 +100,7 @@ def _progress(run: Run) -> Progress:
         if (answer := run.answers.get(key)) or key in run.interrupts
     }
     # A finished map no longer has its list, but each of its items has a node.
-    items = Counter(path.rpartition("[")[0] for path in run.nodes if path.endswith("]"))
+    items = Counter(parent(path) for path in run.nodes if is_indexed(path))
     return Progress(
         {path: node.status for path, node in nodes},
         {path: node.attempt for path, node in nodes if node.attempt > 1},

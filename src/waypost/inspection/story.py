@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from waypost.errors import WorkflowRunNotFoundError
 from waypost.history.checkpoint import WorkflowNodeStatus
 from waypost.history.format import Change
+from waypost.history.paths import is_indexed, parent, split_index
 from waypost.history.records import Effect, Node, Record, WorkflowFailure
 from waypost.history.replay import Replay
 from waypost.history.run import Run
@@ -157,10 +158,8 @@ def _input_of(run: Run, path: str) -> JsonValue:
     while path:
         if path in run.nodes and run.nodes[path].input is not None:
             return run.nodes[path].input
-        if path.endswith("]"):
-            path, _, index = path[:-1].rpartition("[")
-            if path in run.items:
-                return run.items[path][int(index)]
-        else:
-            path = path.rpartition("/")[0]
+        if is_indexed(path) and parent(path) in run.items:
+            holder, index = split_index(path)
+            return run.items[holder][index]
+        path = parent(path)
     return run.header.prompt

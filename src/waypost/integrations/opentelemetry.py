@@ -8,6 +8,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from waypost.errors import WorkflowStepError
+from waypost.history.paths import without_indexes
 
 _OBSERVER = context.create_key("waypost.observer")
 _W3C = TraceContextTextMapPropagator()  # Not the configured one, which may also carry baggage into the store.
@@ -39,7 +40,7 @@ class Span:
         links = [trace.Link(previous.get_span_context())] if previous.get_span_context().is_valid else []
         subject = own.get("waypost.step") or own.get("waypost.workflow") or ""
         # Without its laps and items, so that the names of spans stay few.
-        title = " ".join([name, "/".join(part.partition("[")[0] for part in subject.split("/"))]).strip()
+        title = " ".join([name, without_indexes(subject)]).strip()
         tracer = trace.get_tracer("waypost", tracer_provider=observer.tracer_provider)
 
         self._observer = observer

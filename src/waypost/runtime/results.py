@@ -12,7 +12,7 @@ from waypost.history.checkpoint import (
     WorkflowInterrupt,
     WorkflowState,
 )
-from waypost.history.paths import indexed, inside, prefix_of
+from waypost.history.paths import indexed, inside, prefix_of, split_lap
 from waypost.history.records import PENDING, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.snapshot import copy_interrupt, to_checkpoint
@@ -142,10 +142,7 @@ class LazyResult(_Lazy, WorkflowRunResult):
     def trace(self) -> list[WorkflowTraceEvent]:  # type: ignore[override]
         events = []
         for event in self.run.trace.copy():
-            name, lap = event.path, None
-            if name and name.startswith("["):
-                number, _, name = name[1:].partition("]/")
-                lap = int(number)
+            lap, name = split_lap(event.path) if event.path else (None, event.path)
             events.append(WorkflowTraceEvent(event.type, self.name, name, event.status, lap, self.run_id, event.error))
         return events
 

@@ -24,7 +24,11 @@ def next_lap(run: Run, plan: Plan, path: str, after: int) -> int:
     latest = run.laps[path]
     for lap in range(after + 1, latest):
         for name in plan.names:
-            if run.nodes.get(f"{path}[{lap}]/{name}", PENDING).status not in ("completed", "failed", "skipped"):
+            if run.nodes.get(prefix_of(indexed(path, lap)) + name, PENDING).status not in (
+                "completed",
+                "failed",
+                "skipped",
+            ):
                 return lap
     return latest
 

@@ -1,12 +1,12 @@
 """From a step's result to patches of the state."""
 
-import re
 from typing import Literal
 
 from waypost.definition.plan import Plan
 from waypost.definition.steps import Replace
 from waypost.errors import ValidationError
 from waypost.history.patch import Patch, Splice, diff_member
+from waypost.history.paths import segments
 from waypost.history.records import Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, same
@@ -14,8 +14,6 @@ from waypost.scheduler.jobs import Completed
 from waypost.scheduler.reading import text_of
 from waypost.scheduler.reducers import Reducing
 from waypost.scheduler.tree import Place
-
-_SEGMENT = re.compile(r"[^/\[]+|\[\d+\]")
 
 
 class RacingWrites(ValidationError):
@@ -105,8 +103,8 @@ def _ordered(root: Plan, one: str, other: str) -> bool:
         return root.ordered(one, other)
     plan: Plan | None = root
     items_next = False
-    for a, b in zip(_SEGMENT.findall(one), _SEGMENT.findall(other), strict=False):
-        if a.startswith("["):
+    for a, b in zip(segments(one), segments(other), strict=False):
+        if isinstance(a, int) or isinstance(b, int):
             if a != b:
                 return not items_next  # Laps are ordered, and items are not.
             items_next = False

@@ -17,6 +17,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Part, Terminal, brief, consumed, duration, moment, relative, short, status
 from waypost.definition.mermaid import to_mermaid
 from waypost.errors import ValidationError, WorkflowRunNotFoundError
+from waypost.history.paths import is_indexed, parent
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.inspection.questions import title_of
@@ -171,11 +172,11 @@ def _step_rows(run: Run, within: str) -> Iterator[list[Part]]:
     items: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     inner: dict[str, list[str]] = collections.defaultdict(list)
     for path in listed:
-        if path.endswith("]"):
-            items[holder := path.rpartition("[")[0]][run.nodes[path].status] += 1
-        else:
-            holder = path.rpartition("/")[0]
-            holder = holder if holder in run.nodes else holder.rpartition("[")[0]  # A lap has no node of its own.
+        holder = parent(path)
+        if is_indexed(path):
+            items[holder][run.nodes[path].status] += 1
+        elif holder not in run.nodes:  # A lap has no node of its own.
+            holder = parent(holder)
         inner[holder].append(path)
     asking = {interrupt.node_name for interrupt in run.interrupts.values()}
 

@@ -11,6 +11,7 @@ from waypost.cli import options as opt
 from waypost.cli.reports import headline, say_what_continues, verdict
 from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Part, brief, moment, short, status
+from waypost.history import transitions
 from waypost.history.format import Change
 from waypost.history.replay import Replay
 from waypost.history.run import Run
@@ -41,7 +42,7 @@ def _event_of(change: Change, replay: Replay) -> WorkflowEvent:
 
 
 def _event_row(event: WorkflowEvent) -> list[Part]:
-    data, kind = event.data, (event.type or event.kind).removeprefix("workflow-")
+    data, kind = event.data, transitions.label(event.type or event.kind)
     if event.kind != "transition":
         note = brief(data)
     elif "approved" in data:
