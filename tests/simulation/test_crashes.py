@@ -1,13 +1,15 @@
 """The whole engine on real stores: random workflows, crashed at every commit and then recovered."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 
 import pytest
 
-from tests.simulation.worlds import World, check_end, check_start
-from waypost import WorkflowFunctionResult, resume_workflow
+from tests.simulation.approvals import Questions, check_gates
+from tests.simulation.worlds import World, check_end, locate
+from waypost import WorkflowFunctionResult, WorkflowRejectedError, resume_workflow
 from waypost.history.checkpoint import FINISHED
 
 SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "12")))
@@ -27,12 +29,14 @@ class Trial:
         self.key = f"{crash_at}-{lands}"
         self.crash_at, self.lands, self.commits = crash_at, lands, 0
         self.keys = {}
+        self.questions = Questions(self.world)
         self.faults = []  # The engine would take a failed assertion in a step for that step's failure.
 
     async def commit(self, commit):
         self.commits += 1
         if self.commits != self.crash_at or self.lands:
             await type(self.journal).commit(self.journal, commit)
+            self.questions.note((await self.journal.load(commit.run_id)).interrupts.values())
         if self.commits == self.crash_at:
             raise Crash
 
@@ -41,7 +45,8 @@ class Trial:
         stored = await self.journal.load(ctx.run_id)
         try:
             if stored.status == "running" and stored.nodes[path].turn == ctx.execution.turn:
-                check_start(self.workflow.plan, stored, path)
+                check_gates(self.workflow.plan, stored, path)
+                self.questions.check(stored, path)
             assert stored.nodes[path].status != "completed", f"{path} ran again"
             assert self.keys.setdefault(path, ctx.idempotency_key) == ctx.idempotency_key
         except (AssertionError, KeyError) as fault:
@@ -50,10 +55,20 @@ class Trial:
         vertex, holder, holder_path = locate(self.workflow.plan, path)
         if self.world.fails(vertex, path, ctx.attempt, holder, holder and run.nodes[holder_path].attempt):
             raise RuntimeError(f"{path} failed")
+        replaying = bool(stored.records.get(path))
         match self.world.fate(path):
+            case "stumbles" | "gives up" if replaying:
+                raise RuntimeError(f"{path} failed")
+            case "forgets" if replaying:
+                pass
+            case "gives up":
+                await asyncio.gather(ctx.interrupt("sure?"), ctx.sleep("nap", 1))
+            case "catches":
+                with contextlib.suppress(WorkflowRejectedError):
+                    await ctx.interrupt("sure?")
             case "pays":
                 await ctx.once("pay", self.pay, path, ctx.run_id)
-            case "asks":
+            case "asks" | "forgets" | "stumbles":
                 await ctx.interrupt("sure?")
             case "sleeps":
                 await ctx.sleep("nap", 1)
@@ -72,23 +87,13 @@ class Trial:
                     result = await self.workflow.run(state=self.world.state, idempotency_key=self.key)
                     continue
                 asked = result.interrupts[0]
-                approved = self.world.approves(asked.node_name, asked.phase if asked.kind == "gate" else "question")
+                approved = self.world.answer(asked)
                 result = await resume_workflow(
                     self.workflow, result.run_id, interrupt_id=asked.interrupt_id, approved=approved
                 )
             except Crash:
                 result = None
         return await self.journal.load(result.run_id)
-
-
-def locate(plan, path):
-    """The step at a path, and the nested workflow that holds it, with that one's path."""
-    vertex = holder = None
-    for segment in path.split("/"):
-        if name := segment.partition("[")[0]:
-            holder, vertex = vertex, (vertex.plan if vertex else plan).vertices[name]
-    holder_path = path.rpartition("/")[0]
-    return vertex, holder, holder_path.rpartition("[")[0] if holder and holder.plan.loop else holder_path
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -7,16 +7,25 @@ import random
 
 import pytest
 from msgspec.structs import replace
-from waypost.runtime.driver import opening
 
-from tests.simulation.worlds import World, check_end, check_start, gates_before
-from waypost import WorkflowConflictError, workflow_checkpoint_from_json, workflow_checkpoint_to_json
+from tests.simulation.approvals import Questions, check_gates, check_inner_gates, gates_before, reached
+from tests.simulation.worlds import ASKING, World, check_end
+from waypost import (
+    WorkflowConflictError,
+    WorkflowDefinitionMismatchError,
+    workflow_checkpoint_from_json,
+    workflow_checkpoint_to_json,
+)
 from waypost.history.checkpoint import FINISHED
-from waypost.history.records import Answer, Effect, Header, Owner, Record, Wait, WorkflowFailure
-from waypost.history.replay import Replay, decode_changes, encode_changes
+from waypost.history.format import decode_changes, encode_changes
+from waypost.history.paths import around
+from waypost.history.records import PENDING, Answer, Effect, Header, Owner, Record, Wait, WorkflowFailure
+from waypost.history.replay import Replay
 from waypost.history.run import Run
-from waypost.history.snapshot import clone, from_checkpoint, to_checkpoint
-from waypost.scheduler import outside, rewind
+from waypost.history.snapshot import from_checkpoint, to_checkpoint
+from waypost.history.tables import clone
+from waypost.runtime.driving.driver import opening
+from waypost.scheduler import outside, rewind, upgrade
 from waypost.scheduler.jobs import Ask, CheckStop, Completed, Execute, Failed, Refused, Verdict, Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
@@ -27,6 +36,8 @@ SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "60")))
 class Simulation:
     """Stands in for the driver, the steps and the people."""
 
+    mended = False
+
     def __init__(self, world, run, seed):
         self.world, self.plan = world, world.workflow.plan
         self.random = random.Random(seed)
@@ -35,6 +46,8 @@ class Simulation:
         self.keys = {path: node.key for path, node in run.nodes.items() if node.key}
         self.views = {path: list(view["log"]) for path, view in run.views.items()}
         self.executed, self.asked = [], []
+        self.questions, self._noted = Questions(world), 0
+        self.questions.note(run.interrupts.values())
 
     def to_the_end(self):
         run, ledger, scheduler, reports = self.ledger.run, self.ledger, None, []
@@ -44,15 +57,19 @@ class Simulation:
             scheduler = scheduler or Scheduler(self.plan, ledger)
             scheduler.advance(reports, ledger.now_ms + self.random.randint(0, 1))
             self._check_limits(scheduler)
+            for change in ledger.changes[self._noted :]:
+                self.questions.note((change.interrupts or {}).values())
+            self._noted = len(ledger.changes)
             jobs, reports = list(scheduler.jobs.values()), []
             if run.status in FINISHED:
                 break
             if jobs and (not run.interrupts or self.random.random() < 0.8):
-                reports = [(job.key, self._do(job)) for job in self.random.sample(jobs, min(len(jobs), 2))]
+                chosen = self.random.sample(jobs, min(len(jobs), 2))
+                reports = [(job.key, report) for job in chosen for report in self._do(job)]
                 continue
             if not jobs:
                 scheduler.suspend()
-            if run.interrupts:
+            if run.interrupts and (run.due_at_ms is None or self.random.random() < 0.5):
                 self._answer(self.random.choice(list(run.interrupts.values())))
             else:
                 assert run.due_at_ms is not None, "the run waits for nothing"
@@ -72,19 +89,21 @@ class Simulation:
     def _answer(self, interrupt):
         phase = interrupt.phase if interrupt.kind == "gate" else "question"
         self.asked.append(f"{phase}:{interrupt.node_name}")
-        answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.world.approves(interrupt.node_name, phase))
+        answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.world.answer(interrupt))
         outside.give_answer(self.ledger, interrupt, answer, {})
 
     def _do(self, job):
         if isinstance(job, Execute):
             return self._execute(job)
         if isinstance(job, CheckStop):
-            return Verdict([job.scope.lap == 2])
-        return Verdict([self.world.takes(*edge_id.split("->")) for edge_id in job.edge_ids])
+            return [Verdict([job.scope.lap == 2])]
+        return [Verdict([self.world.takes(*edge_id.split("->")) for edge_id in job.edge_ids])]
 
     def _execute(self, job):
         run, place, path = self.ledger.run, job.place, job.place.path
-        check_start(self.plan, run, path)
+        check_gates(self.plan, run, path)
+        check_inner_gates(self.plan, run, path)
+        self.questions.check(run, path)
         assert path not in self.finished, "a finished step ran again"
         assert self.keys.setdefault(path, job.node.key) == job.node.key
         holder = place.scope.holder
@@ -92,17 +111,27 @@ class Simulation:
             assert self.views.setdefault(path, list(job.state["log"])) == job.state["log"], "its view changed"
         self.executed.append(path)
 
-        fate, record = self.world.fate(path), run.records.get(path, {}).get("it")
         holder_attempt = holder and run.nodes[holder.path].attempt
+        if place.vertex.step.executor_ref:
+            return [Completed(skipped=True)]
         if self.world.fails(place.vertex, path, job.node.attempt, holder and holder.vertex, holder_attempt):
-            return Failed(WorkflowFailure(f"{path} failed"), retry=True)
-        if fate == "pays" and not record:
-            return Effect("it", Record())
-        if fate in ("asks", "sleeps") and not record:
-            return Waiting([Ask(Wait("question", "it")) if fate == "asks" else Ask(Wait("sleep", "it"), 5)])
-        if record and record.refusal:
-            return Refused(WorkflowFailure("refused"))
-        return Completed([path], {"log": [path]})
+            return [Failed(WorkflowFailure(f"{path} failed"), retry=True)]
+        return self._act_out(self.world.fate(path), path, run.records.get(path, {}))
+
+    def _act_out(self, fate, path, records):
+        question, nap = Ask(Wait("question", "it")), Ask(Wait("sleep", "nap"), 5)
+        completed, record = Completed([path], {"log": [path]}), records.get("it")
+        if not records and fate == "pays":
+            return [Effect("it", Record())]
+        if not records and fate in ("sleeps", *ASKING):
+            return [Waiting({"sleeps": [nap], "gives up": [question, nap]}.get(fate, [question]))]
+        if fate in ("stumbles", "gives up") and not self.mended:
+            return [Failed(WorkflowFailure(f"{path} failed"), retry=True)]
+        if fate == "gives up" and not record:
+            return [Waiting([question])]
+        if record and record.refusal and fate == "catches":
+            return [Effect("it", replace(record, caught=True)), completed]
+        return [Refused(WorkflowFailure("refused")) if record and record.refusal and fate == "asks" else completed]
 
 
 def begin(seed):
@@ -166,8 +195,10 @@ def test_a_fork_keeps_finished_work_and_owes_no_key_or_approval_to_its_source(se
     world, _, changes = begin(seed)
     for source in history(changes, seed, most=15):
         before = to_checkpoint(source)
-        fork = rewind.forked(source, world.workflow.plan, replace(source.header, run_id="fork"), {})
+        edits = {"edited": True} if source.sequence % 2 else {}
+        fork = rewind.forked(source, world.workflow.plan, replace(source.header, run_id="fork"), edits)
         simulation = Simulation(world, fork, source.sequence)
+        simulation.questions.note(each for each in source.interrupts.values() if stays(fork, each.node_name))
         assert simulation.finished == set(source.outputs)
         end = simulation.to_the_end()
         assert to_checkpoint(source) == before
@@ -176,7 +207,31 @@ def test_a_fork_keeps_finished_work_and_owes_no_key_or_approval_to_its_source(se
         for path in simulation.executed:
             assert end.nodes[path].key not in old_keys
             for gate in gates_before(world.workflow.plan, path):
-                assert gate in simulation.asked or end.nodes[gate.partition(":")[2]].status == "skipped"
+                assert gate in simulation.asked or not reached(end, gate.partition(":")[2])
+
+
+def stays(fork, path):
+    """Whether the fork keeps a failed step that contains `path`. It then owes the answers that were still out."""
+    return any(fork.nodes.get(each, PENDING).handled for each in (path, *around(path)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_upgrade_that_moves_the_gates_lets_nothing_past_one(seed):
+    old, _, changes = begin(seed)
+    new = World(seed, work=print, version=2)
+    for source in history(changes, seed, most=15):
+        if source.status in FINISHED:
+            continue
+        try:
+            run = upgrade.upgraded(source, old.workflow.plan.shape, new.workflow.plan, {}, {})
+        except WorkflowDefinitionMismatchError:
+            assert not all(answer.approved for answer in source.answers.values())
+            continue
+        simulation = Simulation(new, run, source.sequence)
+        simulation._check_limits = lambda _: None  # A step in flight that a new gate holds up goes on when approved.
+        end = simulation.to_the_end()
+        assert end.outputs.keys() >= source.outputs.keys()
+        assert len(end.state["log"]) == len(set(end.state["log"]))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -189,7 +244,7 @@ def test_a_retry_keeps_keys_and_approvals_and_completes_once_the_fault_is_mended
         return
     world.fails = lambda *_: False
     simulation = Simulation(world, again, seed)
-    simulation.views = {}
+    simulation.views, simulation.mended = {}, True
     end = simulation.to_the_end()
     assert not lasting_approvals(source) & set(simulation.asked)
     assert all(

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from waypost import (
+    CallbackWorkflowAdapter,
     LoopAgent,
     ParallelAgent,
     SequentialAgent,
@@ -13,35 +14,63 @@ from waypost import (
     WorkflowGraph,
     WorkflowRetryPolicy,
     WorkflowStep,
+    WorkflowStepOutcome,
 )
 from waypost.history.paths import indexed, prefix_of
 
 LISTS = {"none": [], "one": [0], "three": [0, 1, 2]}
 
+FATES = {
+    "fine": 6,
+    "flaky": 3,  # Fails its first attempt.
+    "shaky": 3,  # Fails in its container's first attempt.
+    "sleeps": 3,
+    "pays": 3,
+    "asks": 3,
+    "catches": 1,  # Asks, and goes on from a refusal.
+    "forgets": 1,  # Asks, and its replay returns before it gets to the answer.
+    "stumbles": 1,  # Asks, and its replay fails before it gets to the answer.
+    "gives up": 1,  # Asks while it sleeps, and fails when either ends.
+}
+ASKING = ("asks", "catches", "forgets", "stumbles", "gives up")
+
 
 class World:
-    """`work` is every leaf's function. A fate depends on the seed and the path alone, never on timing."""
+    """`work` is every leaf's function. A fate depends on the seed and the path alone, never on timing.
 
-    def __init__(self, seed, work, size=6):
-        self.seed = seed
+    Worlds that differ only in their `version` have the same steps and edges, and other gates.
+    """
+
+    def __init__(self, seed, work, size=6, version=1):
+        self.seed, self.version = seed, version
         self._random = random.Random(seed)
         self._work = work
         self._names = (f"s{number}" for number in range(10_000))
         self._misfortune = self._random.choice([0, 0.05, 0.15])
-        self.workflow = self._workflow(size, depth=0)
+        self._distrust = self._random.choice([0, 0.05, 0.15, 0.3])
+        skips = CallbackWorkflowAdapter("skips", lambda sent: WorkflowStepOutcome.for_request(sent, status="skipped"))
+        self.workflow = self._workflow(size, depth=0).with_adapter(skips)
         self.state = {**LISTS, "log": []}
 
     def chance(self, *about):
         return random.Random(zlib.crc32(repr((self.seed, about)).encode())).random()
 
     def fate(self, path):
-        """broken: always fails. flaky: fails its first attempt. shaky: fails in its container's first attempt."""
         if self.chance("broken", path) < self._misfortune:
             return "broken"
-        return ["fine", "fine", "flaky", "shaky", "asks", "sleeps", "pays"][int(self.chance("fate", path) * 7)]
+        fates = [fate for fate, weight in FATES.items() for _ in range(weight)]
+        return fates[int(self.chance("fate", path) * len(fates))]
 
     def approves(self, path, phase):
-        return self.chance("approves", path, phase) >= self._misfortune
+        return self.chance("approves", path, phase) >= self._distrust
+
+    def answer(self, interrupt):
+        """A gate that the definition does not have stands in for other questions, and is approved."""
+        path = interrupt.node_name
+        if interrupt.kind != "gate":
+            return self.approves(path, "question")
+        drawn = not path.endswith("]") and getattr(locate(self.workflow.plan, path)[0], interrupt.phase)
+        return not drawn or self.approves(path, interrupt.phase)
 
     def takes(self, source, target):
         return self.chance("takes", source, target) < 0.6
@@ -60,8 +89,13 @@ class World:
         options = {
             "name": next(self._names),
             "steps": steps,
-            "interrupt_before": [step.name for step in steps if draw.random() < 0.15],
-            "interrupt_after": [step.name for step in steps if draw.random() < 0.1],
+            "definition_version": str(self.version),
+            "interrupt_before": [
+                step.name for step in steps if self.chance("before", step.name, str(self.version)) < 0.15
+            ],
+            "interrupt_after": [
+                step.name for step in steps if self.chance("after", step.name, str(self.version)) < 0.1
+            ],
             "max_concurrency": draw.choice([None, None, 1, 2]),
             "reducers": {"log": operator.add},
         }
@@ -91,6 +125,7 @@ class World:
             name,
             self._workflow(max(size // 2, 2), depth + 1) if nests else self._work,
             output_key=name,
+            executor_ref="skips" if not nests and draw.random() < 0.12 else None,
             error_policy=draw.choice(["fail_fast", "continue", "capture"]),
             retry_policy=draw.choice([None, WorkflowRetryPolicy(2, backoff_ms=draw.choice([0, 2]))]),
             timeout_ms=draw.choice([None, 10**9]),
@@ -100,6 +135,16 @@ class World:
         )
 
 
+def locate(plan, path):
+    """The step at a path, and the nested workflow that holds it, with that one's path."""
+    vertex = holder = None
+    for segment in path.split("/"):
+        if name := segment.partition("[")[0]:
+            holder, vertex = vertex, (vertex.plan if vertex else plan).vertices[name]
+    holder_path = path.rpartition("/")[0]
+    return vertex, holder, holder_path.rpartition("[")[0] if holder and holder.plan.loop else holder_path
+
+
 @dataclass
 class Model:
     """The rules, written again as plainly as can be. `statuses` leaves out whatever timing may decide."""
@@ -107,6 +152,7 @@ class Model:
     world: World
     statuses: dict = field(default_factory=dict)
     timing_decides: bool = False
+    refusals: int = 0  # Of questions inside steps, caught or not.
 
     def status(self):
         plan = self.world.workflow.plan
@@ -136,9 +182,10 @@ class Model:
 
         for name in plan.order:
             vertex, path = plan.vertices[name], prefix + name
+            unreached = False
             if any(edge.source in blocked for edge in vertex.incoming):
                 status = "cancelled"
-            elif vertex.incoming and not any(map(taken, vertex.incoming)):
+            elif unreached := (vertex.incoming and not any(map(taken, vertex.incoming))):
                 status = "skipped"
             elif vertex.before and not world.approves(path, "before"):
                 status = "cancelled"
@@ -146,7 +193,7 @@ class Model:
                 status = (self._items if vertex.step.for_each else self._one)(vertex, path, statuses)
             statuses[path] = status
             aborted |= status == "failed" and vertex.step.error_policy == "fail_fast" and not vertex.has_handler
-            if status == "cancelled" or (status != "skipped" and vertex.after and not world.approves(path, "after")):
+            if status == "cancelled" or (not unreached and vertex.after and not world.approves(path, "after")):
                 blocked.add(name)
         for name, vertex in plan.vertices.items():
             if statuses[prefix + name] == "failed":
@@ -156,53 +203,34 @@ class Model:
         return failed, bool(blocked), aborted
 
     def _one(self, vertex, path, statuses):
+        if vertex.step.executor_ref:
+            return "skipped"
         if vertex.plan is None:
             fate = self.world.fate(path)
-            refused = fate == "asks" and not self.world.approves(path, "question")
-            return "cancelled" if refused else "failed" if fate == "broken" else "completed"
+            refused = fate in ASKING and not self.world.approves(path, "question")
+            self.timing_decides |= refused and fate == "gives up"
+            self.refusals += refused
+            if refused and fate != "catches":
+                return "cancelled"
+            return "failed" if fate in ("broken", "stumbles", "gives up") else "completed"
+        refusals = self.refusals
         failed, refused, aborted = self._workflow(vertex.plan, path, statuses)
         # Which comes first, a refusal or the failure that ends all waiting, is a race.
-        self.timing_decides |= refused and (aborted or vertex.step.retry_policy is not None)
+        self.timing_decides |= (refused or self.refusals > refusals) and (
+            aborted or vertex.step.retry_policy is not None
+        )
         return "cancelled" if refused else "failed" if failed else "completed"
 
     def _items(self, vertex, path, statuses):
-        inner = {}
+        inner, refusals = {}, self.refusals
         for index in LISTS[vertex.step.for_each]:
             inner[indexed(path, index)] = self._one(vertex, indexed(path, index), inner)
         ends = [inner[indexed(path, index)] for index in LISTS[vertex.step.for_each]]
         if ends.count("failed") > vertex.step.max_failures:
-            self.timing_decides |= "cancelled" in ends
+            self.timing_decides |= "cancelled" in ends or self.refusals > refusals
             return "failed"
         statuses |= inner
         return "cancelled" if "cancelled" in ends else "completed"
-
-
-def gates_before(plan, path):
-    """Every gate, as `phase:path`, that stands between the start of its graph and the step at `path`."""
-    prefix = ""
-    for segment in path.split("/"):
-        name = segment.partition("[")[0]
-        if name:
-            behind, queue = set(), [name]
-            for each in queue:
-                sources = {edge.source for edge in plan.vertices[each].incoming} - behind
-                behind |= sources
-                queue += sources
-            for each in (name, *behind):
-                if plan.vertices[each].before:
-                    yield f"before:{prefix}{each}"
-                if plan.vertices[each].after and each != name:
-                    yield f"after:{prefix}{each}"
-            plan = plan.vertices[name].plan
-        prefix += f"{segment}/"
-
-
-def check_start(plan, run, path):
-    """What must be on record before a step runs."""
-    assert run.nodes[path].status == "running"
-    for gate in gates_before(plan, path):
-        if run.nodes.get(gate.partition(":")[2], run.nodes[path]).status != "skipped":
-            assert run.answers[run.gates[gate]].approved, f"{path} ran without {gate}"
 
 
 def check_end(world, run):

@@ -1,13 +1,17 @@
 """The changes that need no plan, so that any process can make them: answers, signals, cancelling, ownership."""
 
+from collections.abc import Iterable
+
 import msgspec
 from msgspec.structs import replace
 
 from waypost.errors import WorkflowConflictError, WorkflowInterruptError
+from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.format import Change
 from waypost.history.patch import diff_member
-from waypost.history.records import Answer, Owner, Signal, WorkflowFailure
-from waypost.history.run import Change, Run
+from waypost.history.records import PENDING, Answer, Node, Owner, Signal, WorkflowFailure
+from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, JsonValue, as_text
 from waypost.scheduler.ledger import Ledger
@@ -18,7 +22,9 @@ MAX_TAKEOVERS = 10
 
 def take_over(ledger: Ledger, owner: Owner, span: str | None = None) -> None:
     run = ledger.run
-    change = Change("workflow-recovered" if run.owned else "workflow-claimed", owner=owner, span=span, status="running")
+    change = Change(
+        transitions.RECOVERED if run.owned else transitions.CLAIMED, owner=owner, span=span, status="running"
+    )
     # The time that nobody ran it counts against no nested workflow's timeout.
     gap_ms = max(0, ledger.now_ms - (run.updated_at_ms or 0))
     running = {path: node for path, node in run.nodes.items() if node.status == "running"}
@@ -36,7 +42,7 @@ def take_over(ledger: Ledger, owner: Owner, span: str | None = None) -> None:
 
 
 def hand_back(ledger: Ledger) -> None:
-    ledger.add(Change("workflow-released", released=True))
+    ledger.add(Change(transitions.RELEASED, released=True))
 
 
 def ending(
@@ -45,8 +51,9 @@ def ending(
     """The change that finishes a run, and with it every step and question that is still open."""
     change = Change(kind, detail=detail, status=status, failure=failure, released=True)
     if status != "completed":
+        why = cancelled_by(ledger.run, ledger.run.nodes, failure, "the run") if failure and status == "failed" else None
         change.nodes = {
-            path: replace(node, status="cancelled", finished_at_ms=ledger.now_ms, waits=(), due_at_ms=None)
+            path: replace(cancelled(node, why), finished_at_ms=ledger.now_ms, waits=(), due_at_ms=None)
             for path, node in ledger.run.nodes.items()
             if node.status in ("running", "suspended") or (node.status == "pending" and node.attempt)
         }
@@ -54,11 +61,25 @@ def ending(
     return change
 
 
+def cancelled_by(run: Run, suspects: Iterable[str], failure: WorkflowFailure, otherwise: str) -> WorkflowFailure:
+    """The error of the steps that `failure` cuts short. It names whichever of the suspects had that failure."""
+    culprits = (f"step {path!r}" for path in suspects if _failed_with(run.nodes.get(path, PENDING), failure))
+    return WorkflowFailure(f"Cancelled because {next(culprits, otherwise)} failed.", "Cancelled")
+
+
+def _failed_with(node: Node, failure: WorkflowFailure) -> bool:
+    return node.status == "failed" and node.failure == failure
+
+
+def cancelled(node: Node, why: WorkflowFailure | None) -> Node:
+    return replace(node, status="cancelled", failure=why or node.failure)
+
+
 def cancel(ledger: Ledger, reason: str | None) -> None:
     """A run that has finished stays as it is."""
     if ledger.run.status not in FINISHED:
         failure = WorkflowFailure(reason, "Cancelled") if reason else None
-        ledger.add(ending(ledger, "workflow-cancelled", "cancelled", failure, {"reason": reason}))
+        ledger.add(ending(ledger, transitions.CANCELLED, "cancelled", failure, {"reason": reason}))
 
 
 def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) -> bool:
@@ -68,7 +89,7 @@ def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) ->
         return False
     if run.status in FINISHED:
         raise WorkflowConflictError(f"Run {run.run_id} is {run.status}, and takes no more signals.", run_id=run.run_id)
-    change = Change("workflow-signal", detail={"name": name}, signal=Signal(name, ledger.now_ms, value, key))
+    change = Change(transitions.SIGNAL, detail={"name": name}, signal=Signal(name, ledger.now_ms, value, key))
     if run.status == "suspended" and any(wait.signal == name for node in run.nodes.values() for wait in node.waits):
         change.status = "running"
     ledger.add(change)

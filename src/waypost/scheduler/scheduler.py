@@ -17,15 +17,18 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from waypost.definition.plan import Plan
-from waypost.definition.steps import WorkflowGate
+from waypost.definition.steps import WorkflowEdge
 from waypost.errors import ValidationError
-from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowInterruptPhase, WorkflowRunStatus
+from waypost.history import transitions
+from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
+from waypost.history.format import Change
 from waypost.history.paths import indexed, inside
-from waypost.history.records import PENDING, Answer, Effect, Node, WorkflowFailure
-from waypost.history.run import Change, Run
+from waypost.history.records import PENDING, Effect, Node, WorkflowFailure
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
-from waypost.scheduler import waits
+from waypost.scheduler import gates, waits
 from waypost.scheduler.containers import Containers
+from waypost.scheduler.gates import Approval, Gates
 from waypost.scheduler.jobs import (
     CheckRetry,
     CheckStop,
@@ -41,7 +44,7 @@ from waypost.scheduler.jobs import (
     Verdict,
 )
 from waypost.scheduler.ledger import Ledger
-from waypost.scheduler.outside import ending
+from waypost.scheduler.outside import cancelled, cancelled_by, ending
 from waypost.scheduler.reading import first_failure, input_of, last_completed, next_lap, timed_out
 from waypost.scheduler.rewind import restart_inside
 from waypost.scheduler.rooms import Rooms
@@ -69,6 +72,7 @@ class Scheduler:
         self._agenda: deque[Place | Scope] = deque()
         self._doomed: deque[tuple[Place | None, WorkflowFailure]] = deque()
         self._rooms = Rooms()
+        self._gates = Gates(ledger, self.deadlines)
         self._containers = Containers(ledger, self.deadlines)
 
         halted = any(interrupt.kind == "crashes" for interrupt in self.run.interrupts.values())
@@ -90,7 +94,7 @@ class Scheduler:
                 (self._start if place.queued else self._visit)(place)
             else:
                 if self._containers.timed and (idle := self._containers.idle(self.jobs.values())):
-                    self.ledger.add(Change("workflow-step-suspended", nodes=self._containers.put_to_sleep(idle)))
+                    self.ledger.add(Change(transitions.STEP_SUSPENDED, nodes=self._containers.put_to_sleep(idle)))
                 break
         jobs, self._new_jobs = self._new_jobs, []
         return [job for job in jobs if job.key in self.jobs]
@@ -136,12 +140,14 @@ class Scheduler:
     def _admit(self, place: Place, node: Node) -> bool:
         if place.blocked:
             self._refuse(place, node)
-        elif node.status == "skipped":
+        elif node.status == "skipped" and not node.attempt:
             self._settle(place)
         elif node.status == "pending" and not node.attempt and not self._routed(place):
             pass
-        elif place.vertex.before is None or self._passes(place, "before", place.vertex.before):
-            place.admitted = True
+        elif (approval := self._gates.before(place)) is Approval.REFUSED:
+            self._refuse(place, node)
+        else:
+            place.admitted = approval is Approval.GIVEN
         return place.admitted
 
     def _routed(self, place: Place, verdicts: dict[str, bool] | None = None) -> bool:
@@ -167,40 +173,28 @@ class Scheduler:
             return False
         if decisions:
             ready = (place.path,) if taken else ()
-            self.ledger.add(Change("workflow-edge-decisions", place.path, edges=decisions, ready=ready))
+            self.ledger.add(Change(transitions.EDGE_DECISIONS, place.path, edges=decisions, ready=ready))
         if not taken:
             node = Node("skipped", finished_at_ms=self.ledger.now_ms)
-            self.ledger.add(Change("workflow-step-skipped", place.path, node=node))
+            self.ledger.add(Change(transitions.STEP_SKIPPED, place.path, node=node))
             self._settle(place)
         return taken
-
-    def _passes(self, place: Place, phase: WorkflowInterruptPhase, gate: WorkflowGate) -> bool:
-        found = waits.consult_gate(self.ledger, place, phase, gate)
-        if not isinstance(found, Answer):
-            if found.deadline_ms is not None:
-                self.deadlines.set(place, found.deadline_ms)
-            return False
-        if not found.approved:
-            self._refuse(place, self.run.nodes.get(place.path, PENDING))
-        return found.approved
 
     def _conclude(self, place: Place, node: Node) -> None:
         if node.status == "cancelled":
             self._settle(place, refused=True)
         elif node.failure and not node.handled and (place.fan or place.vertex.step.error_policy == "fail_fast"):
             self._doomed.append((place.parent, node.failure))
-        elif place.fan:
-            self._settle(place)
         else:
-            gate = place.vertex.after
-            if gate is None and place.vertex.plan and place.path in self.run.regates:
-                gate = place.vertex.plan.gates_as_one
-            if gate is None or self._passes(place, "after", gate):
-                self._settle(place)
+            if node.waits and node.handled and not (place.fan or self._gates.gate_after(place)):
+                self._release(place, [edge for edge in place.vertex.outgoing if edge.on_error], refused=False)
+                place.handlers_released = True
+            if (approval := self._gates.after(place, node)) is not Approval.AWAITED:
+                self._settle(place, refused=approval is Approval.REFUSED)
 
     def _refuse(self, place: Place, node: Node) -> None:
         if node.status in _OPEN:
-            self._end(place, Change("workflow-step-cancelled", place.path), replace(node, status="cancelled"))
+            self._end(place, Change(transitions.STEP_CANCELLED, place.path), replace(node, status="cancelled"))
         self._settle(place, refused=True)
 
     def _settle(self, place: Place, *, refused: bool = False) -> None:
@@ -213,15 +207,19 @@ class Scheduler:
             return
         scope = place.scope
         scope.refused |= refused
-        for edge in place.vertex.outgoing:
-            target = scope.places[edge.target]
-            target.blocked |= refused
-            target.unsettled_sources -= 1
-            if not target.unsettled_sources:
-                self._agenda.append(target)
+        self._release(place, place.vertex.outgoing, refused=refused)
         scope.unsettled -= 1
         if not scope.unsettled:
             self._agenda.append(scope)
+
+    def _release(self, place: Place, edges: list[WorkflowEdge], *, refused: bool) -> None:
+        for edge in edges:
+            if not (edge.on_error and place.handlers_released):
+                target = place.scope.places[edge.target]
+                target.blocked |= refused
+                target.unsettled_sources -= 1
+                if not target.unsettled_sources:
+                    self._agenda.append(target)
 
     # Leaves
 
@@ -264,9 +262,9 @@ class Scheduler:
             key = node.key or ledger.mint(
                 "wfs", f"{place.scope.prefix}\0{step.idempotency_key or step.name}\0{place.index}"
             )
-            node = Node("running", node.attempt + 1, key, turn, node.started_at_ms or ledger.now_ms)
+            node = Node("running", node.attempt + 1, key, turn, node.started_at_ms or ledger.now_ms, waits=node.waits)
         woken = self._containers.wake_around(place) if place.parent else None
-        return Change("workflow-step-start", place.path, node=node, space=place.scope.space, nodes=woken)
+        return Change(transitions.STEP_START, place.path, node=node, space=place.scope.space, nodes=woken)
 
     def _execute(self, place: Place, node: Node, view: JsonObject | None) -> Execute | None:
         state = self.run.lend(place.scope.space) if view is None else view
@@ -301,7 +299,7 @@ class Scheduler:
 
     def _receive(self, key: JobKey, report: Outcome | Verdict | Effect) -> None:
         if isinstance(report, Effect):
-            self.ledger.add(Change("workflow-effect", key[1], detail={"name": report.name}, effect=report))
+            self.ledger.add(Change(transitions.EFFECT, key[1], detail={"name": report.name}, effect=report))
             return
         job = self._withdraw(key)
         if isinstance(report, Verdict):
@@ -325,8 +323,10 @@ class Scheduler:
 
     def _executed(self, place: Place, outcome: Outcome) -> None:
         node = self.run.nodes[place.path]
-        if isinstance(outcome, Completed) and outcome.skipped:
-            self._end(place, Change("workflow-step-skipped", place.path), replace(node, status="skipped"))
+        if isinstance(outcome, Completed) and (refusal := gates.uncaught_refusal(self.run, place.path)):
+            self._refuse(place, replace(node, failure=refusal))
+        elif isinstance(outcome, Completed) and outcome.skipped:
+            self._end(place, Change(transitions.STEP_SKIPPED, place.path), replace(node, status="skipped"))
         elif isinstance(outcome, Completed):
             self._complete(place, outcome)
         elif isinstance(outcome, Failed):
@@ -343,7 +343,7 @@ class Scheduler:
         """`near` is a key that already holds the output, as when a nested workflow passes on its last step's."""
         node, state = self.run.nodes[place.path], self.run.space(place.scope.space)
         writes = writes_of_result(place, node, result)
-        change = change or Change("workflow-step-finish", place.path)
+        change = change or Change(transitions.STEP_FINISH, place.path)
         if not self._write(place, writes, change):
             return
         shared = shared_with_state(result.output, writes, change.state or {}, place, state) if writes else None
@@ -367,8 +367,11 @@ class Scheduler:
         if retry and self._may_retry(place, node, failure):
             self._retry(place, node, failure)
             return
+        if refusal := gates.uncaught_refusal(self.run, place.path):
+            self._refuse(place, replace(node, failure=refusal))
+            return
         node = replace(node, status="failed", attempt=node.attempt or 1, failure=failure)
-        change = Change("workflow-step-finish", place.path)
+        change = Change(transitions.STEP_FINISH, place.path)
         if fan := place.fan:
             fan.failures += 1
             self._end(place, change, replace(node, handled=fan.failures <= step.max_failures))
@@ -400,13 +403,14 @@ class Scheduler:
         jitter = 1 + zlib.crc32(f"{node.key}{node.attempt}".encode()) / 2**34  # Up to a quarter more.
         delay_ms = min(int(policy.backoff_ms * 2 ** min(node.attempt - 1, 40) * jitter), policy.max_backoff_ms)
         detail = {"attempt": node.attempt, "delay_ms": delay_ms}
-        change = Change("workflow-step-retry", place.path, detail=detail)
+        change = Change(transitions.STEP_RETRY, place.path, detail=detail)
         change.node = Node("pending", node.attempt, node.key, node.turn, node.started_at_ms, failure=failure)
         change.node = replace(change.node, due_at_ms=self.ledger.now_ms + delay_ms, input=node.input)
         self._close(place, change)
         if place.vertex.plan:
             self._doomed = deque(entry for entry in self._doomed if entry[0] is not place)  # They were this attempt's.
             restart_inside(self.run, place.vertex.plan, place.path, change)
+            gates.keep_through_restart(self.run, change)
         self.ledger.add(change)
         self._agenda.append(place)
 
@@ -424,24 +428,22 @@ class Scheduler:
         return replace(node, turn=turn, finished_at_ms=self.ledger.now_ms, waits=(), due_at_ms=None, spent_ms=0)
 
     def _close(self, place: Place, change: Change) -> None:
-        """End an attempt. The change cancels whatever is still open inside the place, and its questions."""
-        run = self.run
-        if open_waits := run.nodes.get(place.path, PENDING).waits:
-            change.interrupts = waits.withdrawn(run, open_waits)
+        """End an attempt. The change cancels whatever is still open inside the place."""
+        run, body, ended = self.run, place.body, change.node
+        assert ended is not None
+        if body or run.nodes.get(place.path, PENDING).waits:
+            gates.hand_over(run, place, change)
         self._clear_timers(place)
-        if (body := place.body) is None:
+        if body is None:
             return
         nodes = {}
-        interrupts: dict[str, WorkflowInterrupt | None] = {}
         contents = list(place.contents())
+        paths = (inner.path for inner in contents)
+        why = ended.failure and cancelled_by(run, paths, ended.failure, f"step {place.path!r}")
         for inner in contents:
             node = run.nodes.get(inner.path, PENDING)
             if node.status in _OPEN and node.attempt:
-                nodes[inner.path] = self._ended(replace(node, status="cancelled"))
-            gates = [run.gates.get(f"{phase}:{inner.path}") for phase in ("before", "after")]
-            interrupts |= {gate: None for gate in gates if gate in run.interrupts} | (
-                waits.withdrawn(run, node.waits) or {}
-            )
+                nodes[inner.path] = self._ended(cancelled(node, why))
             inner.settled = True
             self._rooms.release(inner)
         for each in (place, *contents):
@@ -455,7 +457,7 @@ class Scheduler:
                 self.aborted = True
         if place.fan:
             self._writer.reducing.forget(place.path)
-        change.nodes, change.interrupts = nodes or None, interrupts or None
+        change.nodes = nodes or None
 
     def _clear_timers(self, place: Place) -> None:
         self.pauses.clear(place)
@@ -467,7 +469,7 @@ class Scheduler:
             self._finish("failed", failure)
         elif (body := container.body) and not body.closed:
             node, policy = self.run.nodes[container.path], container.vertex.step.retry_policy
-            if any(each.body and each.body.refused for each in (container, *container.contents())):
+            if gates.has_refusal_inside(self.run, container):
                 # No error policy may lead past a refused gate.
                 self._refuse(container, replace(node, failure=failure))
             elif policy and policy.retry_if and self._may_retry(container, node, failure):
@@ -484,7 +486,7 @@ class Scheduler:
         culprit: str | None = None,
         detail: JsonObject | None = None,
     ) -> None:
-        change = ending(self.ledger, "workflow-finish", status, failure, detail)
+        change = ending(self.ledger, transitions.FINISH, status, failure, detail)
         if culprit and change.nodes is not None:
             change.nodes[culprit] = replace(change.nodes.get(culprit, PENDING), status="failed", failure=failure)
         self.ledger.add(change)
@@ -540,7 +542,7 @@ class Scheduler:
         if stop:
             self._leave(scope, "stop_condition")
         elif lap < loop.max_iterations:
-            self.ledger.add(Change("workflow-loop-lap", scope.path or None, laps={scope.path: lap + 1}))
+            self.ledger.add(Change(transitions.LOOP_LAP, scope.path or None, laps={scope.path: lap + 1}))
             self._open_scope(scope.plan, scope.holder, lap)
         elif loop.on_exhausted == "fail":
             message = f"Loop {scope.plan.name!r} ran all {lap} laps, and its stop condition never held."
@@ -562,7 +564,7 @@ class Scheduler:
         else:
             last = last_completed(run, scope.plan, scope.prefix)
             near = run.nodes[last].output_key if last else None
-            change = Change("workflow-step-finish", holder.path, detail=detail)
+            change = Change(transitions.STEP_FINISH, holder.path, detail=detail)
             self._complete(holder, Completed(run.outputs.get(last or ""), metadata=detail), change, near)
 
     # for_each
@@ -598,7 +600,7 @@ class Scheduler:
             node = nodes.get(f"{place.path}[{index}]", PENDING)
             if node.status == "pending" and not node.attempt:
                 fan.unopened.append(index)
-            elif node.status != "completed":
+            elif node.status != "completed" or node.waits:
                 fan.failures += node.status == "failed"
                 self._agenda.append(fan.open_item(index))
         self._rooms.offer(fan.limit)

@@ -48,6 +48,7 @@ class Place:
     admitted: bool = False  # Its edges and its gate have let it through.
     queued: bool = False
     held: int = 0  # How many of its limits it has taken.
+    handlers_released: bool = False  # Its `on_error` edges have gone ahead of the others.
     settled: bool = False
     body: "Scope | Fan | None" = None
 

@@ -53,6 +53,11 @@ def _is_rerouted(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
     return old.incoming != new.incoming if old else any(edge.definition_revision for edge in vertex.incoming)
 
 
+def _gates_of(steps: Mapping[str, _Step]) -> set[str]:
+    before = {f"before:{path}" for path, step in steps.items() if step.shape.gate_before}
+    return before | {f"after:{path}" for path, step in steps.items() if step.shape.gate_after}
+
+
 class _Renaming:
     def __init__(self, renamed: Mapping[str, str]) -> None:
         self._renamed = renamed
@@ -201,10 +206,20 @@ class _Upgrade:
         self._edges |= edges
         if self._stands(vertex.before):
             self._gates.add(f"before:{path}")
-        if vertex.plan and path in self._gated and not all(map(self._stands, vertex.plan.gates())):
+        outdated = vertex.plan and path in self._gated and not all(map(self._stands, vertex.plan.gates()))
+        if outdated or (vertex.plan and self._has_passed_new_gate(path)):
             run.regates[path] = None
         elif self._stands(vertex.after) or path in run.regates:
             self._gates.add(f"after:{path}")
+
+    def _has_passed_new_gate(self, path: str) -> bool:
+        """Whether the step, or an item of it, has finished without a gate that is now inside it."""
+        items = (indexed(path, index) for index in range(len(self._run.items.get(path, ()))))
+        if self._past.isdisjoint((path, *items)):
+            return False
+        # Without the old shape, only the gates that have asked are known.
+        old = _gates_of(self._old) if self._old else {static(gate).replace(":/", ":", 1) for gate in self._run.gates}
+        return any(inside(gate.partition(":")[2], static(path)) for gate in _gates_of(self._new) - old)
 
     def _fits(self, vertex: Vertex, path: str) -> bool:
         """Without the old shape, what a step left in the run tells its kind."""

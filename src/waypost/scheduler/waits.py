@@ -1,37 +1,19 @@
-"""Gates, and the waits inside a step: opening them, and telling when they are over."""
+"""The waits inside a step: opening them, and telling when they are over."""
 
 import dataclasses
 
 from msgspec.structs import replace
 
-from waypost.definition.steps import WorkflowGate
+from waypost.history import transitions
 from waypost.history.calls import Ask
-from waypost.history.checkpoint import WorkflowInterrupt, WorkflowInterruptPhase
+from waypost.history.checkpoint import WorkflowInterrupt
+from waypost.history.format import Change
 from waypost.history.records import Answer, Effect, Node, Record, Wait
-from waypost.history.run import Change, Run
+from waypost.history.run import Run
 from waypost.scheduler.jobs import Waiting
 from waypost.scheduler.ledger import Ledger
-from waypost.scheduler.tree import Place
 
 _ASKS_A_PERSON = ("question", "suspension")
-
-
-def consult_gate(
-    ledger: Ledger, place: Place, phase: WorkflowInterruptPhase, gate: WorkflowGate
-) -> Answer | WorkflowInterrupt:
-    """The gate's answer, or its open interrupt. It asks if it has not yet."""
-    run = ledger.run
-    interrupt_id = run.gates.get(f"{phase}:{place.path}", "")
-    if interrupt := run.interrupts.get(interrupt_id):
-        _expire_if_due(ledger, interrupt)
-    elif interrupt_id not in run.answers:
-        state = run.space(place.scope.space)
-        shown = {key: state.get(key) for key in gate.show} or None
-        interrupt = ledger.interrupt(place.path, gate.reason, shown, {"kind": "gate"}, gate.timeout_ms, phase)
-        interrupt_id = interrupt.interrupt_id
-        detail = {"interrupt_id": interrupt_id, "phase": phase}
-        ledger.add(Change("workflow-interrupt", place.path, detail=detail, interrupts={interrupt_id: interrupt}))
-    return run.answers.get(interrupt_id) or run.interrupts[interrupt_id]
 
 
 def answered(interrupt: WorkflowInterrupt, answer: Answer) -> Change:
@@ -43,7 +25,7 @@ def answered(interrupt: WorkflowInterrupt, answer: Answer) -> Change:
         "reason": answer.reason,
     }
     change = Change(
-        "workflow-resume", answer.path, detail=detail, answer=answer, interrupts={answer.interrupt_id: None}
+        transitions.RESUME, answer.path, detail=detail, answer=answer, interrupts={answer.interrupt_id: None}
     )
     if name := interrupt.metadata.get("record"):
         record = Record(interrupt.metadata["hash"], answer.value, reason=answer.reason, by=answer.by)
@@ -53,10 +35,12 @@ def answered(interrupt: WorkflowInterrupt, answer: Answer) -> Change:
     return change
 
 
-def _expire_if_due(ledger: Ledger, interrupt: WorkflowInterrupt) -> None:
-    if interrupt.deadline_ms is not None and interrupt.deadline_ms <= ledger.now_ms:
-        answer = Answer(interrupt.interrupt_id, interrupt.node_name, False, True, reason="The deadline passed.")
-        ledger.add(answered(interrupt, answer))
+def expire_if_due(ledger: Ledger, interrupt: WorkflowInterrupt) -> bool:
+    if interrupt.deadline_ms is None or interrupt.deadline_ms > ledger.now_ms:
+        return False
+    answer = Answer(interrupt.interrupt_id, interrupt.node_name, False, True, reason="The deadline passed.")
+    ledger.add(answered(interrupt, answer))
+    return True
 
 
 def suspend_step(ledger: Ledger, path: str, node: Node, waiting: Waiting) -> None:
@@ -80,7 +64,7 @@ def suspend_step(ledger: Ledger, path: str, node: Node, waiting: Waiting) -> Non
             interrupts |= _ask_for_budget(ledger, path, ask)
         waits[wait.name] = wait
     node = replace(node, status="suspended", waits=tuple(waits.values()), spent_ms=node.spent_ms + waiting.spent_ms)
-    kind = "workflow-interrupt" if any(interrupts.values()) else "workflow-step-suspended"
+    kind = transitions.INTERRUPT if any(interrupts.values()) else transitions.STEP_SUSPENDED
     ledger.add(Change(kind, path, node=node, interrupts=interrupts or None))
 
 
@@ -106,18 +90,18 @@ def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
         signals = run.signals.get(wait.signal) if wait.signal else None
         if signals and (wait.due_at_ms is None or signals[0].at_ms <= wait.due_at_ms):
             effect = Effect(wait.name, Record(wait.hash, signals[0].value))
-            ledger.add(Change("workflow-signal-received", path, effect=effect, consumed=wait.signal))
+            ledger.add(Change(transitions.SIGNAL_RECEIVED, path, effect=effect, consumed=wait.signal))
         elif wait.interrupt_id:
-            _expire_if_due(ledger, run.interrupts[wait.interrupt_id])
+            expire_if_due(ledger, run.interrupts[wait.interrupt_id])
         elif wait.kind == "budget":
             if refusal := run.answers.get(_budget_question(ledger, wait)):  # An approval would have ended the wait.
                 record = Record(wait.hash, refusal="rejected", reason=refusal.reason, by=refusal.by)
                 ledger.add(
-                    Change("workflow-effect", path, detail={"name": wait.name}, effect=Effect(wait.name, record))
+                    Change(transitions.EFFECT, path, detail={"name": wait.name}, effect=Effect(wait.name, record))
                 )
         elif wait.due_at_ms is not None and wait.due_at_ms <= ledger.now_ms:
             record = Record(wait.hash, refusal="expired" if wait.signal else None)
-            ledger.add(Change("workflow-timer", path, effect=Effect(wait.name, record)))
+            ledger.add(Change(transitions.TIMER, path, effect=Effect(wait.name, record)))
     return not node.waits or any(is_over(run, path, wait) for wait in node.waits)
 
 

@@ -1,0 +1,157 @@
+"""The rule of approvals: once a question has been asked, what it guards runs only on its approval.
+
+A question is a gate, or one that a step asks itself. It guards all that follows its step, and all that follows
+the workflows around that step. The scheduler asks `Gates` before a step begins and before it lets anything follow
+one, and nothing else decides.
+
+Usually a step cannot end before its questions are answered. But it can fail, or a sibling's failure can end the
+workflow around it, and an error policy may then go on. So the step that ends takes over all the unapproved
+questions in it, as its node's `waits`. They stay open, and only the error's handlers run until all are approved.
+A fork or a retry does not have its source's open questions, so there one gate after the step stands in for them.
+"""
+
+import dataclasses
+import enum
+
+from msgspec.structs import replace
+
+from waypost.definition.steps import WorkflowGate
+from waypost.history import transitions
+from waypost.history.checkpoint import WorkflowInterruptPhase
+from waypost.history.format import Change
+from waypost.history.paths import gate_id, made_within
+from waypost.history.records import PENDING, Node, Wait, WorkflowFailure
+from waypost.history.run import Run
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.timers import Timers
+from waypost.scheduler.tree import Place
+from waypost.scheduler.waits import expire_if_due, withdrawn
+
+
+class Approval(enum.Enum):
+    GIVEN = enum.auto()  # Or none is needed.
+    AWAITED = enum.auto()
+    REFUSED = enum.auto()
+
+
+class Gates:
+    def __init__(self, ledger: Ledger, deadlines: Timers) -> None:
+        self._ledger = ledger
+        self._run = ledger.run
+        self._deadlines = deadlines
+
+    def before(self, place: Place) -> Approval:
+        """Whether the step may begin. Its gate asks if it has not yet."""
+        gate = place.vertex.before
+        return Approval.GIVEN if gate is None else self._consult(place, "before", gate)
+
+    def after(self, place: Place, node: Node) -> Approval:
+        """Whether anything may follow a step that has ended."""
+        gate = self.gate_after(place)
+        if node.waits:
+            found = {self._look_up(place, wait.interrupt_id) for wait in node.waits}
+            for approval in (Approval.REFUSED, Approval.AWAITED):
+                if approval in found:
+                    return approval
+            if gate is None and None in found:
+                gate = _stand_in(place)
+        return Approval.GIVEN if gate is None else self._consult(place, "after", gate)
+
+    def gate_after(self, place: Place) -> WorkflowGate | None:
+        """The gate on the step's result. It holds the step's error handlers too."""
+        vertex = place.vertex
+        if place.fan:
+            return None
+        if vertex.after is None and vertex.plan and place.path in self._run.regates:
+            return vertex.plan.gates_as_one
+        return vertex.after
+
+    def _consult(self, place: Place, phase: WorkflowInterruptPhase, gate: WorkflowGate) -> Approval:
+        run = self._run
+        while (approval := self._look_up(place, run.gates.get(gate_id(phase, place.path)))) is None:
+            state = run.space(place.scope.space)
+            shown = {key: state.get(key) for key in gate.show} or None
+            asked = self._ledger.interrupt(place.path, gate.reason, shown, {"kind": "gate"}, gate.timeout_ms, phase)
+            detail = {"interrupt_id": asked.interrupt_id, "phase": phase}
+            self._ledger.add(
+                Change(transitions.INTERRUPT, place.path, detail=detail, interrupts={asked.interrupt_id: asked})
+            )
+        return approval
+
+    def _look_up(self, place: Place, interrupt_id: str | None) -> Approval | None:
+        """None for a question that this run has not asked, or has withdrawn."""
+        run = self._run
+        interrupt = run.interrupts.get(interrupt_id or "")
+        if interrupt and not expire_if_due(self._ledger, interrupt):
+            if interrupt.deadline_ms is not None:
+                self._deadlines.set(place, interrupt.deadline_ms)
+            return Approval.AWAITED
+        if answer := run.answers.get(interrupt_id or ""):
+            return Approval.GIVEN if answer.approved else Approval.REFUSED
+        return None
+
+
+def _stand_in(place: Place) -> WorkflowGate:
+    inner = place.vertex.plan.gates_as_one if place.vertex.plan else WorkflowGate()
+    return dataclasses.replace(inner, reason=f"Step {place.path!r} ended before its question was approved. Go on?")
+
+
+def hand_over(run: Run, place: Place, change: Change) -> None:
+    """`change` ends an attempt of the step. Have its node take over the questions in it, or else withdraw them."""
+    assert change.node is not None
+    status, questions = change.node.status, _unapproved_questions(run, place)
+    # A workflow that completes has had every approval that it needed. What is left is from an earlier attempt.
+    needless = status == "cancelled" or (status == "completed" and place.body is not None)
+    if needless or not (status == "pending" or _guards_anything(place)):
+        change.interrupts = withdrawn(run, questions)
+    elif questions:
+        change.node = replace(change.node, waits=questions)
+
+
+def keep_through_restart(run: Run, change: Change) -> None:
+    """`change` restarts steps in a nested workflow. Their questions stay open, unless it outdates what they show."""
+    nodes, stale = change.nodes or {}, set(change.drop_views)
+    outdated = [run.gates[gate] for gate in change.drop_gates]
+    for path, node in nodes.items():
+        questions = tuple(wait for wait in run.nodes[path].waits if wait.interrupt_id in run.interrupts)
+        if path in stale:
+            outdated += [wait.interrupt_id for wait in questions if wait.interrupt_id]
+        elif questions and node.status == "pending":
+            nodes[path] = replace(node, waits=questions)
+    change.interrupts = {key: None for key in outdated if key in run.interrupts} or None
+
+
+def _unapproved_questions(run: Run, place: Place) -> tuple[Wait, ...]:
+    """What the step, or any unsettled step inside it, has asked and has no approval for."""
+    waits = list(run.nodes.get(place.path, PENDING).waits)
+    for inner in place.contents():
+        gates = (gate_id("before", inner.path), gate_id("after", inner.path))
+        waits += [Wait("question", gate, interrupt_id=run.gates[gate]) for gate in gates if gate in run.gates]
+        waits += run.nodes.get(inner.path, PENDING).waits
+    asked = {wait.interrupt_id: wait for wait in waits if wait.interrupt_id}
+    return tuple(wait for key, wait in asked.items() if not (key in run.answers and run.answers[key].approved))
+
+
+def _guards_anything(place: Place) -> bool:
+    """Whether anything but an error's handler can follow the step. If not, its questions end with it."""
+    return any(
+        outer.scope.plan.loop or any(not edge.on_error for edge in outer.vertex.outgoing) for outer in place.lineage()
+    )
+
+
+def uncaught_refusal(run: Run, path: str) -> WorkflowFailure | None:
+    """A refusal or a missed deadline that the step has not gone on from. However the step ends, it is cancelled."""
+    records = run.records.get(path, {})
+    for name, record in records.items():
+        # One inside a recorded effect was caught there.
+        if record.refusal and not record.caught and not any(made_within(name, other) for other in records):
+            if record.refusal == "expired":
+                return WorkflowFailure(f"A wait of step {path!r} passed its deadline.", "WorkflowTimeoutError")
+            by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."
+            return WorkflowFailure(f"A question of step {path!r} was refused{by}{why}", "WorkflowRejectedError")
+    return None
+
+
+def has_refusal_inside(run: Run, container: Place) -> bool:
+    places = (container, *container.contents())
+    return any(place.body.refused if place.body else uncaught_refusal(run, place.path) for place in places)
