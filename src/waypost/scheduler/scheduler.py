@@ -597,7 +597,7 @@ class Scheduler:
         fan.limit.fan = fan
         nodes = self.run.nodes
         for index in range(len(self.run.items[place.path])):
-            node = nodes.get(f"{place.path}[{index}]", PENDING)
+            node = nodes.get(indexed(place.path, index), PENDING)
             if node.status == "pending" and not node.attempt:
                 fan.unopened.append(index)
             elif node.status != "completed" or node.waits:

@@ -4,8 +4,6 @@ Work that has begun must fit the new definition as it stands, or the upgrade is 
 begun, whatever was decided or approved under other circumstances is forgotten, and the scheduler decides it again.
 """
 
-import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -16,15 +14,26 @@ from waypost.definition.shape import Shape, StepShape
 from waypost.definition.steps import WorkflowGate
 from waypost.errors import WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
-from waypost.history.paths import around, indexed, inside, static
+from waypost.history.paths import (
+    around,
+    edge_name,
+    gate_id,
+    indexed,
+    inside,
+    is_indexed,
+    last_name,
+    prefix_of,
+    split_edge,
+    split_gate,
+    static,
+    with_names,
+)
 from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
-from waypost.history.tables import clone
 from waypost.history.values import JsonObject
+from waypost.scheduler.edits import update_state
 from waypost.scheduler.reading import prefixes
-from waypost.scheduler.rewind import gated_steps, update_state
-
-_BY_PATH = ("private", "views", "nodes", "completed", "records", "items", "laps", "ready", "regates", "step_usage")
+from waypost.scheduler.rewind import gated_steps
 
 
 def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject) -> Run:
@@ -54,8 +63,8 @@ def _is_rerouted(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
 
 
 def _gates_of(steps: Mapping[str, _Step]) -> set[str]:
-    before = {f"before:{path}" for path, step in steps.items() if step.shape.gate_before}
-    return before | {f"after:{path}" for path, step in steps.items() if step.shape.gate_after}
+    before = {gate_id("before", path) for path, step in steps.items() if step.shape.gate_before}
+    return before | {gate_id("after", path) for path, step in steps.items() if step.shape.gate_after}
 
 
 class _Renaming:
@@ -63,10 +72,7 @@ class _Renaming:
         self._renamed = renamed
 
     def path(self, path: str) -> str:
-        def rename(name: re.Match[str]) -> str:
-            return self._renamed.get(static(path[: name.end()]), name[0]).rpartition("/")[2]
-
-        return re.sub(r"(?:^|(?<=/))[^/\[]+", rename, path)
+        return with_names(path, lambda step: last_name(self._renamed.get(step, step)))
 
     def steps(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Step]]:
         """Every step at any depth, by its static path."""
@@ -79,32 +85,27 @@ class _Renaming:
             if step.shape.workflow:
                 yield from self.steps(step.shape.workflow, f"{prefix}{name}/")
 
-    def run(self, source: Run) -> Run:
-        run = clone(source)
-        run.views = {path: view.copy() for path, view in run.views.items()}
-        for table in _BY_PATH:
-            setattr(run, table, {self.path(path): entry for path, entry in getattr(run, table).items()})
-        run.edges = {self._edge(edge_id): taken for edge_id, taken in run.edges.items()}
-        run.gates = {self._labelled(gate): interrupt_id for gate, interrupt_id in run.gates.items()}
-        run.resume_values = {self._labelled(key): value for key, value in run.resume_values.items()}
-        run.writers = {
-            self.path(space): {key: self.path(path) for key, path in writers.items()}
-            for space, writers in run.writers.items()
-        }
-        run.answers = {key: replace(each, path=self.path(each.path)) for key, each in run.answers.items()}
-        run.interrupts = {
-            key: dataclasses.replace(each, node_name=self.path(each.node_name)) for key, each in run.interrupts.items()
-        }
+    def run(self, source: Run, old: Shape | None, new: Shape) -> Run:
+        """Without the old shape, the new one tells what its edges were called."""
+        if old:
+            names = dict(self._edge_names(old))
+        else:
+            back = _Renaming({self.path(path): path for path in self._renamed})
+            names = {(back.path(holder), was): name for (holder, name), was in back._edge_names(new)}
+        run = source.renamed(self.path, lambda holder, name: names.get((static(holder), name), name))
+        run.views = {path: view.copy() for path, view in run.views.items()}  # An upgrade writes to them.
         return run
 
-    def _labelled(self, key: str) -> str:
-        label = next((label for label in ("before:", "after:", "step:") if key.startswith(label)), "")
-        return label + self.path(key.removeprefix(label))
-
-    def _edge(self, edge_id: str) -> str:
-        prefix, slash, name = edge_id.rpartition("/")
-        ends = [self.path(prefix + slash + end).rpartition("/")[2] for end in name.split("->")]
-        return self.path(prefix) + slash + ("->".join(ends) if len(ends) == 2 else name)
+    def _edge_names(self, shape: Shape, holder: str = "") -> Iterator[tuple[tuple[str, str], str]]:
+        """The new name of each edge that is named after its ends, by its workflow's static path and its old name."""
+        prefix = prefix_of(holder)
+        for edge in shape.edges:
+            if edge.name is None:
+                source, target = (last_name(self.path(prefix + end)) for end in (edge.source, edge.target))
+                yield (holder, edge.id), edge_name(source, target)
+        for step in shape.steps:
+            if step.workflow:
+                yield from self._edge_names(step.workflow, prefix + step.name)
 
 
 class _Upgrade:
@@ -113,7 +114,7 @@ class _Upgrade:
     ) -> None:
         renaming = _Renaming(renamed)
         self._source, self._plan, self._renamed, self._updates = source, plan, renamed, state_updates
-        self._run = renaming.run(source)
+        self._run = renaming.run(source, old, plan.shape)
         self._old_shape = old  # A store of the user's own keeps none.
         self._old = dict(renaming.steps(old)) if old else {}
         self._new = dict(_Renaming({}).steps(plan.shape))
@@ -144,7 +145,8 @@ class _Upgrade:
     def _check_whole(self) -> None:
         source, old = self._source, self._old_shape
         begun = {static(path) for path, node in source.nodes.items() if node.key}
-        known = {path for path, _ in _Renaming({}).steps(old)} if old else {*map(static, source.nodes)}
+        reached = (*source.nodes, *(split_gate(gate)[1] for gate in source.gates))
+        known = {path for path, _ in _Renaming({}).steps(old)} if old else {*map(static, reached)}
         for path, name in self._renamed.items():
             new_path = _Renaming(self._renamed).path(path)
             if path not in known:
@@ -205,12 +207,12 @@ class _Upgrade:
             return
         self._edges |= edges
         if self._stands(vertex.before):
-            self._gates.add(f"before:{path}")
+            self._gates.add(gate_id("before", path))
         outdated = vertex.plan and path in self._gated and not all(map(self._stands, vertex.plan.gates()))
         if outdated or (vertex.plan and self._has_passed_new_gate(path)):
             run.regates[path] = None
         elif self._stands(vertex.after) or path in run.regates:
-            self._gates.add(f"after:{path}")
+            self._gates.add(gate_id("after", path))
 
     def _has_passed_new_gate(self, path: str) -> bool:
         """Whether the step, or an item of it, has finished without a gate that is now inside it."""
@@ -218,8 +220,9 @@ class _Upgrade:
         if self._past.isdisjoint((path, *items)):
             return False
         # Without the old shape, only the gates that have asked are known.
-        old = _gates_of(self._old) if self._old else {static(gate).replace(":/", ":", 1) for gate in self._run.gates}
-        return any(inside(gate.partition(":")[2], static(path)) for gate in _gates_of(self._new) - old)
+        asked = (gate_id(phase, static(step)) for phase, step in map(split_gate, self._run.gates))
+        old = _gates_of(self._old) if self._old else set(asked)
+        return any(inside(split_gate(gate)[1], static(path)) for gate in _gates_of(self._new) - old)
 
     def _fits(self, vertex: Vertex, path: str) -> bool:
         """Without the old shape, what a step left in the run tells its kind."""
@@ -252,9 +255,13 @@ class _Upgrade:
                     f"If it was renamed, pass renamed={{{static(path)!r}: 'its new name'}}."
                 )
         run.ready = {path: None for path in run.ready if path in self._paths}
-        run.edges = {edge: taken for edge, taken in run.edges.items() if edge in self._edges or self._is_past(edge)}
+        run.edges = {
+            edge: taken
+            for edge, taken in run.edges.items()
+            if edge in self._edges or self._is_past(prefix_of(split_edge(edge)[0]))
+        }
         for gate in list(run.gates):
-            if gate not in self._gates and not self._is_past(gate.partition(":")[2]):
+            if gate not in self._gates and not self._is_past(split_gate(gate)[1]):
                 run.interrupts.pop(run.gates.pop(gate), None)
 
     def _is_past(self, path: str) -> bool:
@@ -277,9 +284,9 @@ class _Upgrade:
     def _states_that_see(self, path: str) -> list[JsonObject]:
         """The state that the step wrote to, and the copies of it that unfinished steps have."""
         run, space = self._run, ""
-        for cut in re.finditer(r"\]", path):
-            if (outer := self._new.get(static(path[: cut.end()]))) and outer.shape.for_each:
-                space = path[: cut.end()]
+        for item in filter(is_indexed, (*around(path), path)):
+            if (outer := self._new.get(static(item))) and outer.shape.for_each:
+                space = item
                 if space not in run.private:
                     return []
         copies = [state for table in (run.private, run.views) for at, state in table.items() if inside(at, space)]
