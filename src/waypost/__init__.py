@@ -15,6 +15,7 @@ from waypost.adapters import (
     create_restate_workflow_adapter,
     create_temporal_workflow_adapter,
 )
+from waypost.blocking import iter_sync, run_sync
 from waypost.calls.context import WorkflowFunctionContext, current_step
 from waypost.definition.agents import (
     Agent,
@@ -229,12 +230,14 @@ __all__ = [
     "current_step",
     "deserialize_workflow_checkpoint",
     "fork_workflow",
+    "iter_sync",
     "migrate_workflow_checkpoint",
     "migrate_workflow_checkpoint_payload",
     "migrate_workflow_run_checkpoint",
     "open_store",
     "resume_workflow",
     "retry_workflow",
+    "run_sync",
     "run_workflow",
     "serialize_workflow_checkpoint",
     "start_workflow",

@@ -81,7 +81,7 @@ def in_thread(function: Callable[..., T], *args: object) -> "asyncio.Future[T]":
     return future
 
 
-_starting = threading.Lock()
+_starting: dict[int, threading.Lock] = {}  # By process id, since a fork copies a lock that is held.
 
 
 @functools.cache
@@ -93,8 +93,9 @@ def _background(pid: int) -> asyncio.AbstractEventLoop:
 
 def background_loop() -> asyncio.AbstractEventLoop:
     """An event loop that no step can block."""
-    with _starting:
-        return _background(os.getpid())
+    pid = os.getpid()
+    with _starting.setdefault(pid, threading.Lock()):
+        return _background(pid)
 
 
 def in_background(coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":

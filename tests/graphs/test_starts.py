@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.graphs.kit import Hold, abandon, graph, launch, until
-from waypost import AgentSession, ValidationError, WorkflowConflictError, open_store, resume_workflow
+from waypost import AgentSession, WorkflowConflictError, open_store, resume_workflow
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,3 @@ def test_run_sync_uses_one_store_from_several_loops_and_threads(step, store):
     assert [flow.run_sync(prompt=prompt).text for prompt in "xy"] == ["x", "y"]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda prompt: flow.run_sync(prompt=prompt).text, "abcdefgh")) == [*"abcdefgh"]
-
-
-async def test_run_sync_in_async_code_says_to_await(step):
-    with pytest.raises(ValidationError, match="await"):
-        graph([step("a")]).run_sync()

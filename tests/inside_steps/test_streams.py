@@ -138,9 +138,6 @@ async def test_a_failure_ends_the_stream_and_a_bad_call_raises_in_it():
         await anext(workflow.stream(prompt=3))
 
 
-def test_streaming_needs_an_event_loop_and_a_call():
-    workflow = alone(print)
-    with pytest.raises(ValidationError, match="async"):
-        workflow.stream()
+def test_streaming_needs_a_call():
     with pytest.raises(ValidationError, match="without await"):
-        stream_events(workflow)
+        stream_events(alone(print))

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from waypost import blocking
 from waypost.errors import ValidationError
 from waypost.workflows.base import Workflow
 
@@ -36,7 +37,8 @@ class Source:
         if folder not in sys.path:
             sys.path.insert(0, folder)
         try:
-            return _import_file(self._path) if self._path else importlib.import_module(self._place)
+            with blocking.forbidden():  # A script that runs its workflow at its top level must not do so here.
+                return _import_file(self._path) if self._path else importlib.import_module(self._place)
         except (Exception, SystemExit) as error:
             raise ValidationError(f"{self._place} cannot be loaded: {_explained(error, folder)}") from None
 
@@ -130,7 +132,7 @@ def _explained(error: BaseException, folder: str) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
     where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    if "run_sync cannot" in str(error) or "running event loop" in str(error):
+    if isinstance(error, blocking.BlockingForbiddenError) or "running event loop" in str(error):
         return f'it runs a workflow as it is imported{where}. Put that under `if __name__ == "__main__":`.'
     return f"{type(error).__name__}: {error}{where}"
 

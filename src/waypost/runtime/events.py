@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from waypost.blocking import keep_running, running_loop
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
 from waypost.history.format import Change
@@ -68,18 +69,25 @@ class WorkflowStream:
     def __init__(self, call: Coroutine[Any, Any, WorkflowRunResult]) -> None:
         if not asyncio.iscoroutine(call):
             raise ValidationError("stream_events takes a call without await: stream_events(resume_workflow(...)).")
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            call.close()
-            raise ValidationError("A run can be streamed only in async code. Elsewhere, use run_sync.") from None
         self._events: collections.deque[WorkflowEvent] = collections.deque()
         self._arrived = asyncio.Event()
-        context = contextvars.copy_context()
-        context.run(listener.set, self._add)
-        self._task = loop.create_task(call, context=context)
-        _running.add(self._task)
-        self._task.add_done_callback(self._ended)
+        self._call = call
+        self._context = contextvars.copy_context()
+        self._context.run(listener.set, self._add)
+        self._task: asyncio.Task[WorkflowRunResult] | None = None
+        if running_loop():  # In synchronous code, the run starts when the stream is first read.
+            self._started()
+
+    def _started(self) -> "asyncio.Task[WorkflowRunResult]":
+        loop = asyncio.get_running_loop()
+        if self._task is None:
+            self._task = loop.create_task(self._call, context=self._context)
+            _running.add(self._task)
+            self._task.add_done_callback(self._ended)
+            keep_running(self._task)
+        elif self._task.get_loop() is not loop and not self._task.done():
+            raise ValidationError("This stream runs on another event loop. In async code or a notebook, use async for.")
+        return self._task
 
     def _add(self, event: WorkflowEvent) -> None:
         # Transitions are bounded by the run's own size. Tokens that nobody reads are not, so they give way.
@@ -95,16 +103,17 @@ class WorkflowStream:
         return self
 
     async def __anext__(self) -> WorkflowEvent:
+        task = self._started()
         while not self._events:
-            if self._task.done():
-                self._task.result()
+            if task.done():
+                task.result()
                 raise StopAsyncIteration
             self._arrived.clear()
             await self._arrived.wait()
         return self._events.popleft()
 
     async def result(self) -> WorkflowRunResult:
-        return await asyncio.shield(self._task)
+        return await asyncio.shield(self._started())
 
 
 def stream_events(call: Coroutine[Any, Any, WorkflowRunResult]) -> WorkflowStream:

@@ -1,6 +1,5 @@
 """What every kind of workflow can do."""
 
-import asyncio
 import copy
 import os
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypedDict, Unpack
 
 from waypost.adapters import WorkflowAdapter
+from waypost.blocking import run_sync
 from waypost.definition.agents import AgentObserver, AgentRunStore, AgentSession
 from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
@@ -204,16 +204,8 @@ class Workflow(Nestable):
         return await Operations(setup, deps, session).run(new, recover=recover_running)
 
     def run_sync(self, **inputs: Unpack[RunInputs]) -> WorkflowRunResult:
-        """`run`, for a program without an event loop."""
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
-            raise ValidationError(
-                "run_sync cannot be called from async code or a notebook. Use: await workflow.run(...)"
-            )
-        return asyncio.run(self.run(**inputs))
+        """`run`, for synchronous code."""
+        return run_sync(self.run(**inputs))
 
     def stream(self, **inputs: Unpack[RunInputs]) -> WorkflowStream:
         """`run`, with its transitions, tokens and emitted data as they happen."""
