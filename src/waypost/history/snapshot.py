@@ -125,7 +125,7 @@ def copy_interrupt(interrupt: WorkflowInterrupt) -> WorkflowInterrupt:
 
 
 def _unlisted(node: Node) -> Node:
-    """What a node's public form leaves out."""
+    """What a node's public form leaves out. `_node` puts the two together again."""
     return replace(
         node,
         status=PENDING.status,

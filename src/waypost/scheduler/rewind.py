@@ -42,12 +42,13 @@ class _Survey:
         self.restarts: list[str] = []
         self.unbegun: list[str] = []  # Those restarts that have no finished work inside.
         self.stale: list[str] = []  # Restarts behind another restart, whose writes they must see.
-        self.passed: list[str] = []  # Failures that a later lap has had its own go at.
+        self.passed: list[str] = []  # Failures in earlier laps, which are skipped rather than tried again.
         self.edges: list[str] = []  # To be decided again.
         self.late_edges: list[str] = []  # Undecided, in a choice that stands although the state was edited.
         self.maps: dict[str, str] = {}  # The restarts that have fixed a for_each list, each with that list's key.
-        self.handlers: list[str] = []
-        # Those that guard something that is left to do, each with whether it is behind a restart.
+        self.handlers: list[str] = []  # Error handlers that have run.
+        # The gates that guard work that is left to do, and the finished steps with such gates inside. Each says
+        # whether it is behind a restart: a retry asks only those again, and a fork asks all.
         self.gates: dict[str, bool] = {}
         self.regates: dict[str, bool] = {}
         self._gated = gated_steps(run)
@@ -63,7 +64,7 @@ class _Survey:
             again, after_restart = self._forwards(plan, prefix)
             if latest or not (loop and loop.stop_condition):
                 kept |= self._backwards(plan, prefix, again, after_restart, behind, latest and followed)
-            else:  # Mending it would repeat what the loop does until it succeeds, unseen by its stop condition.
+            else:  # The loop has already tried again in a later lap, and its stop condition sees only the latest.
                 self.passed += [prefix + name for name in plan.names if again[name]]
                 kept = True
             behind = behind or len(self.restarts) > restarts
@@ -169,7 +170,7 @@ class _Survey:
         return {path: replace(self.run.nodes[path], status="skipped") for path in self.passed}
 
     def again(self, change: Change) -> Change:
-        """Have `change` restart it all. Keys stay, and so do inputs and approvals that no restart can outdate."""
+        """Have `change` make the restarts. Keys stay, and so do the inputs and approvals that are not behind one."""
         nodes, stale = self.run.nodes, set(self.stale)
         change.nodes = self.passed_nodes() | {
             path: Node(key=nodes[path].key, input=None if path in stale else nodes[path].input)
@@ -203,7 +204,7 @@ def retried(source: Run, plan: Plan, header: Header) -> Run:
 
 
 def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -> Run:
-    """A new run from this point. What has not finished owes nothing to the source, not even an approval."""
+    """A new run from this point. Unfinished work gets new keys, and has none of the source's records or approvals."""
     edited = alters(source, state_updates)
     if state_updates and source.items:
         source = with_edited_lists(source, _Survey(source, plan).maps, state_updates)
@@ -211,7 +212,7 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
     run = _restarted(for_fork(source, survey.unbegun), header, survey)
     run.regates |= dict.fromkeys(survey.regates)
     run.nodes |= survey.passed_nodes() | dict.fromkeys(survey.restarts, PENDING)
-    # A step that starts afresh waits anew for a signal that it had consumed.
+    # Forget the keys of consumed signals, so that one can be sent again to a step that starts afresh.
     run.signal_keys = {each.key: None for kept in run.signals.values() for each in kept if each.key is not None}
     _drop_answers(run, survey)
     hide_from_edges(run, survey.late_edges, state_updates)

@@ -133,7 +133,7 @@ class _Upgrade:
         self._check_whole()
         self._workflow(self._plan, "")
         self._drop_the_rest()
-        if self._misplaced:  # Told last, since a forgotten rename looks like this too.
+        if self._misplaced:  # Checked last: a forgotten rename causes this too, and has a better message.
             raise self._refusal(self._misplaced[0])
         self._move_outputs()
         update_state(self._run, self._updates)
@@ -231,7 +231,7 @@ class _Upgrade:
         return path not in self._run.items and (path in self._run.laps) == bool(vertex.plan and vertex.plan.loop)
 
     def _stands(self, gate: WorkflowGate | None) -> bool:
-        """An approval covers only what was shown."""
+        """Whether an earlier approval still counts. It does not if the upgrade edits a key that the gate shows."""
         return gate is not None and self._updates.keys().isdisjoint(gate.show)
 
     def _inside(self, vertex: Vertex, path: str, *, afresh: bool) -> None:
@@ -268,7 +268,7 @@ class _Upgrade:
         return not self._past.isdisjoint(around(path))
 
     def _move_outputs(self) -> None:
-        """As when a function, and with it its key, was renamed: later steps will look under the new key."""
+        """Put each output under its step's new output key, which changes when a step's function is renamed."""
         in_use = {step.shape.output_key for step in self._new.values()}
         for path in reversed(self._run.outputs):
             old, new = self._old.get(static(path)), self._new.get(static(path))
