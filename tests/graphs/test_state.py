@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import heapq
 import json
 import operator
 
@@ -114,6 +115,9 @@ async def test_a_reducer_applies_in_commit_order_and_its_result_is_stored(step, 
     [
         (lambda current, written: 1 / 0, [5], 5),
         (operator.add, [1, 2, 3], 6),
+        (lambda current, n: heapq.heappush(current["a"], n) or current, [{"a": [3]}, 1, 2], {"a": [1, 3, 2]}),
+        (lambda current, n: heapq.heapreplace(current[0], n) and current, [[[1]], 1.0, True], [[True]]),
+        (lambda current, _: current[1].insert(0, current[0].pop()) or current, [[[1, 2], []], 0], [[1], [2]]),
         (operator.or_, [{"a": 1}, {"b": 2}, {"a": 3}], {"a": 3, "b": 2}),
         (lambda current, written: (current + written)[-2:], [[1], [2], [3]], [2, 3]),
         (lambda current, written: (*written, *current), [[1], [2]], [2, 1]),

@@ -1,8 +1,15 @@
-"""Calling a user's reducer, which may change its arguments, without copying a large value every time."""
+"""Calling a user's reducer, which may change its arguments, without copying a large value every time.
 
-import itertools
+A reducer never sees the run's own value. It gets a working copy of each item of a list (or member of an object), and
+those copies are kept from one write to the next. After the call, each copy is checked for changes by the identity of
+all that it holds. That is quick, and sees a change however it was made: `heapq`, for one, passes by any guard on a
+list. An item that comes back unchanged needs neither converting nor comparing.
+"""
+
 import operator
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterable
+from itertools import chain, compress, count, repeat
+from typing import Any
 
 from waypost.definition.steps import WorkflowReducer
 from waypost.history.patch import Edit, Patch, Splice, diff, diff_member
@@ -10,33 +17,50 @@ from waypost.history.values import JsonObject, JsonValue, copy, to_json
 
 _APPENDERS = (operator.add, operator.iadd, operator.concat)
 _MERGERS = (operator.or_, operator.ior)
+_END = (object(),)  # Follows each list's or object's contents, so that an item that moves to the next is noticed.
+_flat = chain.from_iterable
 
 
-class _Changed(BaseException):
-    """The reducer changes what it is given, so it needs a real copy."""
-
-
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise _Changed
-
-
-class _FrozenList(list[Any]):
-    __slots__ = ()
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
-    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
-
-
-class _FrozenDict(dict[str, Any]):
-    __slots__ = ()
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-
-def _frozen(value: JsonValue) -> JsonValue:
+def _views(value: JsonValue) -> list[Collection[Any]]:
+    """Live views of what each list and object in `value` holds."""
     if type(value) is list:
-        return _FrozenList(map(_frozen, value))
+        return [value, _END, *_flat(map(_views, value))]
     if type(value) is dict:
-        return _FrozenDict(zip(value, map(_frozen, value.values()), strict=True))
-    return value
+        return [value, value.values(), _END, *_flat(map(_views, value.values()))]
+    return []
+
+
+def _is_as_before(views: Iterable[Collection[Any]], contents: Iterable[Any]) -> bool:
+    return all(map(operator.is_, _flat(views), contents))
+
+
+class _WorkingCopies:
+    """Of one list's items, or one object's members."""
+
+    def __init__(self) -> None:
+        self.copies: list[JsonValue] = []
+        self._originals: list[JsonValue] = []
+        self._views: list[list[Collection[Any]]] = []
+        self._contents: list[list[Any]] = []  # What each copy's views held when it was made.
+
+    def refresh(self, originals: list[JsonValue]) -> None:
+        size = len(originals)
+        for table in (self.copies, self._views, self._contents):
+            table[size:] = []
+            table.extend([[]] * (size - len(table)))
+        for index in compress(count(), map(operator.is_not, originals, chain(self._originals, repeat(_END)))):
+            self.copies[index] = copy(originals[index])
+            self._views[index] = _views(self.copies[index])
+            self._contents[index] = list(_flat(self._views[index]))
+        self._originals = originals
+
+    def drop_changed(self) -> None:
+        """A copy that the reducer changed no longer stands for its original. The next `refresh` makes a new one."""
+        if _is_as_before(_flat(self._views), _flat(self._contents)):
+            return
+        for index, (views, contents) in enumerate(zip(self._views, self._contents, strict=True)):
+            if not _is_as_before(views, contents):
+                self.copies[index] = self._originals[index] = _END
 
 
 def _merge(current: JsonObject, members: JsonObject) -> Patch | None:
@@ -45,10 +69,8 @@ def _merge(current: JsonObject, members: JsonObject) -> Patch | None:
 
 
 class Reducing:
-    """Keeps frozen twins of a reduced list's items, or an object's members. One that comes back is unchanged."""
-
     def __init__(self) -> None:
-        self._twins: dict[str, dict[str, tuple[list[JsonValue], list[JsonValue]]]] = {}  # By space and key.
+        self._working: dict[str, dict[str, _WorkingCopies]] = {}  # By space and key.
 
     def patch(
         self, reducer: WorkflowReducer, space: str, key: str, current: JsonValue, written: JsonValue
@@ -61,27 +83,20 @@ class Reducing:
         if kind not in (list, dict):
             return diff(current, to_json(reducer(current, copy(written)), what))
 
-        count, twins = len(current), self._twins_of(space, key, current if kind is list else list(current.values()))
+        working = self._working.setdefault(space, {}).setdefault(key, _WorkingCopies())
+        working.refresh(list(current if kind is list else current.values()))
+        size, copies = len(current), working.copies
         try:
-            result = reducer(twins.copy() if kind is list else dict(zip(current, twins, strict=True)), copy(written))
-        except _Changed:
-            result = reducer(copy(current), copy(written))
-        if type(result) is kind and len(result) >= count:
-            if isinstance(result, list) and all(map(operator.is_, twins, result)):
-                return Splice(count, count, to_json(result[count:], what))
+            result = reducer(copies.copy() if kind is list else dict(zip(current, copies, strict=True)), copy(written))
+        finally:
+            working.drop_changed()
+        if type(result) is kind and len(result) >= size:
+            if isinstance(result, list) and all(map(operator.is_, copies, result)):
+                return Splice(size, size, to_json(result[size:], what))
             if isinstance(result, dict) and all(map(operator.eq, current, result)):
-                differs = itertools.chain(map(operator.is_not, twins, result.values()), itertools.repeat(True))
-                return _merge(current, to_json(dict(itertools.compress(result.items(), differs)), what))
+                differs = chain(map(operator.is_not, copies, result.values()), repeat(True))
+                return _merge(current, to_json(dict(compress(result.items(), differs)), what))
         return diff(current, to_json(result, what))
 
-    def _twins_of(self, space: str, key: str, values: list[JsonValue]) -> list[JsonValue]:
-        seen, twins = self._twins.setdefault(space, {}).get(key, ([], []))
-        del twins[len(values) :]
-        for index in itertools.compress(itertools.count(), map(operator.is_not, seen, values)):
-            twins[index] = _frozen(values[index])
-        twins += map(_frozen, values[len(twins) :])
-        self._twins[space][key] = values, twins
-        return twins
-
     def forget(self, space: str) -> None:
-        self._twins.pop(space, None)
+        self._working.pop(space, None)
