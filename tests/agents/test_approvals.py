@@ -1,10 +1,13 @@
+import datetime
+
+import pydantic
 import pytest
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, RunContext
 
 from tests.agents.model_server import calls, in_turn, one_by_one
 from tests.agents.shop import called, clerk, tool_results
 from tests.inside_steps.flows import TWICE, alone, answer, output
-from waypost import WorkflowInterruptError, current_step, fork_workflow, resume_workflow
+from waypost import WorkflowClient, WorkflowInterruptError, current_step, fork_workflow, resume_workflow
 
 
 @pytest.fixture
@@ -26,6 +29,70 @@ async def test_a_refusal_goes_back_to_the_model_with_its_reason(server, workflow
 async def test_an_approver_can_give_other_arguments(workflow, tmp_path):
     output(await answer(workflow, await workflow.run(prompt="Help.", deps=tmp_path), {"amount": 25}, deps=tmp_path))
     assert called(tmp_path) == [("refund", 25)]
+
+
+class Money(pydantic.BaseModel):
+    amount: int = pydantic.Field(gt=0)
+    currency: str = "USD"
+
+    @pydantic.field_validator("currency")
+    @classmethod
+    def in_capitals(cls, currency):
+        if not currency.isupper():
+            raise ValueError("use capitals")
+        return currency
+
+
+@pytest.fixture
+async def credit(server, store):
+    """A run that waits for leave to credit 180 EUR. The model has sent `account` as text."""
+    arguments = {"account": "7", "money": {"amount": 180, "currency": "EUR"}, "notes": {"a": 1}}
+    server.script = in_turn(calls(credit=arguments), "Done.")
+    agent, paid = Agent(server.model()), []
+
+    @agent.tool_plain(requires_approval=True)
+    def credit(account: int, money: Money, notes: dict[str, int], on: datetime.date | None = None) -> None:
+        paid.append((account, money.amount, money.currency, notes))
+
+    workflow = alone(agent, store)
+    return workflow, await workflow.run(prompt="Help."), paid
+
+
+@pytest.mark.parametrize(
+    ("correction", "call"),
+    [
+        ({"account": 8}, (8, 180, "EUR", {"a": 1})),
+        ({"money": {"amount": 50}}, (7, 50, "EUR", {"a": 1})),
+        ({"notes": {"b": 2}}, (7, 180, "EUR", {"b": 2})),
+    ],
+)
+async def test_a_correction_changes_only_what_it_names(credit, correction, call):
+    workflow, waiting, paid = credit
+    assert (output(await answer(workflow, waiting, correction)), paid) == ("Done.", [call])
+
+
+async def test_a_client_without_the_code_refuses_a_misfit_and_the_question_stays_open(credit, store):
+    workflow, waiting, paid = credit
+    [question] = waiting.interrupts
+    assert list(question.tool_schema["properties"]) == [*question.tool_arguments, "on"]
+    for misfit, named in [
+        ({"account": "eight"}, "account"),
+        ({"acount": 8}, "no 'acount'"),
+        ({"money": {"amount": -1}}, "money.amount"),
+        ({"money": {"amont": 50}}, "no 'amont'"),
+        ({"on": "soon"}, "soon"),
+    ]:
+        with pytest.raises(WorkflowInterruptError, match=f"still open.*{named}"):
+            await WorkflowClient(store).answer(waiting.run_id, question.interrupt_id, misfit)
+    assert (output(await answer(workflow, waiting)), paid) == ("Done.", [(7, 180, "EUR", {"a": 1})])
+
+
+async def test_a_correction_that_only_the_tools_validator_refuses_is_asked_for_again(server, credit):
+    workflow, waiting, paid = credit
+    again = await answer(workflow, waiting, {"money": {"currency": "chf"}})
+    assert ("use capitals" in again.interrupts[0].reason, paid, len(server.requests)) == (True, [], 1)
+    output(await answer(workflow, again, {"money": {"currency": "CHF"}}))
+    assert paid == [(7, 180, "CHF", {"a": 1})]
 
 
 @pytest.mark.parametrize("value", [False, "no", 25, [25]])

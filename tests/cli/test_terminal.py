@@ -65,6 +65,23 @@ def test_an_approval_is_asked_for_on_the_spot(waypost):
     assert "paid 180" in screen.text
 
 
+def test_a_tool_call_is_corrected_on_the_spot(waypost):
+    Path("clerk.py").write_text(
+        "from pydantic_ai import Agent, Tool\n"
+        "from waypost import SequentialAgent, WorkflowStep\n"
+        "def pay(amount: int, to: str): return f'paid {amount} to {to}'\n"
+        "agent = Agent('test', tools=[Tool(pay, requires_approval=True)])\n"
+        "flow = SequentialAgent(name='clerk', steps=[WorkflowStep('serve', agent, prompt='Pay.')])\n"
+    )
+    with at_a_terminal("run", "clerk.py") as screen:
+        screen.answer("Approve?", "e")
+        screen.answer("amount (", "fifty")
+        screen.answer("amount (", "50")
+        screen.answer("to (", "")
+        assert screen.wait() == 0
+    assert "paid 50 to a" in screen.text
+
+
 def test_questions_can_be_left_for_later_or_refused(waypost):
     with at_a_terminal("run", f"{FLOWS}:two") as screen:
         screen.answer("Approve?", "")

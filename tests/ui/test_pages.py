@@ -162,6 +162,23 @@ async def test_an_agents_tool_call_is_shown_and_approved_as_it_is(store, page, v
     assert deleted == ["notes.txt"]
 
 
+async def test_an_agents_tool_call_is_corrected_in_a_form_of_its_arguments(store, page, visit):
+    agent, paid = Agent(TestModel()), []
+
+    @agent.tool_plain(requires_approval=True)
+    def pay(amount: int, currency: Literal["EUR", "USD"]):
+        paid.append((amount, currency))
+
+    workflow = SequentialAgent(name="pay", steps=[WorkflowStep("pay", agent, prompt="Pay.")])
+    await visit(f"/runs/{(await run(workflow, store)).run_id}", workflow)
+    await page.get_by_text("Correct the arguments").click()
+    await expect(page.get_by_label("Amount")).to_have_value("0")
+    await page.get_by_label("Amount").fill("50")
+    await press(page, "Approve")
+    await expect(status_of(page)).to_have_text("completed")
+    assert paid == [(50, "EUR")]
+
+
 @pytest.mark.parametrize(("button", "value"), [("Yes", True), ("No", False)])
 async def test_a_boolean_question_is_answered_with_one_press(store, page, visit, button, value):
     async def ask(ctx):

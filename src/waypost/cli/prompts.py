@@ -1,7 +1,7 @@
 """Putting an open question to the person at the terminal."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from waypost import clock
 from waypost.cli.options import NO, YES, typed_value
@@ -50,7 +50,7 @@ async def _ask_and_record(session: Session, run_id: str, interrupt: WorkflowInte
     terminal = session.terminal
     while True:
         try:
-            reply = await (_ask_approval(terminal) if interrupt.is_approval else _ask_value(terminal, interrupt))
+            reply = await (_ask_approval if interrupt.is_approval else _ask_value)(terminal, interrupt)
             await session.client.answer(
                 run_id,
                 interrupt.interrupt_id,
@@ -66,8 +66,15 @@ async def _ask_and_record(session: Session, run_id: str, interrupt: WorkflowInte
             terminal.say((str(error), "red"))
 
 
-async def _ask_approval(terminal: Terminal) -> _Reply:
-    while typed := (await terminal.ask(("Approve?", "bold"), (" [y]es, [n]o, or Enter for later:", "dim"))).lower():
+async def _ask_approval(terminal: Terminal, interrupt: WorkflowInterrupt) -> _Reply:
+    arguments = Schema.of_tool(interrupt).fields
+    choices = f" [y]es, [n]o, {'[e]dit, ' * bool(arguments)}or Enter for later:"
+    while typed := (await terminal.ask(("Approve?", "bold"), (choices, "dim"))).lower():
+        if arguments and typed in ("e", "edit"):
+            terminal.say(("Enter keeps an argument as it is. After the last one, the call is approved.", "dim"))
+            return await _ask_fields(
+                terminal, {name: replace(each, required=False) for name, each in arguments.items()}
+            )
         if typed in YES:
             return _Reply()
         if typed in NO:
@@ -83,15 +90,20 @@ async def _ask_value(terminal: Terminal, interrupt: WorkflowInterrupt) -> _Reply
     """An object is asked for a field at a time."""
     schema = Schema.of(interrupt)
     terminal.say(("Type /reject to refuse, or /later to leave it open.", "dim"))
+    if schema.fields:
+        return await _ask_fields(terminal, schema.fields)
+    reply = await _ask_fields(terminal, {"Answer": schema})
+    return _Reply(value=reply.value["Answer"]) if reply.approved else reply
+
+
+async def _ask_fields(terminal: Terminal, fields: dict[str, Schema]) -> _Reply:
+    value: JsonObject = {}
     try:
-        if not schema.fields:
-            return _Reply(value=(await _ask_field(terminal, "Answer", schema))["Answer"])
-        value: JsonObject = {}
-        for name, each in schema.fields.items():
+        for name, each in fields.items():
             value |= await _ask_field(terminal, name, each)
-        return _Reply(value=value)
     except _Refused:
         return await _refusal(terminal)
+    return _Reply(value=value)
 
 
 async def _ask_field(terminal: Terminal, name: str, schema: Schema) -> JsonObject:

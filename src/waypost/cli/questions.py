@@ -53,6 +53,8 @@ def show_commands(session: Session, run: Run, interrupt: WorkflowInterrupt, *, c
     terminal.say("  ", (session.command("reject", run_id, *words), "cyan"))
     if not interrupt.is_approval and (sketch := Schema.of(interrupt).sketch()):
         terminal.say((f"  VALUE is {sketch}", "dim"))
+    if (arguments := Schema.of_tool(interrupt)).fields:
+        terminal.say((f"  To correct the call, approve with --value and any part of {arguments.sketch()}", "dim"))
 
 
 def find_question(run: Run, wanted: str | None) -> str:

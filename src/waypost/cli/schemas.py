@@ -21,6 +21,11 @@ class Schema:
     def of(cls, interrupt: WorkflowInterrupt) -> Self:
         return cls(interrupt.schema or {}, interrupt.schema or {})
 
+    @classmethod
+    def of_tool(cls, interrupt: WorkflowInterrupt) -> Self:
+        """Of the arguments of the tool call that it asks to approve."""
+        return cls(interrupt.tool_schema or {}, interrupt.tool_schema or {})
+
     @property
     def _rules(self) -> JsonObject:
         if not isinstance(self.part, dict):

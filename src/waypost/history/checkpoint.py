@@ -67,6 +67,17 @@ class WorkflowInterrupt:
         return self.metadata.get("schema")
 
     @property
+    def tool_arguments(self) -> dict[str, JsonValue] | None:
+        """If it asks to approve a tool call: the model's arguments, which an answer may correct."""
+        is_tool_call = self.is_approval and "tool_call_id" in self.metadata and isinstance(self.payload, dict)
+        return (self.payload or {}).get("arguments") if is_tool_call else None
+
+    @property
+    def tool_schema(self) -> dict[str, JsonValue] | None:
+        """The JSON Schema that those arguments must fit once they are corrected."""
+        return self.metadata.get("tool_schema")
+
+    @property
     def deadline_ms(self) -> int | None:
         return self.metadata.get("deadline_ms")
 
@@ -128,10 +139,21 @@ class WorkflowCheckpoint:
 
 
 def serialize_workflow_checkpoint(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:
+    payload = stored_payload(checkpoint)
+    for name, node in payload["nodes"].items():
+        if node["node_name"] != name:
+            raise ValidationError(f"The checkpoint has node {node['node_name']!r} under the name {name!r}.")
+    if (checkpoint.forked_from_run_id is None) != (checkpoint.forked_from_checkpoint_id is None):
+        raise ValidationError("A fork's checkpoint needs both forked_from_run_id and forked_from_checkpoint_id.")
+    return payload
+
+
+def stored_payload(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:
+    """For a checkpoint that a store holds already, and that must stay readable even if it contradicts itself."""
     if not isinstance(checkpoint, WorkflowCheckpoint):
         raise ValidationError(f"Expected a WorkflowCheckpoint; got {type(checkpoint).__name__}.")
     payload = _whole_json(checkpoint)
-    _read(payload)  # What cannot be read back is not written.
+    _read(payload)  # Never write what could not be read back.
     if checkpoint.schema_version == 1:
         del payload["migration_history"]
     return payload
@@ -154,7 +176,7 @@ def workflow_checkpoint_from_json(value: str) -> WorkflowCheckpoint:
 
 
 def _whole_json(value: object) -> dict[str, Any]:
-    # The limits are those of one result; a checkpoint holds many, some levels down.
+    # The usual limits are for one result. A checkpoint holds many, and wraps each in further levels.
     payload: dict[str, Any] = to_json(value, "checkpoint", max_bytes=2**40, depth=-80)
     return payload
 

@@ -10,6 +10,7 @@ from waypost.history.records import Answer
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.scheduler import outside
+from waypost.scheduler.corrections import corrected
 from waypost.scheduler.ledger import Ledger
 from waypost.stores.runs import Journal
 
@@ -77,9 +78,9 @@ class Response:
 
     def record(self, ledger: Ledger, interrupt_id: str | None = None) -> None:
         interrupt = outside.find_interrupt(ledger.run, interrupt_id or self.interrupt_id, self.node_name)
-        answer = Answer(
-            interrupt.interrupt_id, interrupt.node_name, self.approved, False, self.value, self.reason, self.by
-        )
+        where = f"Interrupt {interrupt.interrupt_id} of run {ledger.run.run_id}"
+        value = corrected(interrupt, self.value, where) if self.approved else self.value
+        answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.approved, False, value, self.reason, self.by)
         outside.give_answer(ledger, interrupt, answer, self.state_updates)
 
     async def send(self, journal: Journal, run: Run) -> Run:

@@ -179,7 +179,7 @@ class _InStep(WaypostDurability):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
         await self._recorder.keep_conversation()
-        return await approvals.ask(requests, functools.partial(self._recorder.place, ctx.run_step))
+        return await approvals.ask(ctx, requests, functools.partial(self._recorder.place, ctx.run_step))
 
 
 class _WithToolsets(WrapperAgent[Any, Any]):

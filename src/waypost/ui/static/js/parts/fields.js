@@ -10,7 +10,8 @@ const INPUT_TYPES = new Map(Object.entries({ date: "date", email: "email", uri: 
 
 export const labelled = (name, control, hint) => h("label.field", h("span", name), control, hint && h("small", hint));
 
-export function schemaField(root) {
+/** `filled` is what the fields show at first. */
+export function schemaField(root, filled) {
   function field(given, name, { required, depth, preset }) {
     const schema = simplified(given, root);
     const needed = required && !schema.nullable;
@@ -38,7 +39,7 @@ export function schemaField(root) {
     return { element: depth ? h("fieldset", h("legend", title), fields) : h(".fields", fields), isEmpty, read };
   }
 
-  return field(root, "Answer", { required: true, depth: 0 });
+  return field(root, "Answer", { required: true, depth: 0, preset: filled });
 }
 
 /** With its reference followed, and "this or null" reduced to "this". */

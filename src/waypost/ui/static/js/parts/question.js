@@ -36,8 +36,19 @@ function fieldFor(wants, schema) {
   return schema ? schemaField(schema) : wants === "value" ? freeField() : null;
 }
 
-function answerForm(runId, { interrupt_id, wants, metadata }, about, onAnswer) {
-  const answer = fieldFor(wants, metadata.schema);
+/** A tool call's arguments, closed until someone wants to correct them. Closed, it approves the call as it is. */
+function correctionField(schema, { arguments: given }) {
+  const fields = schemaField(schema, given);
+  const shown = h("div");
+  const element = h("details", h("summary", "Correct the arguments"), shown);
+  // Fields that are only hidden would still keep the form from being sent while one of them is invalid.
+  element.addEventListener("toggle", () => shown.replaceChildren(...(element.open ? [fields.element] : [])));
+  return { element, read: () => (element.open ? fields.read() : undefined) };
+}
+
+function answerForm(runId, { interrupt_id, wants, metadata, payload }, about, onAnswer) {
+  const canCorrect = Object.keys(metadata.tool_schema?.properties ?? {}).length > 0;
+  const answer = canCorrect ? correctionField(metadata.tool_schema, payload) : fieldFor(wants, metadata.schema);
   const choices = [...CHOICES[wants], REJECT];
   const reason = h("textarea", { rows: 1 });
   const name = h("input", { value: localStorage.getItem(NAME), autocomplete: "name" });
