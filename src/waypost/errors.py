@@ -62,6 +62,10 @@ class WorkflowStepError(WaypostError):
         self.permanent = permanent
 
 
+class RecordedValidationError(WorkflowStepError, ValidationError):
+    """A `ValidationError` that was read from a record. It is caught as either."""
+
+
 class WorkflowRunError(WaypostError):
     """What `raise_for_status` raises for a failed or cancelled run."""
 

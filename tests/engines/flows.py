@@ -61,6 +61,9 @@ async def broken(ctx):
     raise ConnectionError("the bank is closed")
 
 
+define("failing", broken)
+
+
 @alone()
 async def ask(ctx):
     note(ctx, "start")

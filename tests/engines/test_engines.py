@@ -21,6 +21,7 @@ from waypost import (
     WorkflowStepRequest,
     cancel_workflow,
     resume_workflow,
+    retry_workflow,
 )
 from waypost.engines import calling, open_adapter, serve
 from waypost.errors import WorkflowEngineError
@@ -219,6 +220,14 @@ async def test_a_step_that_was_cancelled_on_the_engine_fails_and_is_not_started_
         assert "cancel" in outcome.error["message"].lower()
     await engine.adapter.cancel(request)
     assert [note["event"] for note in notes(tmp_path)] == ["start", "charge", "cancelled"]
+
+
+async def test_a_retried_run_is_not_given_the_outcome_that_the_engine_remembers(flow, state, tmp_path):
+    workflow = flow("failing")
+    result = await workflow.run(state=state)
+    for _ in range(2):
+        result = await retry_workflow(workflow, result.run_id)
+    assert [note["event"] for note in notes(tmp_path)] == ["start", "charge", "start", "start"]
 
 
 async def test_a_worker_with_another_definition_refuses(flow, state, tmp_path):

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, Literal, Self, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 
@@ -15,9 +15,16 @@ WORKFLOW_ADAPTER_SCHEMA_VERSION = 1
 
 StepStatus: TypeAlias = Literal["completed", "failed", "suspended", "cancelled", "skipped"]
 
+CURRENT = "workflow_current"  # In a request's metadata, once a retry or an upgrade has moved its step.
 _KEY = "step_idempotency_key"
 # The levels that an envelope puts around a value do not count towards the value's own limit.
 _WRAPPING_DEPTH = 8
+
+
+class StepAddress(NamedTuple):
+    definition_digest: str
+    workflow_run_id: str
+    node_id: str
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class _Envelope:
     @classmethod
     def from_dict(cls, payload: Mapping[str, JsonValue]) -> Self:
         members = cls._copied(payload)
-        # The version comes first, since it is the reason for any field that a newer writer adds.
+        # Check the version first: if a newer Waypost wrote this, that explains any unknown field.
         cls._check_version(members.get("schema_version"))
         if unknown := members.keys() - {member.name for member in fields(cls)} - {_KEY}:
             raise ValidationError(f"The {cls._what} has unknown fields: {sorted(unknown)}.")
@@ -80,7 +87,11 @@ class _Envelope:
 
 @dataclass(frozen=True)
 class WorkflowStepRequest(_Envelope):
-    """All that an executor needs to run one step."""
+    """All that an executor needs to run one step.
+
+    `definition_digest`, `workflow_run_id` and `node_id` say where the step began. They stay through a retry of the run
+    and an upgrade, because `step_idempotency_key` is derived from them. `current` says where the step is now.
+    """
 
     _what: ClassVar[str] = "step request"
 
@@ -109,8 +120,15 @@ class WorkflowStepRequest(_Envelope):
         check_count(self.state_revision, "state_revision", least=0)
 
     @property
+    def current(self) -> StepAddress:
+        match self.metadata.get(CURRENT):
+            case [str(digest), str(run_id), str(node_id)]:
+                return StepAddress(digest, run_id, node_id)
+        return StepAddress(self.definition_digest, self.workflow_run_id, self.node_id)
+
+    @property
     def step_idempotency_key(self) -> str:
-        """The same for every attempt and resumption of this step in this run."""
+        """The same for every attempt and resumption of this step, also in a retried or upgraded run."""
         identity = [self.definition_digest, self.workflow_run_id, self.node_id, self.activation_index]
         return "wfstep_" + hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
 
@@ -197,5 +215,5 @@ class WorkflowStepOutcome(_Envelope):
 
 
 def _as_dict(value: object) -> JsonValue:
-    """What is no mapping is left for the outcome to refuse by name."""
+    """Anything but a mapping passes unchanged, so that the outcome's own check refuses it by its field's name."""
     return dict(value) if isinstance(value, Mapping) else value

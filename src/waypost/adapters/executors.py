@@ -71,13 +71,14 @@ class WorkflowStepExecutorRegistry:
                 f"Step {request.node_id!r} needs the executor {request.executor_ref!r}, and this registry "
                 f"has only {sorted(self._by_ref)}. Register it on the worker."
             )
-        if request.definition_digest not in by_digest:
+        digest, run_id, _ = request.current
+        if digest not in by_digest:
             raise WorkflowDefinitionMismatchError(
-                f"Run {request.workflow_run_id} needs {request.executor_ref!r} for definition "
-                f"{request.definition_digest}, and it is registered for {sorted(by_digest)}. "
+                f"Run {run_id} needs {request.executor_ref!r} for definition "
+                f"{digest}, and it is registered for {sorted(by_digest)}. "
                 "Deploy the same workflow to the caller and the worker."
             )
-        return by_digest[request.definition_digest]
+        return by_digest[digest]
 
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         return await execute(self.resolve(request), request)

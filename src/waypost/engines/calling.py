@@ -11,6 +11,7 @@ from waypost.adapters import WorkflowAdapterCapabilities, WorkflowStepOutcome, W
 from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire, failure
 from waypost.errors import WorkflowEngineError
+from waypost.history.values import fingerprint
 
 # A step that kills every worker that takes it must not go round the cluster for ever.
 MAX_DELIVERIES = 10
@@ -76,8 +77,13 @@ class EngineAdapter(abc.ABC):
 
 
 def _key_of(request: WorkflowStepRequest) -> str:
-    # An engine remembers a key's first outcome, so each attempt and resumption needs a key of its own.
-    return f"{request.step_idempotency_key}-{request.metadata.get('workflow_turn', request.attempt)}"
+    """An engine remembers a key's first outcome, so each attempt and resumption needs a key of its own.
+
+    The turn tells those apart within a run. A retried run counts its turns from the start again, so it adds its id.
+    """
+    key = f"{request.step_idempotency_key}-{request.metadata.get('workflow_turn', request.attempt)}"
+    run_id = request.current.workflow_run_id
+    return key if run_id == request.workflow_run_id else f"{key}-{fingerprint(run_id)[:16]}"
 
 
 async def _to_the_end(call: Awaitable[None]) -> None:

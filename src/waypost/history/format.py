@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.patch import Edit, Patch
-from waypost.history.records import Answer, Effect, Header, Node, Owner, Record, Signal, WorkflowFailure
+from waypost.history.records import Answer, Effect, Header, Node, Origin, Owner, Record, Signal, WorkflowFailure
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
@@ -150,6 +150,7 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     records: Annotated[dict[str, dict[str, Record]], Rule(Kept.BY_RETRY, "path", nested=True)] = {}
     items: Annotated[dict[str, list[JsonValue]], Rule(Kept.IF_BEGUN, "path")] = {}
     laps: Annotated[dict[str, int], Rule(by="path")] = {}
+    origins: Annotated[dict[str, Origin], Rule(Kept.BY_RETRY, "path")] = {}
     edges: Annotated[dict[str, bool], Rule(by="edge", public=True)] = {}
     ready: Annotated[dict[str, None], Rule(by="path", public=True)] = {}
     unedited: Annotated[dict[str, Edit], Rule(by="edge")] = {}  # See `Run.state_for_edge`.

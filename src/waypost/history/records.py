@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from waypost.errors import ValidationError, WorkflowStepError
+from waypost.errors import RecordedValidationError, ValidationError, WorkflowStepError
 from waypost.history.checkpoint import WorkflowNodeStatus
 from waypost.history.paths import split_number
 from waypost.history.usage import WorkflowUsage
@@ -41,7 +41,8 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         return cls(_storable(str(described)) or name, name, trace, isinstance(error, ValidationError))
 
     def to_exception(self) -> WorkflowStepError:
-        return WorkflowStepError(self.message, type=self.type, traceback=self.traceback, permanent=self.permanent)
+        kind = RecordedValidationError if self.type == "ValidationError" and self.permanent else WorkflowStepError
+        return kind(self.message, type=self.type, traceback=self.traceback, permanent=self.permanent)
 
 
 def _storable(text: str) -> str:
@@ -148,6 +149,14 @@ class Owner(Struct, frozen=True, forbid_unknown_fields=True):
 
     owner_id: str
     fencing_token: int
+
+
+class Origin(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """Where a step stood when it began, before any retry or upgrade. Its key on an engine derives from this."""
+
+    definition_digest: str
+    run_id: str
+    path: str
 
 
 class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -34,6 +34,7 @@ from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
 from waypost.scheduler import outside, rewind
 from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.origins import with_origins
 from waypost.scheduler.upgrade import upgraded
 from waypost.stores.journal import Commit, KeyTaken
 from waypost.stores.protocols import WorkflowExecutionLease
@@ -212,7 +213,7 @@ class Operations:
         if source.header.thread_id is not None and not await journal.find(key):
             await journal.check_thread_unmoved(source.header)
         header = replace(self._offspring(source, None), idempotency_key=key)
-        return rewind.retried(source, self.setup.plan, header)
+        return rewind.retried(with_origins(source), self.setup.plan, header)
 
     async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:
         return LazyResult(await self.enqueue(new, kind), None, self.session) if queue else await self.run(new, kind)
@@ -248,7 +249,7 @@ class Operations:
                 raise WorkflowConflictError(
                     f"Run {run_id} is {latest.status} or was just upgraded; it cannot be upgraded.", run_id=run_id
                 )
-            moved = upgraded(latest, old, plan, renamed, state_updates)
+            moved = upgraded(with_origins(latest), old, plan, renamed, state_updates)
             # A run that only waits for its start has nothing to reconsider.
             status: WorkflowRunStatus | None = "running" if latest.nodes or latest.interrupts else None
             detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
+from waypost.adapters.envelopes import CURRENT
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.calls.user_code import outlast_threads
@@ -25,7 +26,7 @@ from waypost.errors import (
 from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.paths import static
-from waypost.history.records import Effect, Record, Reply, Wait, WorkflowFailure
+from waypost.history.records import Effect, Origin, Record, Reply, Wait, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
@@ -82,12 +83,14 @@ class Dispatch:
             dict(context.errors),
             None if context.workflow_name == header.workflow_name else context.workflow_name,
         )
+        here = Origin(header.definition_digest, header.run_id, path)
+        origin = run.origins.get(path, here)
         self._request = WorkflowStepRequest(
             header.workflow_name,
             header.definition_version,
-            header.definition_digest,
-            header.run_id,
-            path,
+            origin.definition_digest,
+            origin.run_id,
+            origin.path,
             step.executor_ref or static(path),
             attempt=job.node.attempt,
             state_revision=job.node.turn,
@@ -98,6 +101,7 @@ class Dispatch:
                 "workflow_idempotency_key": job.node.key,
                 "workflow_turn": job.node.turn,
                 "workflow_resume_values": copy(run.resume_values),
+                **({} if origin == here else {CURRENT: [here.definition_digest, here.run_id, path]}),
                 RESERVED: _plain(sent),
             },
             checkpoint_id=checkpoint_id(header.run_id, job.node.turn),
@@ -220,23 +224,24 @@ class StepHost:
 
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         """A step's failure is an outcome. This call ends, even if cancelled, only after the step's threads."""
-        vertex = self._steps.get((request.workflow_name, request.definition_digest), {}).get(static(request.node_id))
+        digest, run_id, path = request.current
+        vertex = self._steps.get((request.workflow_name, digest), {}).get(static(path))
         if vertex is None:
             message = (
-                f"This worker does not have step {request.node_id!r} of workflow {request.workflow_name!r} in "
-                f"definition {request.definition_digest[:12]}. Deploy the same workflow on both sides."
+                f"This worker does not have step {path!r} of workflow {request.workflow_name!r} in "
+                f"definition {digest[:12]}. Deploy the same workflow on both sides."
             )
             return _refuse(request, WorkflowDefinitionMismatchError(message))
         try:
             sent = msgspec.convert(request.metadata.get(RESERVED, {}), _Sent)
         except msgspec.ValidationError as error:
-            message = f"This worker cannot read step {request.node_id!r}: {error}. Use the same Waypost on both sides."
+            message = f"This worker cannot read step {path!r}: {error}. Use the same Waypost on both sides."
             return _refuse(request, ValidationError(message))
         collector = _Collector(sent)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
-        prefix = request.node_id[: request.node_id.rfind("/") + 1]
+        prefix = path[: path.rfind("/") + 1]
         context = WorkflowFunctionContext(
-            request.workflow_run_id,
+            run_id,
             sent.nested_in or request.workflow_name,
             vertex.step.name,
             request.attempt,
@@ -248,7 +253,7 @@ class StepHost:
             sent.iteration,
             sent.item_index,
             sent.errors,
-            Execution(collector, request.node_id, key, request.attempt, request.state_revision, sent.records),
+            Execution(collector, path, key, request.attempt, request.state_revision, sent.records),
         )
         try:
             outcome, _ = await attempt(vertex, context, 0, run_here)
