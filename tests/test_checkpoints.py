@@ -14,8 +14,11 @@ from hypothesis import strategies as st
 from waypost import (
     LoopAgent,
     ParallelAgent,
+    ValidationError,
     WaypostError,
+    WorkflowCheckpoint,
     WorkflowClient,
+    WorkflowNodeCheckpoint,
     WorkflowStep,
     deserialize_workflow_checkpoint,
     migrate_workflow_checkpoint_payload,
@@ -67,6 +70,20 @@ def damaged(draw, payload):
 @pytest.mark.parametrize("line", LINES, ids=range(len(LINES)))
 def test_a_checkpoint_is_written_as_it_was_read(line):
     assert json.loads(workflow_checkpoint_to_json(workflow_checkpoint_from_json(line))) == json.loads(line)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"nodes": {"a": WorkflowNodeCheckpoint("b")}}, "node 'b' under the name 'a'"),
+        ({"edge_decisions": {"a->b": 1}}, "edge_decisions"),
+        ({"forked_from_run_id": "source"}, "needs both"),
+        ({"forked_from_checkpoint_id": "source#1"}, "needs both"),
+    ],
+)
+def test_a_checkpoint_that_contradicts_itself_is_not_written(fields, message):
+    with pytest.raises(ValidationError, match=message):
+        serialize_workflow_checkpoint(WorkflowCheckpoint("id", "run", "flow", "1", "digest", **fields))
 
 
 def test_version_1_migrates_to_the_sample():

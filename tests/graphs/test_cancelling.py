@@ -31,6 +31,7 @@ async def test_cancelling_stops_running_steps_and_drops_late_results(step, store
     assert statuses(cancelled) == {"a": "completed", "b": "cancelled", "c": "cancelled"}
     transition = cancelled.checkpoint.transition
     assert (transition.type, transition.detail["reason"]) == ("workflow-cancelled", "not needed")
+    assert cancelled.state_snapshot.cancellation_reason == "not needed"
 
 
 async def test_cancelling_is_final(step, store):

@@ -66,6 +66,7 @@ async def test_templates_look_up_keys_and_items_and_render_json(step, template, 
 @pytest.mark.parametrize("field", ["gone", "order.gone", "order.items[2]", "name.__class__", "name[0]", "order.keys"])
 async def test_a_missing_key_fails_the_step_by_name_without_running_it(step, field):
     result = await graph([step("a", input_template=f"{{{field}}}", retry_policy=attempts(3))]).run(state=STATE)
+    assert isinstance(result.step_results[0].error, ValidationError)
     assert (result.status, step.ran, result.step_results[0].attempts) == ("failed", [], 1)
     assert field in str(result.step_results[0].error)
 

@@ -57,6 +57,7 @@ async def test_a_stored_run_is_migrated_by_one_more_checkpoint(store):
     await store.save(old := deserialize_workflow_checkpoint(V1))
     new = await migrate_workflow_run_checkpoint(store, old.run_id, applied_at_ms=AT_MS)
     assert (new.sequence, new.transition.type) == (old.sequence + 1, "workflow-checkpoint-schema-migrated")
+    assert new.transition.detail == {"from_schema_version": 1, "to_schema_version": 2}
     payload = serialize_workflow_checkpoint(new)
     assert {key for key in V2 if payload[key] != V2[key]} == {
         "checkpoint_id",

@@ -70,6 +70,7 @@ class AgentRunState:
     output_text: str = ""
     error: str | None = None
     metadata: dict[str, JsonValue] = field(default_factory=dict)
+    cancellation_reason: str | None = None
 
 
 class AgentRunStore(Protocol):

@@ -10,6 +10,7 @@ from typing import Any
 from waypost.history.unfit import Unfit
 
 SECRET = "it is a secret, which would be stored as stars. Give it to the steps through deps."
+_STARS = "**********"
 _NO_TIME = "JSON has no NaT. Use None."
 
 
@@ -109,7 +110,7 @@ def _mended(value: Any, dumped: Any) -> Any:
         return dumped
     if isinstance(value, float) and not math.isfinite(value) and dumped is None:
         raise Unfit(f"JSON has no {value}. Use None or a string.")
-    if is_secret(value) and dumped == str(value) != "":
+    if is_secret(value) and dumped and dumped in (_STARS, str(value)):
         raise Unfit(SECRET)
     if getattr(value, "__pydantic_root_model__", False):
         return _mended(value.root, dumped)

@@ -4,7 +4,7 @@ from waypost.history import transitions
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
     deserialize_workflow_checkpoint,
-    serialize_workflow_checkpoint,
+    stored_payload,
 )
 from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes  # noqa: F401
 from waypost.history.patch import Put, diff, patched
@@ -53,7 +53,7 @@ class Replay:
         return to_checkpoint(self._run)
 
     def document(self) -> JsonObject:
-        return self._document or serialize_workflow_checkpoint(self.checkpoint())
+        return self._document or stored_payload(self.checkpoint())
 
     def whole(self) -> Change:
         """One change that stands for all so far."""

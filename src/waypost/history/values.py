@@ -159,14 +159,14 @@ def _plain(value: Any) -> object:
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, msgspec.Struct):
         return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
+    if is_secret(value):
+        raise Unfit(SECRET)
     if not isinstance(value, type):
         if dataclasses.is_dataclass(value):
             members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             return with_input_keys(type(value), members)
         if hasattr(value, "__pydantic_serializer__"):
             return model_as_json(value)
-        if is_secret(value):
-            raise Unfit(SECRET)
     kind = type(value).__name__
     raise Unfit(f"{kind} is not JSON. {_ADVICE.get(kind, 'Use a dict or a dataclass.')}")
 

@@ -164,9 +164,8 @@ class LazyResult(_Lazy, WorkflowRunResult):
         children = [node.child_run_id for node in run.nodes.copy().values() if node.child_run_id]
         about = {"workflow_name": self.name, "parent_run_id": run.header.parent_run_id}
         error = run.failure.message if run.failure else None
-        return AgentRunState(
-            self.run_id, self.status, steps, children, self.text, error, about | copy(run.header.metadata)
-        )
+        metadata, reason = about | copy(run.header.metadata), error if self.status == "cancelled" else None
+        return AgentRunState(self.run_id, self.status, steps, children, self.text, error, metadata, reason)
 
 
 class ResultSoFar(LazyResult):

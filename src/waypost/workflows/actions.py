@@ -161,7 +161,7 @@ async def migrate_workflow_run_checkpoint(
         raise WorkflowConflictError(
             f"Run {run_id} is {latest.status}, and a finished run is never added to.", run_id=run_id
         )
-    detail = {"from_version": latest.schema_version, "to_version": migrated.schema_version}
+    detail = {"from_schema_version": latest.schema_version, "to_schema_version": migrated.schema_version}
     migrated = dataclasses.replace(
         migrated,
         checkpoint_id=own_checkpoint_id(run_id, latest.sequence + 1),
