@@ -117,7 +117,7 @@ def test_json_in_another_layout_is_told_what_a_line_must_be(waypost, exported):
 
 
 def test_a_newer_format_is_refused_by_name(waypost):
-    assert "format 2" in waypost.mistake("import", "-", stdin=b'{"waypost": "export", "format": 2, "runs": 0}')
+    assert "format 3" in waypost.mistake("import", "-", stdin=b'{"waypost": "export", "format": 3, "runs": 0}')
 
 
 def test_a_file_saved_on_windows_reads_the_same(waypost, exported):

@@ -15,8 +15,8 @@ from unittest import mock
 from tests.formats import flows
 from tests.servers.postgres import Postgres
 from waypost import WorkflowClient, cancel_workflow, fork_workflow, open_store, resume_workflow, start_workflow
-from waypost.stores import journal
-from waypost.stores.database import FORMAT_VERSION
+from waypost.stores import commit
+from waypost.stores.migrations import FORMAT_VERSION
 
 
 async def fill(store):
@@ -35,7 +35,7 @@ async def fill(store):
     sleeping = await reminder.run(idempotency_key="sleeping", deps=[])
     await WorkflowClient(store).signal(sleeping.run_id, "reply", "early")
     await book.run(idempotency_key="nested", state={"topics": ["bees", "moss"]}, deps=[])
-    early_snapshots = mock.patch.multiple(journal, _SNAPSHOT_FLOOR_BYTES=4096, _SNAPSHOT_GAIN=1)
+    early_snapshots = mock.patch.multiple(commit, _SNAPSHOT_FLOOR_BYTES=4096, _SNAPSHOT_GAIN=1)
     with contextlib.suppress(flows.Crash), early_snapshots:
         await counter.run(idempotency_key="crashed", deps=[])
     for word in "one", "two":

@@ -1,34 +1,19 @@
 """Stores as each released format wrote them. Every later release must open them whole, and continue their runs."""
 
 import json
-import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
-import asyncpg
 import pytest
 
 from tests.formats import flows
 from tests.formats.freeze import contents
+from tests.formats.kit import FOLDER, FROZEN
 from waypost import WorkflowClient, WorkflowUsage, fork_workflow, open_store, resume_workflow, retry_workflow
-from waypost.stores.database import FORMAT_VERSION
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-async def old(request, kind, tmp_path):
-    folder = Path(__file__).parent / str(request.param)
-    if kind == "sqlite":
-        url = shutil.copy(folder / "sqlite.db", tmp_path)
-    else:
-        url = request.getfixturevalue("postgres").create_database()
-        connection = await asyncpg.connect(url)
-        await connection.execute((folder / "postgres.sql").read_text())
-        await connection.close()
+@pytest.fixture(params=FROZEN)
+async def old(request, kind, restore):
+    folder, url = FOLDER / str(request.param), restore(request.param)
     async with open_store(url) as store:
         client = WorkflowClient(store)
         ids = {run.idempotency_key: run.run_id for run in await client.runs()}

@@ -16,7 +16,7 @@ from waypost.history.records import Header, Node
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.tables import Kept, Rule
-from waypost.stores.journal import checksum
+from waypost.stores.commit import checksum
 from waypost.stores.log import Entry, Log
 
 HEADER = Header("run", "flow", "1", "digest")

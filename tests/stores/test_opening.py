@@ -11,7 +11,7 @@ import pytest
 
 from tests.stores.kit import Counter
 from waypost import PostgresWorkflowCheckpointStore, ValidationError, WaypostError, WorkflowStoreError, open_store
-from waypost.stores.postgres import pool
+from waypost.stores.postgres import server
 
 SECRET = "hunter2"
 
@@ -42,10 +42,12 @@ def unused():
         ("postgresql://me:{secret}@{place}x/db", "DSN is not understood"),
         ("postgresql://me:a@{secret}@{place}/db", "percent-encode"),
         ("postgresql://me:1/{secret}@{place}/db", "percent-encode"),
-        ("postgresql://me:{secret}#@{place}/db", "percent-encode"),
-        ("postgresql://me:{secret}?@{place}/db", "percent-encode"),
+        ("postgresql://me:{secret}#@{place}/db", "cannot be reached"),
+        ("postgresql://me:{secret}?@{place}/db", "cannot be reached"),
+        ("postgresql://me:1/{secret}?a=b@{place}/db", "percent-encode"),
+        ("postgresql://{place}?password={secret}@a", "cannot be reached"),
         ("postgresql:/me:{secret}@{place}/db", "postgresql://user:password@host"),
-        ("postgresql+asyncpg://me:{secret}@{place}/db", "'postgresql+asyncpg:' is not understood"),
+        ("postgresql+asyncpg://me:{secret}@{place}/db", "cannot be reached"),
         ("mysql://me:{secret}@{place}/db", "'mysql:' is not understood"),
         ("host=127.0.0.1 password={secret}", "named by a URL"),
         ("sqlite://store.db", "sqlite:///relative/path"),
@@ -59,7 +61,7 @@ async def test_a_wrong_url_is_explained(url, words, unused, tmp_path, monkeypatc
 
 
 async def test_a_server_that_never_answers_is_given_up(unused, monkeypatch):
-    monkeypatch.setattr(pool, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(server, "CONNECT_SECONDS", 0.1)
     unused.listen()
     place = f"127.0.0.1:{unused.getsockname()[1]}"
     assert f"{place}/db cannot be reached: no answer in time" in await refusal(f"postgresql://me:{SECRET}@{place}/db")
@@ -104,10 +106,10 @@ async def test_a_newer_format_is_refused_by_name(postgres, tmp_path):
         async with open_store(url) as store:
             await store.list()
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    postgres.sql("UPDATE newer_format SET version = 2")
+        database.execute("PRAGMA user_version = 3")
+    postgres.sql("UPDATE newer_format SET version = 3")
     for url in path, dsn:
-        assert "is in format 2, and this Waypost reads up to format 1" in await refusal(url)
+        assert "is in format 3, and this Waypost reads up to format 2" in await refusal(url)
 
 
 async def test_a_file_that_is_no_store_is_left_as_it_is(tmp_path):

@@ -1,10 +1,11 @@
-"""Postgres restarts, goes away, or drops a connection between a commit and its reply."""
+"""Postgres restarts, goes away, falls silent, or drops a connection between a commit and its reply."""
 
 import asyncio
 import itertools
 import threading
 import uuid
 
+import asyncpg
 import pytest
 
 from tests.graphs.kit import until
@@ -12,7 +13,8 @@ from tests.servers.postgres import Postgres
 from tests.stores.kit import Counter
 from tests.stores.proxy import Proxy
 from waypost import WorkflowCheckpoint, WorkflowClient, WorkflowStoreError, open_store, resume_workflow
-from waypost.stores.postgres import pool, shortcut
+from waypost.stores import journal
+from waypost.stores.postgres import pool, watchdog
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +36,6 @@ async def store(proxy):
         yield opened
 
 
-@pytest.fixture(params=[2**31, 0], ids=["background", "shortcut"])
-def either_way(request, monkeypatch):
-    monkeypatch.setattr(shortcut, "STREAK", request.param)
-
-
 async def at_each_commit(proxy, scenario):
     """Play it again and again, losing the first reply, then the second, until none is left to lose."""
     for nth in itertools.count(1):
@@ -49,7 +46,6 @@ async def at_each_commit(proxy, scenario):
             return
 
 
-@pytest.mark.usefixtures("either_way")
 async def test_a_lost_reply_neither_loses_nor_doubles_a_transition(proxy, store):
     async def scenario(key):
         counter = Counter(store)
@@ -95,6 +91,75 @@ async def test_the_store_s_own_methods_answer_rightly_after_a_lost_reply(proxy, 
     await at_each_commit(proxy, scenario)
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """Only the watchdog's question to the server can end a silence before the test gives up."""
+    monkeypatch.setattr(watchdog, "LATE_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "UNKNOWN_SECONDS", 600)
+    monkeypatch.setattr(pool, "STALL_SECONDS", 600)
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("lost", ["request", "reply"])
+@pytest.mark.parametrize("words", [b"FOR UPDATE", b"COMMIT\0", b"BEGIN ISO", b"waypost_commit_", b"waypost_snapshots"])
+async def test_a_connection_that_goes_silent_is_replaced(proxy, words, lost):
+    # Without a cache of statements, each one's text passes the proxy.
+    async with open_store(f"{proxy.dsn}?namespace={uuid.uuid4().hex}&statement_cache_size=0") as store:
+        counter = Counter(store, steps=2, interrupt_before=["add_1"])
+        waiting = await counter.run()
+        proxy.silence(words, lost)
+        async with asyncio.timeout(20):
+            result = await resume_workflow(counter.flow, waiting.run_id, node_name="add_1")
+        assert (result.status, counter.ran, proxy.silenced) == ("completed", [0, 1], 1)
+        assert [event.type for event in result.trace].count("workflow-resume") == 1
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_session_that_went_silent_with_a_run_locked_is_ended(proxy, store):
+    run_id = (await Counter(store).run()).run_id
+
+    async def lock_twice(tx):
+        await journal.lock_head(tx, store.namespace, run_id)
+        return await tx.rows("SELECT 'after the lock'")
+
+    proxy.silence(b"after the lock", "request")
+    async with asyncio.timeout(20):
+        assert len(await store.database.write(lock_twice)) == proxy.silenced == 1
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("through", ["postgres", "pgbouncer"])
+async def test_a_slow_statement_is_not_taken_for_silence(request, through):
+    tries = []
+
+    async def sleep(tx):
+        tries.append(1)
+        await tx.rows("SELECT pg_sleep(0.5)")
+
+    async with open_store(request.getfixturevalue(through).dsn) as store:
+        await store.database.write(sleep)
+        await store.database.read(sleep)
+    assert len(tries) == 2
+
+
+async def test_a_locked_run_is_waited_for_past_the_server_s_statement_timeout(postgres):
+    namespace, holders = uuid.uuid4().hex, []
+
+    async def lock_the_run():
+        await other.execute(f"BEGIN; SELECT FROM waypost_runs WHERE namespace = '{namespace}' FOR UPDATE")
+        holders.append(asyncio.create_task(other.execute("SELECT pg_sleep(1); COMMIT")))
+
+    async with open_store(postgres.dsn) as store:
+        await store.list("none")
+    other = await asyncpg.connect(postgres.dsn)
+    async with open_store(f"{postgres.dsn}?namespace={namespace}&statement_timeout=200") as store:
+        counter = Counter(store, meanwhile={1: lock_the_run})
+        await counter.check(await counter.run())
+    await holders[0]
+    await other.close()
+    assert counter.ran == [0, 1, 2]
+
+
 async def test_a_client_that_stalls_with_a_run_locked_is_cut_off(postgres, monkeypatch):
     monkeypatch.setattr(pool, "STALL_SECONDS", 0.3)
     url = f"{postgres.dsn}?namespace={uuid.uuid4().hex}"
@@ -117,7 +182,6 @@ async def test_a_client_that_stalls_with_a_run_locked_is_cut_off(postgres, monke
         await stalled[0]
 
 
-@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 async def test_busy_runs_ride_out_a_restart(server, mode):
     restarts = []

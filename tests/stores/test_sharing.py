@@ -12,15 +12,9 @@ import pytest
 from tests.graphs.kit import until
 from tests.stores.kit import Counter, output_of, program
 from waypost import PostgresWorkflowCheckpointStore, SQLiteWorkflowCheckpointStore, WorkflowStoreError, open_store
-from waypost.stores.postgres import shortcut
 from waypost.stores.store import Store
 
 ODD_NAMES = ["a", "A", "a ", "%", "_", "a'; --", 'a"', "../a", "<b>", "$1", "waypost_runs", "ä 🧭"]
-
-
-@pytest.fixture(autouse=True)
-def _soon_on_the_callers_loop(monkeypatch):
-    monkeypatch.setattr(shortcut, "STREAK", 0)
 
 
 async def count(store, steps=3):
@@ -166,7 +160,7 @@ async def test_with_a_pool_and_a_dsn_the_lease_is_renewed_while_a_step_blocks_th
     namespace = uuid.uuid4().hex
 
     async def block():
-        renewed = f"SELECT renewed_at_ms > acquired_at_ms FROM waypost_leases WHERE namespace = '{namespace}'"
+        renewed = f"SELECT renewed_at_ms > taken_at_ms FROM waypost_leases WHERE namespace = '{namespace}'"
         while postgres.sql(renewed) != "t":
             time.sleep(0.01)
 

@@ -268,7 +268,7 @@ class WorkflowClient:
         """Without `force`, it refuses an unfinished run, and one that holds its thread's state."""
         await self.summary(run_id)
         return await self._remove(
-            lambda tx: retention.delete_run(tx, self._namespace, run_id, force=force, dry_run=dry_run)
+            lambda tx: retention.delete_run(tx, self._namespace, run_id, force=force, dry_run=dry_run), dry_run=dry_run
         )
 
     async def prune(
@@ -298,17 +298,20 @@ class WorkflowClient:
                 workflow=workflow,
                 threads=threads,
                 dry_run=dry_run,
-            )
+            ),
+            dry_run=dry_run,
         )
 
     async def compact(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
         """Keep only the run's latest checkpoint. Without `force`, it refuses an unfinished run."""
         await self.summary(run_id)
         return await self._remove(
-            lambda tx: retention.compact(tx, self._namespace, run_id, force=force, dry_run=dry_run)
+            lambda tx: retention.compact(tx, self._namespace, run_id, force=force, dry_run=dry_run), dry_run=dry_run
         )
 
-    async def _remove(self, operation: Operation[Removal]) -> Removal:
+    async def _remove(self, operation: Operation[Removal], *, dry_run: bool) -> Removal:
+        if dry_run:  # A write would migrate an older store.
+            return await self._database.read(operation)
         tries: list[Removal] = []
 
         async def remove(tx: Transaction) -> Removal:
@@ -318,7 +321,7 @@ class WorkflowClient:
             return tries[-1]
 
         removal = await self._database.write(remove)
-        if removal.run_ids and not removal.dry_run:
+        if removal.run_ids:
             await self._database.reclaim()
         return removal
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
@@ -36,8 +37,11 @@ from waypost.scheduler import outside, rewind
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.origins import with_origins
 from waypost.scheduler.upgrade import upgraded
-from waypost.stores.journal import Commit, KeyTaken
+from waypost.stores.commit import Commit, retry_key
+from waypost.stores.journal import KeyTaken, RetryDeleted
 from waypost.stores.protocols import WorkflowExecutionLease
+
+logger = logging.getLogger("waypost")
 
 _POLL_SECONDS = 0.05
 _UNDO_SECONDS = 5  # In an outage, a cancelled call does not wait for the store.
@@ -203,7 +207,7 @@ class Operations:
         return new
 
     async def retry(self, run_id: str) -> Run:
-        journal, key = self.setup.storage.journal, f"waypost-retry:{run_id}"
+        journal, key = self.setup.storage.journal, retry_key(run_id)
         source = await journal.load(run_id)
         if source.status != "failed":
             raise WorkflowConflictError(
@@ -216,7 +220,11 @@ class Operations:
         return rewind.retried(with_origins(source), self.setup.plan, header)
 
     async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:
-        return LazyResult(await self.enqueue(new, kind), None, self.session) if queue else await self.run(new, kind)
+        try:
+            return LazyResult(await self.enqueue(new, kind), None, self.session) if queue else await self.run(new, kind)
+        except RetryDeleted as refusal:  # Not raised, so that a job which retries every failed run goes on to the next.
+            logger.warning("%s", refusal)
+            return await self.result(await self.setup.storage.journal.load(new.header.forked_from_run_id or ""))
 
     def _offspring(self, source: Run, at: str | None) -> Header:
         return replace(

@@ -8,16 +8,10 @@ import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from importlib import resources
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from waypost.errors import WorkflowStoreError
 from waypost.history.values import check_name
-
-if TYPE_CHECKING:
-    from waypost.stores.journal import Commit
-
-FORMAT_VERSION = 1
+from waypost.stores.commit import Commit
 
 T = TypeVar("T")
 Row = Sequence[Any]
@@ -26,13 +20,17 @@ Row = Sequence[Any]
 class Transaction(Protocol):
     repeated: bool  # The operation ran before, and a lost connection left it unknown whether that committed.
 
+    @property
+    def format_version(self) -> int:
+        """Of the tables as they are stored. Queries are always written for the current format."""
+
     async def rows(self, sql: str, *args: object) -> Sequence[Row]: ...
 
     async def execute(self, sql: str, *args: object) -> int:
         """Return how many rows it changed."""
 
     async def lock(self, name: str) -> None:
-        """Wait for other transactions that hold this name, for what has no row to lock yet."""
+        """Lock a name until the transaction ends. It stands in for a row that may not exist yet."""
 
     async def notify(self) -> None:
         """On commit, wake the listeners: a run may have become claimable."""
@@ -46,7 +44,10 @@ Operation = Callable[[Transaction], Awaitable[T]]
 
 
 def ever_true(operation: Operation[bool]) -> Operation[bool]:
-    """For one that removes something and says whether it did: repeated, it finds that it has already."""
+    """Wrap an operation that removes something and returns whether it did.
+
+    After a lost reply it runs again and finds nothing left to remove. The answer must still be True.
+    """
     found = False
 
     async def remembering(tx: Transaction) -> bool:
@@ -55,6 +56,10 @@ def ever_true(operation: Operation[bool]) -> Operation[bool]:
         return found
 
     return remembering
+
+
+async def _format_version(tx: Transaction) -> int:
+    return tx.format_version
 
 
 class Database(ABC):
@@ -67,14 +72,14 @@ class Database(ABC):
 
     @abstractmethod
     def read(self, operation: Operation[T]) -> Awaitable[T]:
-        """Run it on one consistent view."""
+        """Run it on one consistent view. A store in an older format is left as it is; see `migrations.older`."""
 
     @abstractmethod
     def write(self, operation: Operation[T]) -> Awaitable[T]:
-        """Run it all or not at all, and return once that is on disk."""
+        """Run it all or not at all, and return once that is on disk. An older store is migrated first."""
 
     @abstractmethod
-    def commit(self, namespace: str, commit: "Commit") -> Awaitable[None]:
+    def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
         """The hot path: `journal.write_commit`, sharing a transaction with others that wait."""
 
     @abstractmethod
@@ -89,25 +94,18 @@ class Database(ABC):
     async def close(self) -> None:
         """Let go of threads and connections. Using it again opens new ones."""
 
+    async def migrate(self) -> int:
+        """Bring the store to the current format now, as its first write would. Return the format that it was in."""
+        found = await self.read(_format_version)
+        await self.write(_format_version)
+        return found
+
     @property
     def owner_id(self) -> str:
         """The name under which this process holds leases here."""
         if self._owner is None or self._owner[0] != os.getpid():
             self._owner = os.getpid(), f"waypost-{os.getpid()}-{secrets.token_hex(6)}"
         return self._owner[1]
-
-
-def check_format(label: str, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise WorkflowStoreError(
-            f"The store {label} is in format {version}, and this Waypost reads up to format "
-            f"{FORMAT_VERSION}. Upgrade Waypost."
-        )
-
-
-def schema() -> list[str]:
-    """The statements that create the tables."""
-    return resources.files(__package__).joinpath("schema.sql").read_text("utf-8").split(";\n")[:-1]
 
 
 class OnDatabase:

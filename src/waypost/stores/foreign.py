@@ -16,7 +16,8 @@ from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint
 from waypost.history.values import JsonObject
-from waypost.stores.journal import Commit, KeyTaken, Outdated
+from waypost.stores.commit import Commit
+from waypost.stores.journal import KeyTaken, Outdated
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import Decision, no_such_checkpoint, no_such_run
 

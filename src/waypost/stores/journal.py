@@ -1,22 +1,13 @@
-"""Writing a run's log: what a commit is, and the SQL that guards and stores one."""
-
-import zlib
+"""Writing a run's log: the SQL that guards and stores any commit. Each database has a faster path for common ones."""
 
 import msgspec
-from msgspec import Struct
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
-from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.records import Header
-from waypost.history.replay import Replay, encode_changes
-from waypost.history.run import Change, Run
-from waypost.stores.database import Row, Transaction
-from waypost.stores.protocols import WorkflowExecutionLease
-
-_SNAPSHOT_FLOOR_BYTES = 64 * 1024
-_SNAPSHOT_GAIN = 3
-GROUP_BYTES = 4 * 1024 * 1024
+from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
+from waypost.stores.database import Transaction
 
 
 class Outdated(WorkflowConflictError):
@@ -27,97 +18,8 @@ class KeyTaken(WorkflowConflictError):
     """The idempotency key belongs to the run in `run_id`."""
 
 
-class Commit(Struct):
-    """Changes that are stored together, and all that the store must know of the run after them."""
-
-    header: Header
-    changes: list[Change]
-    data: bytes
-    previous: int  # The sequence that the run must be at; -1 creates it.
-    sequence: int
-    status: WorkflowRunStatus
-    updated_at_ms: int
-    due_at_ms: int | None
-    moved: bool = False  # More of the head changes than its sequence and time.
-    wakes: bool = False  # A worker could now claim it, at once or later.
-    interrupts: dict[str, WorkflowInterrupt | None] | None = None
-    rebased: bool = False  # The run was replaced as a whole, so `interrupts` are all that it has.
-    inherits: str | None = None
-    snapshot: bytes | None = None
-    checkpoint_id: str | None = None
-    definition: tuple[str, Shape] | None = None
-    queues: bool = False  # A new run waits behind its thread's others, where it would else conflict.
-    lease: WorkflowExecutionLease | None = None  # It must still be held; for a new run, it is taken.
-    releases: bool = False
-
-    @classmethod
-    def of(
-        cls, run: Run, changes: list[Change], *, previous: int | None = None, replay: Replay | None = None
-    ) -> "Commit":
-        """For changes that `run` has already had applied."""
-        data = encode_changes(changes)
-        updated_at_ms = run.updated_at_ms or 0
-        due_at_ms = updated_at_ms if run.status == "running" else run.due_at_ms
-        previous = changes[0].sequence - 1 if previous is None else previous
-        commit = cls(run.header, changes, data, previous, run.sequence, run.status, updated_at_ms, due_at_ms)
-        for change in changes:
-            if change.interrupts:
-                commit.interrupts = commit.interrupts or {}
-                commit.interrupts |= change.interrupts
-            if change.status or change.released:
-                commit.moved = True
-            if change.base or change.document:
-                commit.moved = commit.rebased = True
-            if change.inherits:
-                commit.inherits = change.inherits
-        if commit.rebased:
-            commit.interrupts = dict(run.interrupts)
-        if commit.moved:
-            frees_thread = run.status in FINISHED and run.header.thread_id is not None
-            commit.wakes = frees_thread or (due_at_ms is not None and not run.owned)
-
-        # Making a snapshot to learn its size costs as much as the run is large, so only try as the log doubles.
-        before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)
-        doubled = before.bit_length() < run.log_bytes.bit_length()
-        if doubled and run.log_bytes > max(_SNAPSHOT_FLOOR_BYTES, _SNAPSHOT_GAIN * len(data)):
-            snapshot = encode_changes([(replay or Replay(run)).whole()])
-            if run.log_bytes >= _SNAPSHOT_GAIN * len(snapshot):
-                commit.snapshot, run.log_bytes = snapshot, 0
-        return commit
-
-    @property
-    def run_id(self) -> str:
-        return self.header.run_id
-
-    @property
-    def is_common(self) -> bool:
-        """Whether `as_row` has all of it. A database can store many such commits with one statement."""
-        header = self.header
-        if self.previous < 0:
-            unusual = header.thread_id is not None or header.forked_from_run_id is not None
-        else:
-            frees_thread = header.thread_id is not None and self.status in FINISHED
-            unusual = self.rebased or self.definition is not None or frees_thread
-        large = len(self.data) > GROUP_BYTES
-        return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
-
-    def as_row(self, namespace: str) -> Row:
-        """It ends after the last column that this commit needs."""
-        header, lease, new = self.header, self.lease, self.previous < 0
-        row: tuple[object, ...] = (namespace, header.run_id, self.previous, self.sequence)
-        row += (checksum(self.data), self.data, self.updated_at_ms, lease and lease.token)
-        if new or self.moved or self.releases or self.wakes:
-            head = (self.status, self.due_at_ms, header.definition_digest) if new or self.moved else (None,) * 3
-            row += (*head, self.releases and lease is not None, self.wakes)
-        if new:
-            row += (header.workflow_name, header.created_at_ms or self.updated_at_ms, header.idempotency_key)
-            row += (lease.owner_id, lease.expires_at_ms - lease.acquired_at_ms) if lease else (None, None)
-            row += (self.definition and msgspec.json.encode(self.definition[1]),)
-        return row
-
-
-def checksum(data: bytes) -> int:
-    return zlib.crc32(data)
+class RetryDeleted(WorkflowConflictError):
+    """The failed run has had its one retry, the run in `run_id`, which is no longer stored."""
 
 
 _ADVANCE = """
@@ -127,11 +29,13 @@ _ADVANCE = """
 """
 _ADVANCE_ONLY = _ADVANCE.format(more="")  # It touches no index.
 _ADVANCE_AND_MOVE = _ADVANCE.format(more=", status = $7, due_at_ms = $8, digest = $9")
+_INSERT_RUN = f"""INSERT INTO waypost_runs ({", ".join(RUN_COLUMNS)})
+    VALUES ({", ".join(f"${number}" for number, _ in enumerate(RUN_COLUMNS, 1))}) ON CONFLICT DO NOTHING"""
 
 
 async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
-    """A conflict is raised before anything is written, so that it spoils no shared transaction."""
-    run_id, lease = commit.header.run_id, commit.lease
+    """A conflict is raised before anything is written, so other commits in the same transaction can go ahead."""
+    run_id, row = commit.run_id, commit.as_row(namespace)
     freed = commit.header.thread_id if commit.status in FINISHED else None
     if freed is not None:
         await lock_thread(tx, namespace, freed)
@@ -140,23 +44,21 @@ async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
     if commit.inherits:
         await _hold_predecessor(tx, namespace, commit)
     if commit.previous < 0:
-        await _create(tx, namespace, commit)
+        await _create(tx, commit, row)
     else:
-        guard = (namespace, run_id, commit.previous, commit.sequence, commit.updated_at_ms, lease and lease.token)
-        if commit.moved:
-            digest = commit.header.definition_digest
-            advanced = await tx.execute(_ADVANCE_AND_MOVE, *guard, commit.status, commit.due_at_ms, digest)
+        guard = (namespace, run_id, row.previous, row.sequence, row.updated_at_ms, row.token)
+        if row.status:
+            advanced = await tx.execute(_ADVANCE_AND_MOVE, *guard, row.status, row.due_at_ms, row.digest)
         else:
             advanced = await tx.execute(_ADVANCE_ONLY, *guard)
         if not advanced:
             raise await _refusal(tx, namespace, commit)
     await tx.execute(
-        """INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checkpoint_id, checksum, data)
+        """INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checkpoint_id, checksum, changes)
            VALUES ($1, $2, $3, $4, $5, $6, $7)""",
-        *(namespace, run_id, commit.previous, commit.sequence),
-        *(commit.checkpoint_id, checksum(commit.data), commit.data),
+        *(namespace, run_id, row.previous, row.sequence, commit.checkpoint_id, row.checksum, row.data),
     )
-    if commit.releases and lease:
+    if row.releases:
         await tx.execute(
             "UPDATE waypost_leases SET token = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id
         )
@@ -172,7 +74,7 @@ async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
     if commit.snapshot:
         await tx.execute(
             """INSERT INTO waypost_snapshots VALUES ($1, $2, $3, $4, $5) ON CONFLICT (namespace, run_id)
-               DO UPDATE SET sequence = excluded.sequence, checksum = excluded.checksum, data = excluded.data""",
+               DO UPDATE SET sequence = excluded.sequence, checksum = excluded.checksum, changes = excluded.changes""",
             *(namespace, run_id, commit.sequence, checksum(commit.snapshot), commit.snapshot),
         )
     if commit.definition:
@@ -189,9 +91,9 @@ async def write_definition(tx: Transaction, namespace: str, digest: str, shape: 
 
 
 async def has_landed(tx: Transaction, namespace: str, commit: Commit) -> bool:
-    # The lock waits out a first try that the server is still committing.
+    """Whether an earlier try, whose reply was lost, stored this commit. The lock waits for that try to end."""
     await lock_head(tx, namespace, commit.run_id)
-    sql = "SELECT 1 FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3 AND data = $4"
+    sql = "SELECT 1 FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3 AND changes = $4"
     return bool(await tx.rows(sql, namespace, commit.run_id, commit.sequence, commit.data))
 
 
@@ -206,8 +108,8 @@ async def run_with_key(tx: Transaction, namespace: str, key: str) -> str | None:
     return next((row[0] for row in await tx.rows(sql, namespace, key)), None)
 
 
-async def _create(tx: Transaction, namespace: str, commit: Commit) -> None:
-    header, due_at_ms = commit.header, commit.due_at_ms
+async def _create(tx: Transaction, commit: Commit, row: CommitRow) -> None:
+    namespace, header = row.namespace, commit.header
     if header.thread_id is not None and commit.status not in FINISHED:
         await lock_thread(tx, namespace, header.thread_id)
         busy = await first_unfinished(tx, namespace, header.thread_id)
@@ -215,22 +117,19 @@ async def _create(tx: Transaction, namespace: str, commit: Commit) -> None:
             await _require_free_key(tx, namespace, header)
             raise thread_is_busy(header, busy)
         if busy and commit.status == "running":
-            due_at_ms = None  # Until its turn, so that workers need not look at it.
-    created = await tx.execute(
-        """INSERT INTO waypost_runs (namespace, run_id, workflow_name, digest, status, sequence, created_at_ms,
-               updated_at_ms, due_at_ms, idempotency_key, thread_id, forked_from)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) ON CONFLICT DO NOTHING""",
-        *(namespace, header.run_id, header.workflow_name, header.definition_digest, commit.status, commit.sequence),
-        *(header.created_at_ms or commit.updated_at_ms, commit.updated_at_ms, due_at_ms),
-        *(header.idempotency_key, header.thread_id, header.forked_from_run_id),
-    )
+            row = row._replace(due_at_ms=None)  # Workers need not look at it until `pass_thread_on` makes it due.
+    if commit.retries and not commit.copied:
+        await _require_no_retry(tx, namespace, header, commit.retries)
+    created = await tx.execute(_INSERT_RUN, *(getattr(row, column) for column in RUN_COLUMNS))
     if not created:
         await _require_free_key(tx, namespace, header)
         raise Outdated(f"Run {header.run_id} already exists.", run_id=header.run_id)
-    if lease := commit.lease:
+    if commit.retries:
+        await remember_retry(tx, namespace, commit.retries, row.run_id)
+    if row.token:
         await tx.execute(
             "INSERT INTO waypost_leases VALUES ($1, $2, $3, $4, 1, now_ms(), now_ms(), now_ms() + $5)",
-            *(namespace, header.run_id, lease.owner_id, lease.token, lease.expires_at_ms - lease.acquired_at_ms),
+            *(namespace, row.run_id, row.owner_id, row.token, row.ttl_ms),
         )
 
 
@@ -240,8 +139,35 @@ async def _require_free_key(tx: Transaction, namespace: str, header: Header) -> 
         raise KeyTaken(f"The idempotency key {key!r} belongs to run {holder}.", run_id=holder)
 
 
+async def _require_no_retry(tx: Transaction, namespace: str, header: Header, source: str) -> None:
+    """The retry's key would be free again once the retry is deleted, so the failed run itself remembers it."""
+    sql = "SELECT retried_as FROM waypost_runs WHERE namespace = $1 AND run_id = $2 FOR UPDATE"
+    rows = await tx.rows(sql, namespace, source)
+    if not rows:
+        raise WorkflowConflictError(f"Run {source} was deleted just now, and cannot be retried.", run_id=source)
+    if retry := rows[0][0]:
+        await _require_free_key(tx, namespace, header)
+        raise RetryDeleted(
+            f"Run {source} is not retried again: it was retried as {retry}, which has since been deleted. "
+            "To do its work anew, fork it.",
+            run_id=retry,
+        )
+
+
+async def retry_of(tx: Transaction, namespace: str, run_id: str) -> str | None:
+    """The id of a run's retry, deleted or not. An unmigrated store knows only the retries that it still has."""
+    sql = "SELECT retried_as FROM waypost_runs WHERE namespace = $1 AND run_id = $2 AND retried_as IS NOT NULL"
+    rows = await tx.rows(sql, namespace, run_id)
+    return rows[0][0] if rows else await run_with_key(tx, namespace, retry_key(run_id))
+
+
+async def remember_retry(tx: Transaction, namespace: str, source: str, retry: str) -> None:
+    sql = "UPDATE waypost_runs SET retried_as = $3 WHERE namespace = $1 AND run_id = $2 AND retried_as IS NULL"
+    await tx.execute(sql, namespace, source, retry)
+
+
 async def lock_thread(tx: Transaction, namespace: str, thread_id: str) -> None:
-    """Where a run's row is locked too, this comes first."""
+    """Take this before locking the row of one of the thread's runs, or two transactions can deadlock."""
     await tx.lock(f"thread {namespace} {thread_id}")
 
 

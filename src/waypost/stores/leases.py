@@ -7,10 +7,10 @@ from waypost.history.values import check_count, check_name
 from waypost.stores.database import OnDatabase, Transaction, ever_true
 from waypost.stores.protocols import WorkflowExecutionLease
 
-_COLUMNS = "run_id, owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms"
+_COLUMNS = "run_id, owner_id, token, fencing_token, taken_at_ms, renewed_at_ms, expires_at_ms"
 _NOW = "COALESCE(CAST($4 AS BIGINT), now_ms())"
 
-# Of the lease row `l`, which may be missing.
+# Whether the lease row `l` can be taken. It is also true where an outer join found no row.
 IS_FREE = "(l.token IS NULL OR l.expires_at_ms <= now_ms() OR owner_is_gone(l.owner_id))"
 
 
@@ -26,7 +26,7 @@ async def acquire(
             ON CONFLICT (namespace, run_id) DO UPDATE SET
                 owner_id = $5, token = $3,
                 fencing_token = l.fencing_token + CASE WHEN l.token = $3 THEN 0 ELSE 1 END,
-                acquired_at_ms = excluded.acquired_at_ms, renewed_at_ms = excluded.renewed_at_ms,
+                taken_at_ms = excluded.taken_at_ms, renewed_at_ms = excluded.renewed_at_ms,
                 expires_at_ms = excluded.expires_at_ms
             WHERE l.token IS NULL OR l.token = $3 OR l.expires_at_ms <= {_NOW} OR owner_is_gone(l.owner_id)
             RETURNING {_COLUMNS}""",

@@ -13,8 +13,8 @@ from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.tables import clone
 from waypost.history.values import JsonObject
+from waypost.stores.commit import checksum
 from waypost.stores.database import Row, Transaction
-from waypost.stores.journal import checksum
 
 
 class Entry(NamedTuple):
@@ -113,7 +113,7 @@ async def fetch_log(
         return None
     log = Log(run_id, heads[0][0], [], after.sequence if after else -1)
     if not after and not whole:
-        sql = "SELECT sequence, checksum, data FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
+        sql = "SELECT sequence, checksum, changes FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
         for row in await tx.rows(sql, namespace, run_id):
             log.start, log.snapshot = row[0], Entry(-1, *row)
     log.entries = await fetch_entries(tx, namespace, run_id, log.start)
@@ -125,7 +125,7 @@ async def fetch_log(
 
 
 async def fetch_entries(tx: Transaction, namespace: str, run_id: str, after: int) -> list[Entry]:
-    sql = """SELECT previous, sequence, checksum, data, position FROM waypost_entries
+    sql = """SELECT previous, sequence, checksum, changes, position FROM waypost_entries
              WHERE namespace = $1 AND run_id = $2 AND sequence > $3 ORDER BY sequence"""
     return [Entry(*row) for row in await tx.rows(sql, namespace, run_id, after)]
 
@@ -137,7 +137,7 @@ async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list
                UNION ALL
                SELECT depth + 1, r.run_id, r.sequence, r.inherits
                FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits)
-           SELECT line.run_id, head, previous, sequence, checksum, data
+           SELECT line.run_id, head, previous, sequence, checksum, changes
            FROM line CROSS JOIN waypost_entries e WHERE e.namespace = $1 AND e.run_id = line.run_id
            ORDER BY depth DESC, sequence""",
         namespace,

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
+from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Operation
-from waypost.stores.journal import Commit
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.sqlite import schema
 from waypost.stores.sqlite.connection import Connection, Request

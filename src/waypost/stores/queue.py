@@ -23,7 +23,7 @@ _UNHINDERED = f"""
 class Claim(NamedTuple):
     digest: str
     lease: WorkflowExecutionLease
-    log: Log | None  # Of a run that has only been queued, which then needs no load of its own.
+    log: Log | None  # Given for a run that has not started yet, which saves loading it.
 
 
 async def next_due(tx: Transaction, namespace: str, digests: Collection[str]) -> dict[str, int]:
@@ -47,7 +47,7 @@ async def claim(
     limit: int,
     own: Collection[str] = (),
 ) -> list[Claim]:
-    """Lease the runs that have been due the longest, but not one's `own`, whose leases an outage can let lapse."""
+    """Lease the runs that have been due the longest, except the worker's `own`, whose leases may have lapsed."""
     sql = f"""SELECT due_at_ms, position, run_id, digest, sequence = 0 AND inherits IS NULL FROM waypost_runs r
               WHERE namespace = $1 AND digest = $2 AND due_at_ms <= $3 AND {_UNHINDERED}
               ORDER BY due_at_ms LIMIT $4 FOR UPDATE OF r SKIP LOCKED"""
@@ -63,7 +63,7 @@ async def claim(
 
 
 async def _first_entries(tx: Transaction, namespace: str, run_ids: list[str]) -> dict[str, Log]:
-    sql = """SELECT run_id, previous, sequence, checksum, data FROM waypost_entries
+    sql = """SELECT run_id, previous, sequence, checksum, changes FROM waypost_entries
              WHERE namespace = $1 AND run_id = ANY($2) AND sequence = 0"""
     rows = await tx.rows(sql, namespace, tx.array(run_ids)) if run_ids else ()
     return {run_id: Log(run_id, 0, [Entry(*entry)]) for run_id, *entry in rows}
@@ -78,10 +78,10 @@ async def _lease(
             FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2) ORDER BY run_id
             ON CONFLICT (namespace, run_id) DO UPDATE SET
                 owner_id = excluded.owner_id, token = excluded.token, fencing_token = l.fencing_token + 1,
-                acquired_at_ms = excluded.acquired_at_ms, renewed_at_ms = excluded.renewed_at_ms,
+                taken_at_ms = excluded.taken_at_ms, renewed_at_ms = excluded.renewed_at_ms,
                 expires_at_ms = excluded.expires_at_ms
             WHERE {leases.IS_FREE}
-            RETURNING run_id, owner_id, token, fencing_token, acquired_at_ms, renewed_at_ms, expires_at_ms""",
+            RETURNING run_id, owner_id, token, fencing_token, taken_at_ms, renewed_at_ms, expires_at_ms""",
         *(namespace, tx.array(run_ids), owner_id, leases.new_token(), ttl_ms),
     )
     return {row[0]: WorkflowExecutionLease(*row) for row in rows}
@@ -97,7 +97,7 @@ async def announce(
         await tx.execute(sql, namespace, digest, worker_id, owner_id, ttl_ms)
     sql = """DELETE FROM waypost_workers WHERE namespace = $1 AND (digest, worker_id) IN (
                  SELECT digest, worker_id FROM waypost_workers
-                 WHERE namespace = $1 AND expires_at_ms < now_ms() FOR UPDATE SKIP LOCKED)"""
+                 WHERE namespace = $1 AND alive_until_ms < now_ms() FOR UPDATE SKIP LOCKED)"""
     await tx.execute(sql, namespace)
     sql = """DELETE FROM waypost_emissions WHERE position IN (
                  SELECT position FROM waypost_emissions
@@ -107,12 +107,12 @@ async def announce(
 
 async def is_served(tx: Transaction, namespace: str, digest: str) -> bool:
     sql = """SELECT 1 FROM waypost_workers WHERE namespace = $1 AND digest = $2
-             AND expires_at_ms > now_ms() AND NOT owner_is_gone(owner_id) LIMIT 1"""
+             AND alive_until_ms > now_ms() AND NOT owner_is_gone(owner_id) LIMIT 1"""
     return bool(await tx.rows(sql, namespace, digest))
 
 
 async def publish(tx: Transaction, namespace: str, data_by_run: Mapping[str, bytes]) -> None:
-    """Nothing is stored for a run that has been deleted, and nothing twice."""
+    """Skips a run that was deleted. After a lost reply it skips all, since tokens are better lost than doubled."""
     sql = """INSERT INTO waypost_emissions (namespace, run_id, at_ms, data)
              SELECT namespace, run_id, now_ms(), $3 FROM waypost_runs WHERE namespace = $1 AND run_id = $2"""
     for run_id, data in data_by_run.items() if not tx.repeated else ():

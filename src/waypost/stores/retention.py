@@ -10,8 +10,9 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change, decode_changes, encode_changes
 from waypost.history.replay import Replay
 from waypost.stores import leases
+from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
-from waypost.stores.journal import checksum, lock_head, pass_thread_on
+from waypost.stores.journal import lock_head, pass_thread_on
 from waypost.stores.log import Entry, fetch_log, locate
 
 _TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions")
@@ -88,7 +89,7 @@ async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: 
 async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:
     size = 0
     for table in ("entries", "snapshots"):
-        sql = f"SELECT SUM(LENGTH(data)) FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)"
+        sql = f"SELECT SUM(LENGTH(changes)) FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)"
         size += int((await tx.rows(sql, namespace, run_ids))[0][0] or 0)
     return size
 
@@ -114,7 +115,7 @@ async def _stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
 async def _rewrite(tx: Transaction, entry: Entry, changes: list[Change], *, previous: int | None = None) -> None:
     data = encode_changes(changes)
     await tx.execute(
-        "UPDATE waypost_entries SET previous = $2, sequence = $3, checksum = $4, data = $5 WHERE position = $1",
+        "UPDATE waypost_entries SET previous = $2, sequence = $3, checksum = $4, changes = $5 WHERE position = $1",
         *(entry.position, entry.previous if previous is None else previous, changes[-1].sequence, checksum(data), data),
     )
 

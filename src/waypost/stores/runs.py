@@ -12,8 +12,8 @@ from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_name
 from waypost.stores import journal
+from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Transaction
-from waypost.stores.journal import Commit
 from waypost.stores.log import Log, fetch_log, locate
 
 _THREAD_FLOOR_BYTES = 16 * 1024

@@ -14,8 +14,8 @@ from waypost.history.checkpoint import (
 from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases, retention
+from waypost.stores.commit import Commit
 from waypost.stores.database import Database, OnDatabase, Transaction, ever_true
-from waypost.stores.journal import Commit
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.log import fetch_log, locate
 from waypost.stores.runs import SqlJournal
@@ -154,8 +154,10 @@ async def write_document(tx: Transaction, namespace: str, document: JsonObject) 
     run = replay.run()
     run.log_bytes = log.size if log else 0
     commit = Commit.of(run, [change], previous=previous, replay=replay)
-    commit.checkpoint_id, commit.queues = document["checkpoint_id"], True
+    commit.checkpoint_id, commit.queues, commit.copied = document["checkpoint_id"], True, True
     await journal.write_commit(tx, namespace, commit)
+    if run.status == "failed" and (retry := await journal.retry_of(tx, namespace, run.run_id)):
+        await journal.remember_retry(tx, namespace, run.run_id, retry)  # The retry was copied here first.
 
 
 async def _read_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str) -> WorkflowCheckpoint | None:

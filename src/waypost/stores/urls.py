@@ -48,7 +48,7 @@ def open_store(url: str | os.PathLike[str] | None = None, *, create: bool = True
         return InMemoryWorkflowCheckpointStore()
     if scheme == "sqlite" and rest.startswith("/"):
         return _open_sqlite(rest[1:], create)
-    if scheme in ("postgres", "postgresql") and found[2] == "//":
+    if scheme.partition("+")[0] in ("postgres", "postgresql") and found[2] == "//":
         return open_postgres(text.strip(), create=create)
     # The rest of the URL may hold a password, so only its scheme is named.
     raise ValidationError(

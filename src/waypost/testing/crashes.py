@@ -12,7 +12,7 @@ from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowStoreError, WorkflowTimeoutError
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.runtime.client import WorkflowClient
-from waypost.stores.journal import Commit
+from waypost.stores.commit import Commit
 from waypost.stores.memory import MemoryDatabase
 from waypost.stores.store import Store
 from waypost.testing.clock import SkippingClock

@@ -18,6 +18,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Terminal, counted, short
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WORKFLOW_CHECKPOINT_SCHEMA_VERSION
+from waypost.stores.migrations import FORMAT_VERSION
 from waypost.stores.retention import Removal
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.workflows.actions import migrate_workflow_run_checkpoint
@@ -74,9 +75,15 @@ async def import_(
             session.terminal.say(f"Imported {counted(len(imported.added), 'run')} into {label}.{present}")
 
 
-async def migrate(run: opt.RunId, store: opt.StoreUrl = None, as_json: opt.Json = False) -> None:
-    """Bring an unfinished run's checkpoint up to the current schema version."""
+async def migrate(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Without one, the store's tables.")] = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Bring the store's tables, or an unfinished run's checkpoint, up to the current version."""
     async with Session.open(store, as_json) as session:
+        if run is None:
+            return await _migrate_store(session)
         before = await session.load(run)
         after = await migrate_workflow_run_checkpoint(session.client.store, before.run_id)
         if as_json:
@@ -84,6 +91,17 @@ async def migrate(run: opt.RunId, store: opt.StoreUrl = None, as_json: opt.Json 
             session.terminal.json({"run_id": after.run_id, **versions})
         when = "already" if before.schema_version == after.schema_version else "now"
         session.terminal.say(f"Run {short(after.run_id)} is {when} in version {WORKFLOW_CHECKPOINT_SCHEMA_VERSION}.")
+
+
+async def _migrate_store(session: Session) -> None:
+    database = session.client.store.database
+    found = await database.migrate()
+    if session.terminal.as_json:
+        session.terminal.json({"from_version": found, "to_version": FORMAT_VERSION})
+    if found == FORMAT_VERSION:
+        session.terminal.say(f"The store {database.label} is already in format {found}.")
+    else:
+        session.terminal.say(f"Migrated from format {found} to {FORMAT_VERSION}: {database.label}")
 
 
 async def delete(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import zstandard
 
 from waypost.errors import WorkflowStoreError
+from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
-from waypost.stores.journal import checksum
 
 _MAX_DEPTH = 128  # A load unpacks at most so many rows.
 

@@ -33,7 +33,8 @@ from waypost.scheduler import outside
 from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Report
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
-from waypost.stores.journal import Commit, Outdated, lease_lost
+from waypost.stores.commit import Commit
+from waypost.stores.journal import Outdated, lease_lost
 from waypost.stores.protocols import WorkflowExecutionLease
 from waypost.threads import call_soon
 

@@ -1,4 +1,4 @@
-"""The Postgres store. Its own connections live on the background loop, which outlasts any caller's."""
+"""The Postgres store. Its own connections live on Waypost's background loop, which outlasts any caller's loop."""
 
 import asyncio
 import importlib.util
@@ -11,19 +11,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.history.values import check_count
-from waypost.stores.database import Database, Operation, schema
-from waypost.stores.journal import Commit
+from waypost.stores.commit import Commit
+from waypost.stores.database import Database, Operation
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.postgres.transaction import translated
+from waypost.stores.migrations import FORMAT_VERSION
+from waypost.stores.migrations.older import columns_by_table
 from waypost.stores.postgres.url import PostgresUrl
 from waypost.stores.store import Store
 from waypost.threads import background_loop, call_soon, in_background
 
 if TYPE_CHECKING:
-    from waypost.stores.postgres.lane import Lane
+    from waypost.stores.postgres.dispatcher import Dispatcher
 
 T = TypeVar("T")
 
+_VACUUM_SECONDS = 600
 _PREFIX = re.compile(r"[a-z_][a-z0-9_]{0,31}")  # Postgres folds capitals, and cuts names off at 63 bytes.
 
 
@@ -44,54 +46,55 @@ class PostgresDatabase(Database):
         check_count(max_size, "pool_max_size", least=max(min_size, 1))
         if importlib.util.find_spec("asyncpg") is None:
             raise WorkflowStoreError("A Postgres store needs asyncpg. Install it: pip install 'waypost[postgres]'")
-        from waypost.stores.postgres.pool import Server
+        from waypost.stores.postgres.server import Server
 
         place = url.label if url else "postgresql (the given pool)"
         self.label = place if prefix == "waypost" else f"{place} (table_prefix {prefix})"
         self.identity = url.label if url else id(pool), prefix
         self.any_loop = url is not None
-        self._server = Server(url, self.label, prefix, min_size, max_size, create)
+        self._server = Server(url.options if url else None, self.label, prefix, min_size, max_size, create)
         self._given = pool
-        self._given_lane: Lane | None = None
-        self._own_lanes: dict[int, Lane] = {}  # By process id: a forked child must leave its parent's alone.
+        self._given_dispatcher: Dispatcher | None = None
+        # By process id: a forked child must leave its parent's alone.
+        self._own_dispatchers: dict[int, Dispatcher] = {}
         self._lock = threading.Lock()
-        weakref.finalize(self, _abandon, self._own_lanes).atexit = False
+        weakref.finalize(self, _abandon, self._own_dispatchers).atexit = False
 
-    def _lane(self) -> "Lane":
+    def _dispatcher(self) -> "Dispatcher":
         with self._lock:
             if self._given is None or (self.any_loop and asyncio.get_running_loop() is background_loop()):
-                pid = os.getpid()
-                return self._own_lanes.get(pid) or self._own_lanes.setdefault(pid, self._new_lane(background_loop()))
+                if (pid := os.getpid()) not in self._own_dispatchers:
+                    self._own_dispatchers[pid] = self._new_dispatcher(background_loop())
+                return self._own_dispatchers[pid]
             loop = asyncio.get_running_loop()
-            self._given_lane = self._given_lane or self._new_lane(loop, self._given)
-        if self._given_lane.loop is not loop:
+            self._given_dispatcher = self._given_dispatcher or self._new_dispatcher(loop, self._given)
+        if self._given_dispatcher.loop is not loop:
             raise WorkflowStoreError(
                 "The pool that the store was given belongs to another event loop. To use one store from several "
                 "loops or threads, give it a dsn instead."
             )
-        return self._given_lane
+        return self._given_dispatcher
 
-    def _new_lane(self, loop: asyncio.AbstractEventLoop, given: Any = None) -> "Lane":
-        from waypost.stores.postgres.lane import Lane
+    def _new_dispatcher(self, loop: asyncio.AbstractEventLoop, given: Any = None) -> "Dispatcher":
+        from waypost.stores.postgres.dispatcher import Dispatcher
         from waypost.stores.postgres.pool import Pool
-        from waypost.stores.postgres.shortcut import Shortcut
 
-        return Lane(loop, Pool(self._server, given), Shortcut(self._server) if self._given is None else None)
+        return Dispatcher(loop, Pool(self._server, given))
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
-        lane = self._lane()
-        return lane.submit(lambda: lane.pool.read(operation))
+        dispatcher = self._dispatcher()
+        return dispatcher.submit(lambda: dispatcher.pool.read(operation))
 
     def write(self, operation: Operation[T]) -> Awaitable[T]:
-        lane = self._lane()
-        return lane.submit(lambda: lane.pool.write(operation))
+        dispatcher = self._dispatcher()
+        return dispatcher.submit(lambda: dispatcher.pool.write(operation))
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._lane().commit(namespace, commit)
+        return self._dispatcher().commit(namespace, commit)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
-        lane = self._lane()
-        listening = asyncio.run_coroutine_threadsafe(lane.pool.listen(wake), lane.loop)
+        dispatcher = self._dispatcher()
+        listening = asyncio.run_coroutine_threadsafe(dispatcher.pool.listen(wake), dispatcher.loop)
 
         def stop() -> None:
             listening.cancel()
@@ -99,22 +102,22 @@ class PostgresDatabase(Database):
         return stop
 
     async def reclaim(self) -> None:
-        tables = re.findall(r"CREATE TABLE (\w+)", "".join(schema()))
-        sql = translated(f"VACUUM (SKIP_LOCKED) {', '.join(tables)}", self._server.prefix)
-        lane = self._lane()
-        await lane.submit(lambda: lane.pool.run(lambda connection: connection.execute(sql)))
+        names = (name.replace("waypost", self._server.prefix, 1) for name in columns_by_table(FORMAT_VERSION))
+        sql = f"VACUUM (SKIP_LOCKED) {', '.join(names)}"
+        pool = (dispatcher := self._dispatcher()).pool
+        await dispatcher.submit(lambda: pool.run(lambda watched: watched.raw.execute(sql, timeout=_VACUUM_SECONDS)))
 
     async def close(self) -> None:
         """A pool that the caller gave stays open."""
         with self._lock:
-            lane = self._own_lanes.pop(os.getpid(), None)
-        if lane:
-            await asyncio.shield(asyncio.wrap_future(in_background(lane.close())))
+            dispatcher = self._own_dispatchers.pop(os.getpid(), None)
+        if dispatcher:
+            await asyncio.shield(asyncio.wrap_future(in_background(dispatcher.close())))
 
 
-def _abandon(lanes: "dict[int, Lane]") -> None:
-    if lane := lanes.get(os.getpid()):
-        call_soon(lane.loop, lambda: in_background(lane.close()))
+def _abandon(dispatchers: "dict[int, Dispatcher]") -> None:
+    if dispatcher := dispatchers.get(os.getpid()):
+        call_soon(dispatcher.loop, lambda: in_background(dispatcher.close()))
 
 
 def _opened(
@@ -124,10 +127,12 @@ def _opened(
     if url:
         prefix = _either("table_prefix", url.table_prefix, prefix, "waypost")
         namespace = _either("namespace", url.namespace, namespace, "default")
+        max_size = _either("max_size", url.options.pool_arguments.get("max_size"), max_size, 5)
+        min_size = _either("min_size", url.options.pool_arguments.get("min_size"), min_size, 1)
     return PostgresDatabase(url, prefix, pool, min_size, max_size, create=create), namespace
 
 
-def _either(name: str, in_url: str | None, given: str, default: str) -> str:
+def _either(name: str, in_url: T | None, given: T, default: T) -> T:
     if in_url is not None and given not in (in_url, default):
         raise ValidationError(f"The DSN has {name}={in_url!r}, and the argument is {given!r}. Give only one of them.")
     return given if in_url is None else in_url

@@ -1,48 +1,65 @@
-"""Checking a Postgres URL. No message here quotes it, since a malformed one may have its password anywhere."""
+"""Taking a Postgres URL apart, by libpq's rules. No message quotes it: a malformed one has its password anywhere."""
 
-import contextlib
 import re
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, urlencode
 
 from waypost.errors import ValidationError
+from waypost.stores.postgres.parameters import LIBPQ_PARAMETERS, ConnectOptions
 
-_HOST = r"(\[[^\]]+\]|[^:,\[\]]*)(:\d{1,5})?"
-_PLACE_PARAMETERS = ("host", "port", "dbname", "database", "user", "service", "search_path", "options")
+_HOST = r"(?:\[[^\]@/]+\]|[^:,\[\]@/?#]*)(?::\d{0,5})?"
+_URL = re.compile(
+    rf"""(?i:postgres(?:ql)?(?:\+\w+)?)://  # SQLAlchemy names a driver after the plus.
+    (?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/]*))?@)?
+    (?P<hosts>{_HOST}(?:,{_HOST})*)
+    (?P<path>/[^?@]*)?
+    (?:\?(?P<query>.*))?""",
+    re.VERBOSE,
+)
+_PLACE_PARAMETERS = ("host", "hostaddr", "port", "dbname", "database", "user", "service")
+_SCHEMA_PARAMETERS = ("search_path", "schema", "options")
 
 
 class PostgresUrl:
     def __init__(self, text: str) -> None:
-        parsed = _parse(text) if isinstance(text, str) else None
-        if parsed is None:
-            raise ValidationError(
-                "The Postgres DSN is not understood. Write it as postgresql://user:password@host:5432/database, "
-                "and percent-encode any @, /, ?, #, [ or ] in its parts, such as %40 for @."
-            )
-        self._base, place, self._parameters = parsed
-        self.namespace = self._parameters.pop("namespace", None)
-        self.table_prefix = self._parameters.pop("table_prefix", None)
-        shown = {name: value for name, value in self._parameters.items() if name in _PLACE_PARAMETERS}
-        self.label = _joined(f"postgresql://{place}", shown)
+        parts = _URL.fullmatch(text) if isinstance(text, str) and "\0" not in unquote(text) else None
+        if parts is None:
+            raise _not_understood()
+        query = dict(_parameter(pair) for pair in (parts["query"] or "").split("&") if pair)
+        self.namespace = query.pop("namespace", None)
+        self.table_prefix = query.pop("table_prefix", None)
+        self.options = ConnectOptions(_before_query(parts) | {name: value for name, value in query.items() if value})
 
-    def for_asyncpg(self) -> str:
-        return _joined(self._base, self._parameters)
-
-
-def _parse(text: str) -> tuple[str, str, dict[str, str]] | None:
-    """The URL before its query, where that points without the password, and the query."""
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(text)
-        login, at, hosts = parts.netloc.rpartition("@")
-        if (
-            text.startswith(("postgresql://", "postgres://"))
-            and text.count("@") == len(at)
-            and not re.search(r"[#\0]", text)
-            and re.fullmatch(rf"{_HOST}(,{_HOST})*", hosts)
-        ):
-            query = dict(parse_qsl(parts.query, keep_blank_values=True, strict_parsing=True))
-            return text.partition("?")[0], f"{login.partition(':')[0]}{at}{hosts}{parts.path}", query
-    return None
+        shown = {name: value for name, value in query.items() if name in _PLACE_PARAMETERS + _SCHEMA_PARAMETERS}
+        user = "" if parts["user"] is None else f"{parts['user']}@"
+        self.label = f"postgresql://{user}{parts['hosts']}{parts['path'] or ''}"
+        if shown:
+            self.label += f"?{urlencode(shown, safe='/', quote_via=quote)}"
 
 
-def _joined(base: str, parameters: dict[str, str]) -> str:
-    return f"{base}?{urlencode(parameters, safe='/', quote_via=quote)}" if parameters else base
+def _before_query(parts: re.Match[str]) -> dict[str, str]:
+    """The login, hosts and database as the parameters that they stand for. The query may override them."""
+    hosts, ports = [], []
+    for place in parts["hosts"].split(","):
+        host, _, port = place.rpartition(":") if re.search(r":\d*\Z", place) else (place, "", "")
+        hosts.append(host.strip("[]"))
+        ports.append(port)
+    found = {"user": parts["user"], "password": parts["password"], "host": ",".join(hosts), "port": ",".join(ports)}
+    found["dbname"] = (parts["path"] or "")[1:]
+    return {name: unquote(value) for name, value in found.items() if value}
+
+
+def _parameter(pair: str) -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    name = unquote(name)
+    # Elsewhere, an @ suggests a password whose / or ? has cut the login short.
+    if not equals or not re.fullmatch(r"[\w.-]+", name) or ("@" in value and name not in LIBPQ_PARAMETERS):
+        raise _not_understood()
+    # To libpq a plus is a plus, as a password needs. Libraries that write `options` mean a space by it.
+    return name, unquote(value) if name in LIBPQ_PARAMETERS and name != "options" else unquote_plus(value)
+
+
+def _not_understood() -> ValidationError:
+    return ValidationError(
+        "The Postgres DSN is not understood. Write it as postgresql://user:password@host:5432/database, "
+        "and percent-encode any @, / or ? in its parts, such as %40 for @."
+    )

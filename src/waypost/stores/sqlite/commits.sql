@@ -1,21 +1,15 @@
 -- The common cases of `journal.write_commit`, as rows inserted into a view. If one is refused, none is stored.
-CREATE TEMP VIEW waypost_commits (
-    now_ms, namespace, run_id, previous, sequence, checksum, data, updated_at_ms, token,
-    status, due_at_ms, digest, releases, wakes,
-    workflow_name, created_at_ms, idempotency_key, owner_id, ttl_ms, shape
-) AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
+-- The names in braces are filled in from `CommitRow`.
+CREATE TEMP VIEW waypost_commits AS SELECT {columns};
 
 CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new.previous < 0 BEGIN
-    INSERT INTO waypost_runs (namespace, run_id, workflow_name, digest, status, sequence, created_at_ms,
-        updated_at_ms, due_at_ms, idempotency_key)
-    VALUES (new.namespace, new.run_id, new.workflow_name, new.digest, new.status, new.sequence, new.created_at_ms,
-        new.updated_at_ms, new.due_at_ms, new.idempotency_key);
+    INSERT INTO waypost_runs ({run_columns}) VALUES ({run_values});
     INSERT INTO waypost_leases
     SELECT new.namespace, new.run_id, new.owner_id, iif(new.releases, NULL, new.token), 1,
         new.now_ms, new.now_ms, new.now_ms + new.ttl_ms
     WHERE new.token IS NOT NULL;
     INSERT OR IGNORE INTO waypost_definitions SELECT new.namespace, new.digest, new.shape WHERE new.shape IS NOT NULL;
-    INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, data)
+    INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, changes)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
 END;
 
@@ -28,6 +22,6 @@ CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN ne
     UPDATE waypost_runs SET status = new.status, due_at_ms = new.due_at_ms, digest = new.digest
     WHERE new.status IS NOT NULL AND namespace = new.namespace AND run_id = new.run_id;
     UPDATE waypost_leases SET token = NULL WHERE new.releases AND namespace = new.namespace AND run_id = new.run_id;
-    INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, data)
+    INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, changes)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
 END;

@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from waypost.errors import WorkflowConflictError
-from waypost.stores.database import Operation, Row, schema
-from waypost.stores.journal import Commit, write_commit
+from waypost.stores import migrations
+from waypost.stores.commit import Commit, CommitRow
+from waypost.stores.database import Operation, Row, Transaction
+from waypost.stores.journal import write_commit
+from waypost.stores.migrations import FORMAT_VERSION, check_format
+from waypost.stores.migrations.older import as_current
 from waypost.stores.sqlite import commits
 
 T = TypeVar("T")
@@ -21,7 +25,7 @@ Outcome = tuple[Any, BaseException | None]
 class Request(NamedTuple):
     operation: Operation[Any]
     is_commit: bool = False  # A commit raises its conflicts before it writes, and so needs no savepoint.
-    row: Row | None = None  # The same commit as a row for `commits.write_group`, if it is of a common kind.
+    row: CommitRow | None = None  # The same commit as a row for `commits.write_group`, if it is of a common kind.
 
     @classmethod
     def to_commit(cls, namespace: str, commit: Commit) -> "Request":
@@ -44,6 +48,7 @@ class Connection:
     def __init__(self, connection: sqlite3.Connection, owner_is_gone: Callable[[str], bool]) -> None:
         self.raw = connection
         self.notified = False
+        self._format_version = 0
         self._cursor = connection.cursor()
         # Both functions give the same answer throughout a transaction.
         self._now_ms = now_ms = [0]
@@ -66,12 +71,27 @@ class Connection:
     def array(self, values: Iterable[str]) -> object:
         return json.dumps(list(values))
 
-    def create_tables(self) -> None:
-        for statement in schema():
+    @property
+    def format_version(self) -> int:
+        """Until the store is seen to be current, each call looks again: another process may migrate it."""
+        if self._format_version < FORMAT_VERSION:
+            [(version,)] = self.raw.execute("PRAGMA user_version")
+            check_format("that is open", version)
+            self._format_version = version
+        return self._format_version
+
+    def run_migrations(self) -> None:
+        """Within the caller's transaction."""
+        for statement in migrations.statements("sqlite", after=self.format_version):
             self.raw.execute(_translated(statement))
+        self.raw.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def prepare_to_write(self) -> None:
-        """Call it once, before the first `write`."""
+        """Call it once, before the first `write`. It migrates a store that is in an older format."""
+        if self.format_version < FORMAT_VERSION:
+            with self.raw:
+                self.raw.execute("BEGIN IMMEDIATE")
+                self.run_migrations()
         commits.prepare(self.raw)
 
     def read(self, requests: Sequence[Request]) -> list[Outcome]:
@@ -92,12 +112,13 @@ class Connection:
             execute("BEGIN IMMEDIATE" if write else "BEGIN")
             self._now_ms[0] = time.time_ns() // 1_000_000
             self._gone.cache_clear()
+            tx = self if write else as_current(self, self.format_version)
             for operation, is_commit, _ in requests:
                 savepoint = write and not is_commit
                 if savepoint:
                     execute("SAVEPOINT operation")
                 try:
-                    outcomes.append((self._complete(operation), None))
+                    outcomes.append((self._complete(operation, tx), None))
                 except Exception as error:
                     if isinstance(error, sqlite3.Error) or (is_commit and not isinstance(error, WorkflowConflictError)):
                         raise
@@ -112,9 +133,9 @@ class Connection:
             raise
         return outcomes
 
-    def _complete(self, operation: Operation[T]) -> T:
+    def _complete(self, operation: Operation[T], tx: Transaction) -> T:
         try:
-            next(operation(self).__await__())
+            next(operation(tx).__await__())
         except StopIteration as finished:
             result: T = finished.value
             return result

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
+from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Operation
-from waypost.stores.journal import Commit
 from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.sqlite.forks import ForkAware

@@ -4,7 +4,6 @@ import sqlite3
 from pathlib import Path
 
 from waypost.errors import WorkflowStoreError
-from waypost.stores.database import FORMAT_VERSION
 from waypost.stores.sqlite.connection import Connection
 
 _APPLICATION_ID = int.from_bytes(b"WAYP")
@@ -36,7 +35,6 @@ def create(connection: Connection) -> None:
     # Small pages waste little on entries of any size. Neither of the first two can change once there is a table.
     raw.executescript("PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
     raw.execute("BEGIN IMMEDIATE")
-    connection.create_tables()
+    connection.run_migrations()
     raw.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-    raw.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     raw.execute("COMMIT")

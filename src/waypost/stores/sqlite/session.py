@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 
 from waypost.errors import WorkflowStoreError
-from waypost.stores.database import check_format
+from waypost.stores.migrations import check_format
 from waypost.stores.sqlite import schema
 from waypost.stores.sqlite.connection import Connection
 from waypost.stores.sqlite.descriptors import tries

@@ -7,6 +7,7 @@ import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.stores.database import Row, Transaction
+from waypost.stores.journal import retry_of
 from waypost.stores.log import Log, fetch_entries
 from waypost.stores.runs import no_such_run
 from waypost.stores.store import Store
@@ -47,7 +48,7 @@ async def export_runs(
         shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
 
         write(HeadingLine(FORMAT, len(rows)))
-        for run_id, _, _, _, digest, sequence, inherits in rows:
+        for run_id, _, status, _, digest, sequence, inherits in rows:
             log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
             given_ids = await _checkpoint_ids(tx, namespace, run_id)
             with log.reading():
@@ -58,7 +59,8 @@ async def export_runs(
                 for each in [*(base.run.header.definition_digest for base in bases), digest]:
                     if each in shapes:
                         write(DefinitionLine(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
-            for line in [RunLine(run_id, sequence, inherits), *entries]:
+            retry = await retry_of(tx, namespace, run_id) if status == "failed" else None
+            for line in [RunLine(run_id, sequence, inherits, retry), *entries]:
                 write(line)
         return [row[0] for row in rows]
 

@@ -21,8 +21,8 @@ from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases
+from waypost.stores.commit import Commit
 from waypost.stores.database import Transaction
-from waypost.stores.journal import Commit
 from waypost.stores.log import fetch_entries, fetch_log, locate
 from waypost.stores.store import Store, as_document, write_document
 from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, HeadingLine, RunLine, decode_line
@@ -30,11 +30,11 @@ from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, Hea
 _NOT_UTF8 = "it is not UTF-8. Windows PowerShell's > writes UTF-16, so export with --output FILE, or save it as UTF-8"
 
 
-class _Probe(Struct):
+class _LineTag(Struct):
     waypost: Any = None
 
 
-class _Terms(Struct):
+class _QuestionMetadata(Struct):
     """What Waypost reads in an interrupt's metadata."""
 
     kind: str = "gate"
@@ -58,17 +58,17 @@ async def import_runs(store: Store, file: IO[bytes], check_schema: Callable[[Jso
         file.seek(0)
         reader, number = _Reader(tx, store.namespace, check_schema), 0
         for number, line in enumerate(file, 1):
-            with _blaming(f"Line {number}"):
+            with _errors_naming(f"Line {number}"):
                 if text := line.decode("utf-8-sig").strip():
                     await reader.take(text)
-        with _blaming(f"Line {number}, the last," if number else "The input"):
+        with _errors_naming(f"Line {number}, the last," if number else "The input"):
             return await reader.finish()
 
     return await store.database.write(read)
 
 
 @contextlib.contextmanager
-def _blaming(line: str) -> Iterator[None]:
+def _errors_naming(line: str) -> Iterator[None]:
     def message(fault: object) -> str:
         return f"{line} cannot be imported: {str(fault).rstrip('.')}. Nothing was imported."
 
@@ -85,7 +85,7 @@ def _blaming(line: str) -> Iterator[None]:
 
 
 @dataclass(slots=True)
-class _Arrival:
+class _IncomingRun:
     """The run whose entries are being read."""
 
     line: RunLine
@@ -103,14 +103,14 @@ class _Reader:
         self._good_schemas: set[str] = set()  # Checking is slow, and runs share them.
         self._added: dict[str, bool] = {}  # Every run in the file.
         self._runs_due: int | None = None
-        self._arrival: _Arrival | None = None
+        self._incoming: _IncomingRun | None = None
         self._threads: set[str] = set()
         self._states: dict[str, JsonObject] = {}  # Of each thread's last completed run, so that none is read again.
         self._questions: list[tuple[str, WorkflowInterrupt]] = []
 
     async def take(self, text: str) -> None:
         try:
-            tag = msgspec.json.decode(text, type=_Probe).waypost
+            tag = msgspec.json.decode(text, type=_LineTag).waypost
         except msgspec.DecodeError as error:
             raise ValidationError(f"each line must be one whole JSON object ({error})") from None
         if tag is None:
@@ -123,8 +123,10 @@ class _Reader:
             return
         self._require_whole_run()
         if isinstance(line, HeadingLine):
-            if line.format != FORMAT:
-                raise ValidationError(f"it is in format {line.format}, and this Waypost reads {FORMAT}. Upgrade it")
+            if not 1 <= line.format <= FORMAT:
+                raise ValidationError(
+                    f"it is in format {line.format}, and this Waypost reads up to {FORMAT}. Upgrade it"
+                )
             self._runs_due = (self._runs_due or 0) + line.runs
         elif isinstance(line, DefinitionLine):
             _check_shape(line.shape)
@@ -149,8 +151,8 @@ class _Reader:
         return imported
 
     def _require_whole_run(self) -> None:
-        if arrival := self._arrival:
-            raise ValidationError(f"run {arrival.line.run_id} lacks its entries after {arrival.replay.sequence}")
+        if incoming := self._incoming:
+            raise ValidationError(f"run {incoming.line.run_id} lacks its entries after {incoming.replay.sequence}")
 
     async def _take_checkpoint(self, checkpoint: WorkflowCheckpoint) -> None:
         document = as_document(checkpoint)
@@ -187,7 +189,7 @@ class _Reader:
             }
         self._added.setdefault(line.run_id, stored is None)
         inherited = None if line.inherits is None else await self._last_state(line.inherits)
-        self._arrival = _Arrival(line, Replay(inherited=inherited), stored)
+        self._incoming = _IncomingRun(line, Replay(inherited=inherited), stored)
 
     async def _last_state(self, run_id: str) -> JsonObject:
         if run_id in self._states:
@@ -198,53 +200,54 @@ class _Reader:
         return log.run().state
 
     async def _take_entry(self, entry: EntryLine) -> None:
-        if (arrival := self._arrival) is None:
+        if (incoming := self._incoming) is None:
             raise ValidationError("it is an entry that follows no run")
-        replay, run_id = arrival.replay, arrival.line.run_id
+        replay, run_id = incoming.replay, incoming.line.run_id
         if entry.previous != replay.sequence or not entry.changes:
             raise ValidationError(f"run {run_id} lacks its entry after {replay.sequence}")
         for change in entry.changes:
-            if not replay.sequence < change.sequence <= min(arrival.line.sequence, 2**53):
+            if not replay.sequence < change.sequence <= min(incoming.line.sequence, 2**53):
                 raise ValidationError(f"sequence {change.sequence} of run {run_id} is out of order")
-            if change.inherits not in (None, arrival.line.inherits):
+            if change.inherits not in (None, incoming.line.inherits):
                 raise ValidationError(f"run {run_id} continues from another run than its own line says")
             replay.apply(change)
             self._check_questions(filter(None, (change.interrupts or {}).values()))
-        ends = replay.sequence == arrival.line.sequence
+        ends = replay.sequence == incoming.line.sequence
         if ends:
             _check_run(replay)
             self._check_questions(replay.run().interrupts.values())
-        if arrival.stored is None:
-            await self._store_entry(arrival, entry, ends=ends)
-        elif not _is_same(arrival.stored.get(replay.sequence), entry):
+        if incoming.stored is None:
+            await self._store_entry(incoming, entry, ends=ends)
+        elif not _is_same(incoming.stored.get(replay.sequence), entry):
             raise WorkflowConflictError(
                 f"the store has run {run_id} with another history. Delete it there first", run_id=run_id
             )
         if ends:
-            self._end_run(arrival)
+            await self._end_run(incoming)
 
-    async def _store_entry(self, arrival: _Arrival, entry: EntryLine, *, ends: bool) -> None:
-        run = arrival.replay.run()
-        if run.header is not arrival.header:
-            await self._check_header(arrival, run.header)
-        run.log_bytes = arrival.log_bytes
-        commit = Commit.of(run, entry.changes, previous=entry.previous, replay=arrival.replay)
-        arrival.log_bytes = run.log_bytes
+    async def _store_entry(self, incoming: _IncomingRun, entry: EntryLine, *, ends: bool) -> None:
+        run = incoming.replay.run()
+        if run.header is not incoming.header:
+            await self._check_header(incoming, run.header)
+        run.log_bytes = incoming.log_bytes
+        commit = Commit.of(run, entry.changes, previous=entry.previous, replay=incoming.replay)
+        incoming.log_bytes = run.log_bytes
         for time in commit.updated_at_ms, commit.due_at_ms:
             check_count(time or 0, "A time", least=0)
         if entry.checkpoint_id is not None:
             commit.checkpoint_id = check_name(entry.checkpoint_id, "A checkpoint's id")
             if await locate(self._tx, self._namespace, commit.checkpoint_id):
                 raise WorkflowConflictError(f"another checkpoint has the id {commit.checkpoint_id}", run_id=run.run_id)
-        commit.interrupts, commit.rebased, commit.queues = None, False, True
+        commit.interrupts, commit.rebased = None, False  # `finish` fills the inbox.
+        commit.queues = commit.copied = True
         commit.moved = commit.moved or ends
         await journal.write_commit(self._tx, self._namespace, commit)
 
-    async def _check_header(self, arrival: _Arrival, header: Header) -> None:
-        if header.run_id != arrival.line.run_id:
-            raise ValidationError(f"it belongs to run {header.run_id!r}, not to {arrival.line.run_id}")
+    async def _check_header(self, incoming: _IncomingRun, header: Header) -> None:
+        if header.run_id != incoming.line.run_id:
+            raise ValidationError(f"it belongs to run {header.run_id!r}, not to {incoming.line.run_id}")
         _check_indexed(header)
-        arrival.header, thread_id = header, header.thread_id
+        incoming.header, thread_id = header, header.thread_id
         if thread_id is not None and thread_id not in self._threads:
             self._threads.add(thread_id)
             sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2"
@@ -256,17 +259,21 @@ class _Reader:
 
     def _check_questions(self, interrupts: Iterable[WorkflowInterrupt]) -> None:
         for interrupt in interrupts:
-            schema = msgspec.convert(interrupt.metadata, _Terms).schema
+            schema = msgspec.convert(interrupt.metadata, _QuestionMetadata).schema
             if schema is not None and (known := fingerprint(schema)) not in self._good_schemas:
                 self._check_schema(schema)
                 self._good_schemas.add(known)
 
-    def _end_run(self, arrival: _Arrival) -> None:
-        run, self._arrival = arrival.replay.run(), None
-        if arrival.stored is None and run.status not in FINISHED:
+    async def _end_run(self, incoming: _IncomingRun) -> None:
+        run, self._incoming = incoming.replay.run(), None
+        if run.status == "failed":
+            retry = incoming.line.retried_as or await journal.retry_of(self._tx, self._namespace, run.run_id)
+            if retry:
+                await journal.remember_retry(self._tx, self._namespace, run.run_id, check_name(retry, "A run's id"))
+        if incoming.stored is None and run.status not in FINISHED:
             self._questions += [(run.run_id, interrupt) for interrupt in run.interrupts.values()]
         if run.header.thread_id is not None and run.status == "completed":
-            self._states.pop(arrival.line.inherits or "", None)
+            self._states.pop(incoming.line.inherits or "", None)
             self._states[run.run_id] = run.state
 
 

@@ -12,13 +12,13 @@ from msgspec import Struct
 from waypost.definition.shape import Shape
 from waypost.history.format import Change
 
-FORMAT = 1
+FORMAT = 2  # Each format only adds to the one before, so all are read alike.
 
 # In UTF-8, what JSON allows as it is, but a terminal would obey or an editor take for the end of a line.
 _CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xd8\x9c|\xe2\x80[\x8e\x8f\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
-class Line(Struct, tag_field="waypost", omit_defaults=True):
+class Line(Struct, tag_field="waypost", omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
@@ -36,6 +36,7 @@ class RunLine(Line, tag="run"):
     run_id: str
     sequence: int
     inherits: str | None = None
+    retried_as: str | None = None
 
 
 class EntryLine(Line, tag="entry"):

@@ -1,3 +1,5 @@
+-- Format 1, which release 0.1 wrote. Never change it.
+
 -- A run's head: enough to list it, claim it and guard its next commit. All else is in its entries.
 CREATE TABLE waypost_runs (
     position BIGSERIAL PRIMARY KEY,

@@ -9,10 +9,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
-from waypost.stores.journal import Commit, write_commit
+from waypost.stores.commit import Commit
+from waypost.stores.journal import write_commit
 from waypost.stores.postgres.commits import Waiting, take_group, write_group
 from waypost.stores.postgres.pool import Pool
-from waypost.stores.postgres.shortcut import Shortcut
+from waypost.stores.postgres.watchdog import WatchedConnection
 from waypost.threads import call_soon, settle
 
 T = TypeVar("T")
@@ -20,13 +21,12 @@ T = TypeVar("T")
 _CLOSING_SECONDS = 5
 
 
-class Lane:
-    """What has been handed to it is carried through, even if the caller is cancelled."""
+class Dispatcher:
+    """Runs each request as a task of its own, which goes on to its end even if the caller is cancelled."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool, shortcut: Shortcut | None) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool) -> None:
         self.loop = loop
         self.pool = pool
-        self._shortcut = shortcut
         self._tasks: set[asyncio.Task[None]] = set()
         self._lock = threading.Lock()
         self._waiting: list[Waiting] = []
@@ -37,15 +37,10 @@ class Lane:
         self._start(self._answer, future, work)
         return future
 
-    async def commit(self, namespace: str, commit: Commit) -> None:
+    def commit(self, namespace: str, commit: Commit) -> "asyncio.Future[None]":
         if not commit.is_common:
-            await self.submit(lambda: self._write(namespace, commit, repeated=False))
-        elif self._committing or not (self._shortcut and self._shortcut.takes(commit)):
-            await self._queue(Waiting(namespace, commit, asyncio.get_running_loop().create_future()))
-        elif not await self._shortcut.commit(namespace, commit):
-            await self.submit(lambda: self._write(namespace, commit, repeated=True))
-
-    def _queue(self, waiting: Waiting) -> "asyncio.Future[None]":
+            return self.submit(lambda: self._write(namespace, commit, repeated=False))
+        waiting = Waiting(namespace, commit, asyncio.get_running_loop().create_future())
         with self._lock:
             self._waiting.append(waiting)
             idle, self._committing = not self._committing, True
@@ -90,28 +85,27 @@ class Lane:
     async def _commit_group(self, group: list[Waiting]) -> None:
         tries = 0
 
-        def send(connection: Any) -> Awaitable[list[bool]]:
+        def send(connection: WatchedConnection) -> Awaitable[list[bool]]:
             nonlocal tries
             tries += 1
             return write_group(connection, self.pool.server.prefix, group)
 
         try:
-            stored = await self.pool.run(send)
+            await self.pool.prepare_for_writing()
+            stored = await self.pool.run(send) if self.pool.server.has_commit_function else [False] * len(group)
         except Exception as error:
-            if len(group) == 1 or isinstance(error.__cause__, OSError):
+            if len(group) == 1 or not tries or isinstance(error.__cause__, OSError):
                 return _settle_all([each.future for each in group], None, error)
             stored = [False] * len(group)
         _settle_all([each.future for each in itertools.compress(group, stored)], None, None)
         for each, was_stored in zip(group, stored, strict=True):
-            if not was_stored:  # Alone, it learns its own reason, or that it was stored after all.
+            if not was_stored:  # The general path finds out why, or that an earlier try stored it.
                 alone = functools.partial(self._write, each.namespace, each.commit, repeated=tries > 1)
                 self._start(self._answer, each.future, alone)
 
     async def close(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-        if self._shortcut:
-            self._shortcut.close_soon()
         for task in self._tasks:
             task.cancel()
         self.pool.terminate()

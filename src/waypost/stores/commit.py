@@ -1,0 +1,180 @@
+"""What a commit is: changes that are stored together, and the row that a database makes of them."""
+
+import zlib
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from waypost.definition.shape import Shape
+from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.format import Change, encode_changes
+from waypost.history.records import Header
+from waypost.history.replay import Replay
+from waypost.history.run import Run
+from waypost.stores.protocols import WorkflowExecutionLease
+
+_SNAPSHOT_FLOOR_BYTES = 64 * 1024
+_SNAPSHOT_GAIN = 3
+GROUP_BYTES = 4 * 1024 * 1024
+
+
+def retry_key(run_id: str) -> str:
+    """The idempotency key of a failed run's retry."""
+    return f"waypost-retry:{run_id}"
+
+
+class CommitRow(NamedTuple):
+    """A commit as plain values. Postgres's function and SQLite's view take their parameters from these fields."""
+
+    namespace: str
+    run_id: str
+    previous: int
+    sequence: int
+    checksum: int
+    data: bytes
+    updated_at_ms: int
+    token: str | None  # Of the lease that must still be held; for a new run, of the lease to take.
+
+    # Only if more of the run's head changes:
+    status: str | None = None
+    due_at_ms: int | None = None
+    digest: str | None = None
+    releases: bool | None = None
+    wakes: bool | None = None
+
+    # Only for a new run: its first lease, and its definition.
+    owner_id: str | None = None
+    ttl_ms: int | None = None
+    shape: bytes | None = None
+
+    # Only for a new run. Each field from here on is stored in the column of `waypost_runs` that has its name.
+    workflow_name: str | None = None
+    created_at_ms: int | None = None
+    idempotency_key: str | None = None
+    thread_id: str | None = None
+    forked_from: str | None = None
+
+    @property
+    def width(self) -> int:
+        """How many leading fields a database must be sent. The others are None, and most commits need few."""
+        if self.previous < 0:
+            return len(self)
+        return _HEAD_WIDTH if self.status or self.releases or self.wakes else _ENTRY_WIDTH
+
+
+_ENTRY_WIDTH = CommitRow._fields.index("status")
+_HEAD_WIDTH = CommitRow._fields.index("owner_id")
+
+# The fields of a `CommitRow` that make a new run's row in `waypost_runs`.
+RUN_COLUMNS = (
+    *("namespace", "run_id", "sequence", "updated_at_ms", "status", "due_at_ms", "digest"),
+    *CommitRow._fields[CommitRow._fields.index("workflow_name") :],
+)
+
+
+class Commit(Struct):
+    """Changes that are stored together, and all that the store must know of the run after them."""
+
+    header: Header
+    changes: list[Change]
+    data: bytes
+    previous: int  # The sequence that the run must be at; -1 creates it.
+    sequence: int
+    status: WorkflowRunStatus
+    updated_at_ms: int
+    due_at_ms: int | None
+    moved: bool = False  # More of the head changes than its sequence and time.
+    wakes: bool = False  # A worker could now claim it, at once or later.
+    interrupts: dict[str, WorkflowInterrupt | None] | None = None
+    rebased: bool = False  # The run was replaced as a whole, so `interrupts` are all that it has.
+    inherits: str | None = None
+    snapshot: bytes | None = None
+    checkpoint_id: str | None = None
+    definition: tuple[str, Shape] | None = None
+    queues: bool = False  # A new run on a busy thread waits for its turn, instead of being refused.
+    lease: WorkflowExecutionLease | None = None  # It must still be held; a new run takes it.
+    releases: bool = False
+    copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
+
+    @classmethod
+    def of(
+        cls, run: Run, changes: list[Change], *, previous: int | None = None, replay: Replay | None = None
+    ) -> "Commit":
+        """For changes that `run` has already had applied."""
+        data = encode_changes(changes)
+        updated_at_ms = run.updated_at_ms or 0
+        due_at_ms = updated_at_ms if run.status == "running" else run.due_at_ms
+        previous = changes[0].sequence - 1 if previous is None else previous
+        commit = cls(run.header, changes, data, previous, run.sequence, run.status, updated_at_ms, due_at_ms)
+        for change in changes:
+            if change.interrupts:
+                commit.interrupts = commit.interrupts or {}
+                commit.interrupts |= change.interrupts
+            if change.status or change.released:
+                commit.moved = True
+            if change.base or change.document:
+                commit.moved = commit.rebased = True
+            if change.inherits:
+                commit.inherits = change.inherits
+        if commit.rebased:
+            commit.interrupts = dict(run.interrupts)
+        if commit.moved:
+            frees_thread = run.status in FINISHED and run.header.thread_id is not None
+            commit.wakes = frees_thread or (due_at_ms is not None and not run.owned)
+
+        # A snapshot's size is known only once it is made, which is slow for a large run. So try when the log doubles.
+        before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)
+        doubled = before.bit_length() < run.log_bytes.bit_length()
+        if doubled and run.log_bytes > max(_SNAPSHOT_FLOOR_BYTES, _SNAPSHOT_GAIN * len(data)):
+            snapshot = encode_changes([(replay or Replay(run)).whole()])
+            if run.log_bytes >= _SNAPSHOT_GAIN * len(snapshot):
+                commit.snapshot, run.log_bytes = snapshot, 0
+        return commit
+
+    @property
+    def run_id(self) -> str:
+        return self.header.run_id
+
+    @property
+    def retries(self) -> str | None:
+        """The failed run of which this run is the retry."""
+        source = self.header.forked_from_run_id
+        return source if source is not None and self.header.idempotency_key == retry_key(source) else None
+
+    @property
+    def is_common(self) -> bool:
+        """Whether `as_row` has all of it. A database can store many such commits with one statement."""
+        header = self.header
+        if self.previous < 0:
+            unusual = header.thread_id is not None or header.forked_from_run_id is not None
+        else:
+            frees_thread = header.thread_id is not None and self.status in FINISHED
+            unusual = self.rebased or self.definition is not None or frees_thread
+        large = len(self.data) > GROUP_BYTES
+        return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
+
+    def as_row(self, namespace: str) -> CommitRow:
+        header, lease = self.header, self.lease
+        entry = (namespace, header.run_id, self.previous, self.sequence, checksum(self.data), self.data)
+        row = CommitRow(*entry, self.updated_at_ms, lease.token if lease else None)
+        if self.previous < 0 or self.moved:
+            row = row._replace(status=self.status, due_at_ms=self.due_at_ms, digest=header.definition_digest)
+        if self.releases or self.wakes:
+            row = row._replace(releases=self.releases and lease is not None, wakes=self.wakes)
+        if self.previous >= 0:
+            return row
+        return row._replace(
+            owner_id=lease.owner_id if lease else None,
+            ttl_ms=lease.expires_at_ms - lease.acquired_at_ms if lease else None,
+            shape=msgspec.json.encode(self.definition[1]) if self.definition else None,
+            workflow_name=header.workflow_name,
+            created_at_ms=header.created_at_ms or self.updated_at_ms,
+            idempotency_key=header.idempotency_key,
+            thread_id=header.thread_id,
+            forked_from=header.forked_from_run_id,
+        )
+
+
+def checksum(data: bytes) -> int:
+    return zlib.crc32(data)

@@ -1,0 +1,15 @@
+-- Format 2. Add to this file until a release freezes it; see "Changing the tables" in docs/architecture.md.
+
+-- Release 0.1 checks a store's format only when it connects, and drops stored fields that it does not know. These new
+-- names stop a 0.1 process that is still running: it can no longer read or write a log, delete a run, take a lease, or
+-- announce itself. It can still renew and release a lease that it has, so its step in flight does not run twice at once.
+ALTER TABLE waypost_entries RENAME COLUMN data TO changes;
+ALTER TABLE waypost_snapshots RENAME COLUMN data TO changes;
+ALTER TABLE waypost_leases RENAME COLUMN acquired_at_ms TO taken_at_ms;
+ALTER TABLE waypost_workers RENAME COLUMN expires_at_ms TO alive_until_ms;
+
+-- The id of a failed run's retry. It stays when the retry is deleted.
+ALTER TABLE waypost_runs ADD COLUMN retried_as TEXT;
+UPDATE waypost_runs SET retried_as = retry.run_id
+FROM (SELECT namespace, run_id, forked_from FROM waypost_runs WHERE idempotency_key = 'waypost-retry:' || forked_from) retry
+WHERE waypost_runs.namespace = retry.namespace AND waypost_runs.run_id = retry.forked_from;
