@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from tests.formats.freeze import written
+from tests.simulation.test_scheduler import begin
 from waypost import WorkflowStoreError
 from waypost.history import tables, transitions
 from waypost.history.format import Change, StoredRun, decode_changes, encode_changes
@@ -31,7 +32,7 @@ def fields_set(change):
 
 
 async def test_transitions_set_only_the_fields_that_they_list(tmp_path, monkeypatch):
-    changes, apply = [], Replay.apply
+    changes, apply = [change for seed in range(30) for change in begin(seed)[2]], Replay.apply
     monkeypatch.setattr(Replay, "apply", lambda replay, change: (changes.append(change), apply(replay, change)))
     await written(str(tmp_path / "runs.db"))
     assert len({change.type for change in changes}) > 12
@@ -73,6 +74,23 @@ def test_a_reader_refuses_what_it_does_not_know_and_says_to_upgrade(change):
     data = json.dumps([START, {"type": "workflow-effect", "path": "a"} | change]).encode()
     with pytest.raises(WorkflowStoreError, match=r"newer Waypost.*novel.*Upgrade"):
         Log("run", 1, [Entry(-1, 1, checksum(data), data)]).run()
+
+
+def types_in(info, found):
+    if isinstance(info, tuple):
+        for each in info:
+            types_in(each, found)
+    elif isinstance(info, msgspec.Struct) and getattr(info, "cls", None) not in found:
+        if hasattr(info, "cls"):
+            found[info.cls] = getattr(info, "forbid_unknown_fields", False)
+        types_in(msgspec.structs.astuple(info), found)
+    return found
+
+
+def test_no_stored_type_drops_unknown_fields():
+    """Dataclasses cannot refuse them, so `decode_changes` checks those apart."""
+    lenient = {kind.__name__ for kind, strict in types_in(msgspec.inspect.type_info(Change), {}).items() if not strict}
+    assert lenient == {"WorkflowUsage", "WorkflowBudget", "WorkflowInterrupt", "WorkflowCheckpointMigration"}
 
 
 def test_users_values_may_have_any_keys():

@@ -218,6 +218,11 @@ class _Dataclasses(Struct):
     last: "_Dataclasses | None" = None
 
 
+def _holds_dataclass(change: Change) -> bool:
+    usage = change.usage or (change.effect and change.effect.usage)
+    return bool(usage or change.budget or change.interrupts or change.base)
+
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[Change]).decode
 _check_dataclasses = msgspec.json.Decoder(list[_Dataclasses]).decode
@@ -239,7 +244,8 @@ def encode_changes(changes: list[Change]) -> bytes:
 def decode_changes(data: bytes) -> list[Change]:
     try:
         changes = _decode(data)
-        _check_dataclasses(data)
+        if any(map(_holds_dataclass, changes)):
+            _check_dataclasses(data)
     except msgspec.ValidationError as error:
         raise UnknownFormat(str(error)) from None
     for before, change in itertools.pairwise(changes):

@@ -6,7 +6,7 @@ from waypost.history.checkpoint import (
     deserialize_workflow_checkpoint,
     stored_payload,
 )
-from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes  # noqa: F401
+from waypost.history.format import Change, UnknownFormat
 from waypost.history.patch import Put, diff, patched
 from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint, restore, take_snapshot, to_checkpoint
