@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from waypost.errors import WorkflowConflictError
+from waypost.errors import WorkflowConflictError, WorkflowStoreError
 from waypost.history.checkpoint import FINISHED
-from waypost.history.format import Change, decode_changes, encode_changes
+from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes
 from waypost.history.replay import Replay
 from waypost.stores import leases
 from waypost.stores.commit import checksum
@@ -17,7 +17,7 @@ from waypost.stores.log import Entry, fetch_log, locate
 
 _TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions")
 
-# Of the run `r`: whether it is its thread's last completed one, from which the next will start.
+# Whether the run `r` is its thread's last completed one, from which the next will start.
 _HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT EXISTS (
     SELECT 1 FROM waypost_runs later WHERE later.namespace = r.namespace AND later.thread_id = r.thread_id
     AND later.status = 'completed' AND later.position > r.position))"""
@@ -95,16 +95,24 @@ async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:
 
 
 async def _hand_over_state(tx: Transaction, namespace: str, run_id: str) -> None:
-    """Write into a run the state that it has so far read from its thread's previous one."""
+    """Write into a run the state that it has so far read from its thread's previous one.
+
+    If damage, to it or to an earlier run, makes that impossible, it is left as it is and goes on reading as damaged.
+    """
     log = await fetch_log(tx, namespace, run_id, whole=True)
     assert log is not None
-    with log.reading():
-        for entry, changes in log.changes():
-            if any(change.inherits for change in changes):
-                state = log.inherited()
-                await _rewrite(
-                    tx, entry, [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes]
-                )
+    try:
+        with log.reading():
+            joins = [(entry, changes) for entry, changes in log.changes() if any(c.inherits for c in changes)]
+            state = log.inherited()
+    except WorkflowStoreError as error:
+        if isinstance(error.__cause__, UnknownFormat):  # It is sound, and a newer Waypost can keep it so.
+            raise
+        return
+    if state is None:  # The previous run is gone.
+        return
+    for entry, changes in joins:
+        await _rewrite(tx, entry, [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes])
     await _stand_alone(tx, namespace, run_id)
 
 
@@ -166,7 +174,7 @@ async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str)
         await _remove(tx, namespace, [run_id], dry_run=False)
         return True
 
-    # The next checkpoint is stored anew, against the one before.
+    # Each checkpoint is stored as its difference from the one before, so the next one's is worked out again.
     (entry, _), (next_entry, next_sequence) = history[index : index + 2]
     before = Replay()
     for _, change, replay in log.steps():

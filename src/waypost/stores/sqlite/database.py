@@ -16,7 +16,7 @@ from waypost.stores.database import Database, Operation
 from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.sqlite.forks import ForkAware
-from waypost.stores.sqlite.session import BUSY_TIMEOUT_SECONDS, Session
+from waypost.stores.sqlite.session import Session
 from waypost.stores.sqlite.session_thread import SessionThread
 from waypost.threads import in_thread
 
@@ -56,13 +56,10 @@ class SQLiteDatabase(Database):
     def _reclaim(self) -> None:
         try:
             with contextlib.closing(Session(self._file, self.owner_id)) as session:
-                with session.transaction() as connection:
-                    connection.raw.executescript("PRAGMA incremental_vacuum")
-                if not session.empty_log(BUSY_TIMEOUT_SECONDS):
-                    raise TimeoutError("another program is still reading them")
+                session.erase_deleted()
         except (sqlite3.Error, OSError) as error:
             raise WorkflowStoreError(
-                f"The data is deleted, but its bytes are still in {self.label}: {error}."
+                f"The data is deleted, but its bytes are still in {self.label}: {error}. The next deletion erases them."
             ) from error
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """Byte-range locks that belong to an open file, not to the process. Only Linux has them (`F_OFD_SETLK`)."""
 
-import contextlib
+import functools
 import os
 import struct
 import sys
@@ -26,6 +26,11 @@ Inode = tuple[int, int]
 class Bytes(NamedTuple):
     start: int
     length: int = 1
+
+
+@functools.cache
+def _request(kind: int, where: Bytes) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, *where, 0)
 
 
 def inode_of(status: os.stat_result) -> Inode:
@@ -71,32 +76,32 @@ class Descriptor:
         return descriptor
 
     def take(self, where: Bytes, *, shared: bool, seconds: float) -> None:
-        request = _FLOCK.pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, os.SEEK_SET, *where, 0)
-        for _ in tries(seconds):
-            try:
-                fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, request)
-            except BlockingIOError:
-                continue
-            return
-        raise TimeoutError("database is locked")
+        request = _request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, where)
+        if not self._try(request) and not any(self._try(request) for _ in tries(seconds)):
+            raise TimeoutError("database is locked")
+
+    def _try(self, request: bytes) -> bool:
+        try:
+            fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, request)
+        except BlockingIOError:
+            return False
+        return True
 
     def release(self, where: Bytes) -> None:
-        fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, *where, 0))
-
-    @contextlib.contextmanager
-    def holding(self, where: Bytes, *, seconds: float) -> Iterator[None]:
-        self.take(where, shared=False, seconds=seconds)
-        try:
-            yield
-        finally:
-            self.release(where)
+        fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, _request(fcntl.F_UNLCK, where))
 
     def is_taken(self, where: Bytes) -> bool:
-        answer = fcntl.fcntl(self._number, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *where, 0))
+        answer = fcntl.fcntl(self._number, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK, where))
         return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
     def read(self, where: Bytes) -> bytes:
         return os.pread(self._number, where.length, where.start)
+
+    def write(self, offset: int, data: bytes) -> None:
+        os.pwrite(self._number, data, offset)
+
+    def sync(self) -> None:
+        os.fsync(self._number)
 
     def close(self) -> None:
         with forks.process_mutex:
@@ -109,6 +114,21 @@ class Descriptor:
             if inode not in _in_use.values():
                 for number in _spare.pop(inode):
                     os.close(number)
+
+
+class Holding:
+    """A lock for a `with` block. Without a descriptor it does nothing."""
+
+    def __init__(self, descriptor: Descriptor | None, where: Bytes, seconds: float, *, shared: bool = False) -> None:
+        self._descriptor, self._where, self._seconds, self._shared = descriptor, where, seconds, shared
+
+    def __enter__(self) -> None:
+        if self._descriptor:
+            self._descriptor.take(self._where, shared=self._shared, seconds=self._seconds)
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor:
+            self._descriptor.release(self._where)
 
 
 def _leave_to_parent() -> None:

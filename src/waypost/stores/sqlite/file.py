@@ -60,24 +60,29 @@ class OpenFiles:
 
     def __init__(self, path: Path) -> None:
         self._path = str(path)
-        self._inodes = {name: _inode(name) for name in (f"{path}{suffix}" for suffix in ("", "-wal", "-shm"))}
+        self._inodes = {name: _inode(name) for name in (f"{path}-wal", f"{path}-shm", self._path)}  # The database last.
         self._modified_ns = 0
         self._checkpoint_mark: object = None
         self._overwritten = False
 
-    def check_in_place(self) -> None:
-        for name, inode in self._inodes.items():
-            if (found := _inode(name)) != inode:
-                raise _lost(name, "replaced" if found else "deleted")
+    def check_in_place(self) -> int:
+        """Return when the database was last written."""
         if self._overwritten:
             raise _lost(self._path, "overwritten")
+        for name, inode in self._inodes.items():
+            try:
+                status = os.stat(name)
+            except FileNotFoundError:
+                raise _lost(name, "deleted") from None
+            if inode_of(status) != inode:
+                raise _lost(name, "replaced")
+        return status.st_mtime_ns
 
     def check_before_write(self, locks: Locks, seconds: float) -> None:
-        self.check_in_place()
         # Only checkpoints write to the database. If it has changed without one, something was copied over it.
-        if self._checkpoint_mark and os.stat(self._path).st_mtime_ns != self._modified_ns:
-            locks.await_checkpoint(seconds)
-            self._overwritten = locks.checkpoint_mark() == self._checkpoint_mark
+        if self.check_in_place() != self._modified_ns and self._checkpoint_mark:
+            with locks.no_checkpoints(seconds):
+                self._overwritten = locks.checkpoint_mark() == self._checkpoint_mark
             self.check_in_place()
 
     def note_checkpoints(self, locks: Locks) -> None:

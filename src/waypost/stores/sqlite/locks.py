@@ -9,10 +9,9 @@ here, by locks that only their own descriptor can drop. The bytes are those of h
 import contextlib
 import struct
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from waypost.stores.sqlite.descriptors import Bytes, Descriptor, tries
+from waypost.stores.sqlite.descriptors import Bytes, Descriptor, Holding, tries
 
 # SQLite's own bytes. A shared lock on one keeps every program, Waypost or not, from the work that it names.
 _DELETE_LOG = Bytes(0x4000_0002, 510)  # In the database. The other three are in the -shm file.
@@ -36,7 +35,7 @@ class Locks:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._database = Descriptor.open(path)
+        self.database = Descriptor.open(path)
         self._index: Descriptor | None = None
 
     @property
@@ -44,32 +43,29 @@ class Locks:
         """Whether the -wal and -shm files stay, even while SQLite's connection is closed."""
         return self._index is not None
 
-    def _holding(self, where: Bytes, seconds: float) -> AbstractContextManager[None]:
-        return self._database.holding(where, seconds=seconds) if self._database else contextlib.nullcontext()
-
-    def opening(self, seconds: float) -> AbstractContextManager[None]:
+    def opening(self, seconds: float) -> Holding:
         """For opening and closing, when SQLite decides whether it is the only one to use the files."""
-        return self._holding(_OPENING, seconds)
+        return Holding(self.database, _OPENING, seconds)
 
-    def writing(self, seconds: float) -> AbstractContextManager[None]:
+    def writing(self, seconds: float) -> Holding:
         """For commits and checkpoints.
 
         That the two never overlap also rules out the WAL-reset bug, by which SQLite before 3.51.3 can lose a commit.
         """
-        return self._holding(_WRITING, seconds)
+        return Holding(self.database, _WRITING, seconds)
 
-    def holding_readers_back(self, seconds: float) -> AbstractContextManager[None]:
+    def holding_readers_back(self, seconds: float) -> Holding:
         """Start no new reads, so that a checkpoint need only wait for those under way."""
-        return self._holding(_READERS_WAIT, seconds)
+        return Holding(self.database, _READERS_WAIT, seconds)
 
     @contextlib.contextmanager
     def reading(self, seconds: float) -> Iterator[None]:
         """Keep the pages of a read as they are. Commits go on meanwhile, since they only add to the log."""
-        if not (self._database and (index := self._index)):
+        if not (self.database and (index := self._index)):
             yield
             return
         for _ in tries(seconds):
-            if not self._database.is_taken(_READERS_WAIT):
+            if not self.database.is_taken(_READERS_WAIT):
                 break
         index.take(_CHECKPOINT, shared=True, seconds=seconds)
         try:
@@ -88,33 +84,31 @@ class Locks:
 
     def keep_log(self, seconds: float) -> None:
         """No connection that closes takes itself for the last, and deletes the -wal and -shm files."""
-        if self._database:
-            self._database.take(_DELETE_LOG, shared=True, seconds=seconds)
+        if self.database:
+            self.database.take(_DELETE_LOG, shared=True, seconds=seconds)
 
     def let_log_go(self) -> None:
-        if self._database:
-            self._database.release(_DELETE_LOG)
+        if self.database:
+            self.database.release(_DELETE_LOG)
 
     def keep_index(self, seconds: float) -> None:
         """No connection that opens takes itself for the first, and empties the -shm file.
 
         Call it after SQLite's first read, which must be free to empty what a crash has left there.
         """
-        if self._database:
+        if self.database:
             self._index = self._index or Descriptor(f"{self._path}-shm")
             self._index.take(_RESET_INDEX, shared=True, seconds=seconds)
 
-    def await_checkpoint(self, seconds: float) -> None:
-        """Wait out one by another program, which does not take `writing`."""
-        if self._index:
-            self._index.take(_CHECKPOINT, shared=True, seconds=seconds)
-            self._index.release(_CHECKPOINT)
+    def no_checkpoints(self, seconds: float) -> Holding:
+        """Wait out those of other programs, which do not take `writing`, and let none start."""
+        return Holding(self._index, _CHECKPOINT, seconds, shared=True)
 
     def checkpoint_mark(self) -> object:
         """A value that changes before a checkpoint writes to the database, or None if there is no telling."""
         return self._index and _PROGRESS.unpack(self._index.read(_INDEX))[1:]
 
     def close(self) -> None:
-        for descriptor in self._index, self._database:
+        for descriptor in self._index, self.database:
             if descriptor:
                 descriptor.close()

@@ -2,11 +2,12 @@
 
 import contextlib
 import sqlite3
+import time
 from collections.abc import Iterator
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.migrations import check_format
-from waypost.stores.sqlite import schema
+from waypost.stores.sqlite import schema, scrubbing
 from waypost.stores.sqlite.connection import Connection
 from waypost.stores.sqlite.descriptors import tries
 from waypost.stores.sqlite.file import OpenFiles, StoreFile
@@ -98,15 +99,25 @@ class Session(ForkAware):
             self._files = OpenFiles(file.path)
             file.open_files.append(self._files)
 
-    def empty_log(self, seconds: float) -> bool:
-        """Copy the log into the database, and cut it to nothing. Return False if readers kept that from happening."""
-        for _ in tries(seconds):
+    def erase_deleted(self) -> None:
+        """Give back the space of deleted rows, and leave none of their bytes in the database or its log."""
+        with self.transaction() as connection:
+            assert self._locks
+            in_place = self._locks.keep_files and scrubbing.can_zero_gaps(connection.raw)
+            connection.raw.executescript("PRAGMA incremental_vacuum" if in_place else "VACUUM")
+        for _ in tries(BUSY_TIMEOUT_SECONDS):
+            # Both under one lock: a commit between them could copy a gap that is not yet zeroed back into the log.
             with self.transaction() as connection:
                 if self._try_to_empty_log(connection.raw):
-                    return True
-        return False
+                    if in_place and self._locks.database:
+                        with self._locks.no_checkpoints(BUSY_TIMEOUT_SECONDS):
+                            scrubbing.zero_gaps(self._locks.database)
+                    return
+            time.sleep(_CHECKPOINT_SECONDS)  # Let the others work.
+        raise TimeoutError("a read that began earlier has not ended")
 
     def _try_to_empty_log(self, raw: sqlite3.Connection) -> bool:
+        """Copy the log into the database, and cut it to nothing. Return False if a reader kept that from happening."""
         assert self._locks
         raw.execute("PRAGMA busy_timeout = 0")
         try:
