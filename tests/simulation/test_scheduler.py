@@ -25,7 +25,7 @@ from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint, to_checkpoint
 from waypost.history.tables import clone
 from waypost.runtime.driving.driver import opening
-from waypost.scheduler import outside, rewind, upgrade
+from waypost.scheduler import commands, ownership, rewind, upgrade
 from waypost.scheduler.jobs import Ask, CheckStop, Completed, Execute, Failed, Refused, Verdict, Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
@@ -53,7 +53,7 @@ class Simulation:
         run, ledger, scheduler, reports = self.ledger.run, self.ledger, None, []
         while run.status not in FINISHED:
             if not run.owned:
-                outside.take_over(ledger, Owner("simulated", 1))
+                ownership.take_over(ledger, Owner("simulated", 1))
             scheduler = scheduler or Scheduler(self.plan, ledger)
             scheduler.advance(reports, ledger.now_ms + self.random.randint(0, 1))
             self._check_limits(scheduler)
@@ -90,7 +90,7 @@ class Simulation:
         phase = interrupt.phase if interrupt.kind == "gate" else "question"
         self.asked.append(f"{phase}:{interrupt.node_name}")
         answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.world.answer(interrupt))
-        outside.give_answer(self.ledger, interrupt, answer, {})
+        commands.give_answer(self.ledger, interrupt, answer, {})
 
     def _do(self, job):
         if isinstance(job, Execute):

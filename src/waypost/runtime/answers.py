@@ -9,7 +9,7 @@ from waypost.history.format import Change
 from waypost.history.records import Answer
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
-from waypost.scheduler import outside
+from waypost.scheduler import commands
 from waypost.scheduler.corrections import corrected
 from waypost.scheduler.ledger import Ledger
 from waypost.stores.runs import Journal
@@ -77,13 +77,13 @@ class Response:
         return any(part is not None for part in named) or not self.approved or bool(self.state_updates)
 
     def record(self, ledger: Ledger, interrupt_id: str | None = None) -> None:
-        interrupt = outside.find_interrupt(ledger.run, interrupt_id or self.interrupt_id, self.node_name)
+        interrupt = commands.find_interrupt(ledger.run, interrupt_id or self.interrupt_id, self.node_name)
         where = f"Interrupt {interrupt.interrupt_id} of run {ledger.run.run_id}"
         value = corrected(interrupt, self.value, where) if self.approved else self.value
         answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.approved, False, value, self.reason, self.by)
-        outside.give_answer(ledger, interrupt, answer, self.state_updates)
+        commands.give_answer(ledger, interrupt, answer, self.state_updates)
 
     async def send(self, journal: Journal, run: Run) -> Run:
         # Pinned to the interrupt that the caller could have seen, whatever the run has asked since.
-        interrupt_id = outside.find_interrupt(run, self.interrupt_id, self.node_name).interrupt_id
+        interrupt_id = commands.find_interrupt(run, self.interrupt_id, self.node_name).interrupt_id
         return await amend(journal, run, lambda ledger: self.record(ledger, interrupt_id))

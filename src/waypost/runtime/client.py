@@ -18,7 +18,7 @@ from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime.answers import Response, amend, optional_text
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult
-from waypost.scheduler import outside
+from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
 from waypost.stores import leases, listing, queue, retention
 from waypost.stores.database import Database, Operation, Transaction
@@ -252,7 +252,7 @@ class WorkflowClient:
 
         def send(ledger: Ledger) -> None:
             nonlocal fresh
-            fresh = outside.send_signal(ledger, name, sent, key)
+            fresh = commands.send_signal(ledger, name, sent, key)
 
         await amend(self._journal, await self._journal.load(run_id), send)
         return fresh
@@ -260,7 +260,7 @@ class WorkflowClient:
     async def cancel(self, run_id: str, *, reason: str | None = None) -> WorkflowRunResult:
         reason = optional_text(reason, "reason")
         run = await self._journal.load(run_id)
-        return LazyResult(await amend(self._journal, run, lambda ledger: outside.cancel(ledger, reason)))
+        return LazyResult(await amend(self._journal, run, lambda ledger: commands.cancel(ledger, reason)))
 
     # Retention
 

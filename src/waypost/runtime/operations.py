@@ -33,7 +33,7 @@ from waypost.runtime.answers import Response, amend, optional_object, optional_t
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
-from waypost.scheduler import outside, rewind
+from waypost.scheduler import commands, rewind
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.origins import with_origins
 from waypost.scheduler.upgrade import upgraded
@@ -169,7 +169,7 @@ class Operations:
         await self.check_definition(run)
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
-        outside.find_interrupt(run, response.interrupt_id, response.node_name)
+        commands.find_interrupt(run, response.interrupt_id, response.node_name)
         self.setup.check_backend(run)
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
         lease = await self._acquire(run_id)
@@ -240,7 +240,7 @@ class Operations:
         journal, reason = self.setup.storage.journal, optional_text(reason, "reason")
         run = await journal.load(run_id)
         self._check_name(run)
-        return await self.result(await amend(journal, run, lambda ledger: outside.cancel(ledger, reason)))
+        return await self.result(await amend(journal, run, lambda ledger: commands.cancel(ledger, reason)))
 
     async def upgrade(self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject) -> WorkflowRunResult:
         storage, plan = self.setup.storage, self.setup.plan

@@ -18,7 +18,7 @@ from waypost.history.run import Run
 from waypost.history.snapshot import copy_interrupt, to_checkpoint
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.history.values import JsonObject, copy
-from waypost.scheduler.reading import last_completed, text_of
+from waypost.scheduler.queries import last_completed, text_of
 from waypost.scheduler.tree import Scope
 
 _MOST_WITH_FRAMES = 40

@@ -13,7 +13,7 @@ from waypost.history.run import Run
 from waypost.history.tables import for_fork, for_retry
 from waypost.history.values import JsonObject
 from waypost.scheduler.edits import alters, hide_from_edges, update_state, with_edited_lists
-from waypost.scheduler.reading import prefixes
+from waypost.scheduler.queries import prefixes
 
 
 def gated_steps(run: Run) -> set[str]:

@@ -27,7 +27,8 @@ from waypost.history.records import PENDING, Effect, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler import gates, waits
-from waypost.scheduler.containers import Containers
+from waypost.scheduler.commands import cancelled, cancelled_by, ending
+from waypost.scheduler.concurrency import Rooms
 from waypost.scheduler.gates import Approval, Gates
 from waypost.scheduler.jobs import (
     CheckRetry,
@@ -44,10 +45,9 @@ from waypost.scheduler.jobs import (
     Verdict,
 )
 from waypost.scheduler.ledger import Ledger
-from waypost.scheduler.outside import cancelled, cancelled_by, ending
-from waypost.scheduler.reading import first_failure, input_of, last_completed, next_lap, timed_out
+from waypost.scheduler.queries import first_failure, input_of, last_completed, next_lap, timed_out
 from waypost.scheduler.rewind import restart_inside
-from waypost.scheduler.rooms import Rooms
+from waypost.scheduler.timeouts import Containers
 from waypost.scheduler.timers import Timers
 from waypost.scheduler.tree import Fan, Limit, Place, Scope
 from waypost.scheduler.writes import RacingWrites, Writer, shared_with_state, writes_of_failure, writes_of_result

@@ -32,7 +32,7 @@ from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
 from waypost.scheduler.edits import update_state
-from waypost.scheduler.reading import prefixes
+from waypost.scheduler.queries import prefixes
 from waypost.scheduler.rewind import gated_steps
 
 

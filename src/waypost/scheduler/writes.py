@@ -11,7 +11,7 @@ from waypost.history.records import Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, same
 from waypost.scheduler.jobs import Completed
-from waypost.scheduler.reading import text_of
+from waypost.scheduler.queries import text_of
 from waypost.scheduler.reducers import Reducing
 from waypost.scheduler.tree import Place
 

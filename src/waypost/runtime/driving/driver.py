@@ -29,7 +29,7 @@ from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.jobs.remote import goes_to
 from waypost.runtime.jobs.runner import JobRunner
 from waypost.runtime.jobs.spans import Spans
-from waypost.scheduler import outside
+from waypost.scheduler import ownership
 from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Report
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
@@ -171,7 +171,7 @@ class Driver:
             raise lease_lost(run_id)
         elif can_move(run) and self._leave_at is None and run.header.definition_digest == self.setup.plan.digest:
             self.setup.check_backend(run)
-            outside.take_over(ledger, self._owner, self._open_spans(run))
+            ownership.take_over(ledger, self._owner, self._open_spans(run))
         else:
             return None
         if run.status in FINISHED or not run.owned:
@@ -266,7 +266,7 @@ class Driver:
         if self._unwinding or self._stragglers or self._tasks.keys() - ended or self._late_effects():
             self._loop.call_later(0.01, self._wake)
         elif self._leave_at is not None:
-            outside.hand_back(self._ledger)
+            ownership.hand_back(self._ledger)
         elif (due_at_ms := scheduler.pauses.next()) is None or (
             not clock.skip_to(scheduler.next_due()) and due_at_ms - self._ledger.now_ms > self._patience_ms
         ):

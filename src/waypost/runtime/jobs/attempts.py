@@ -20,7 +20,7 @@ from waypost.history.records import Reply, WorkflowFailure
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting
-from waypost.scheduler.reading import text_of, timed_out
+from waypost.scheduler.queries import text_of, timed_out
 
 logger = logging.getLogger("waypost")
 

@@ -1,4 +1,4 @@
-"""The changes that need no plan, so that any process can make them: answers, signals, cancelling, ownership."""
+"""What a caller can do to a run: answer, signal and cancel. None needs the plan, so any process can do them."""
 
 from collections.abc import Iterable
 
@@ -10,39 +10,12 @@ from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
-from waypost.history.records import PENDING, Answer, Node, Owner, Signal, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Node, Signal, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, JsonValue, as_text
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.waits import answered
-
-MAX_TAKEOVERS = 10
-
-
-def take_over(ledger: Ledger, owner: Owner, span: str | None = None) -> None:
-    run = ledger.run
-    change = Change(
-        transitions.RECOVERED if run.owned else transitions.CLAIMED, owner=owner, span=span, status="running"
-    )
-    # The time that nobody ran it counts against no nested workflow's timeout.
-    gap_ms = max(0, ledger.now_ms - (run.updated_at_ms or 0))
-    running = {path: node for path, node in run.nodes.items() if node.status == "running"}
-    change.nodes = {
-        path: replace(node, due_at_ms=node.due_at_ms + gap_ms) for path, node in running.items() if node.due_at_ms
-    } or None
-    if run.owned:
-        change.takeovers = run.takeovers + 1
-        if change.takeovers >= MAX_TAKEOVERS and all(each.kind != "crashes" for each in run.interrupts.values()):
-            reason = f"The run's process has died {change.takeovers} times in a row without progress. Go on?"
-            steps = [path for path in running if path in run.views]
-            interrupt = ledger.interrupt(next(iter(steps), ""), reason, {"steps": steps}, {"kind": "crashes"})
-            change.interrupts = {interrupt.interrupt_id: interrupt}
-    ledger.add(change)
-
-
-def hand_back(ledger: Ledger) -> None:
-    ledger.add(Change(transitions.RELEASED, released=True))
 
 
 def ending(
