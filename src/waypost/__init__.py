@@ -80,8 +80,8 @@ from waypost.history.checkpoint import (
     workflow_checkpoint_from_json,
     workflow_checkpoint_to_json,
 )
+from waypost.history.failure import WorkflowFailure
 from waypost.history.migration import migrate_workflow_checkpoint, migrate_workflow_checkpoint_payload
-from waypost.history.records import WorkflowFailure
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime.client import WorkflowClient

@@ -17,9 +17,10 @@ from waypost import (
     workflow_checkpoint_to_json,
 )
 from waypost.history.checkpoint import FINISHED
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import decode_changes, encode_changes
 from waypost.history.paths import around
-from waypost.history.records import PENDING, Answer, Effect, Header, Owner, Record, Wait, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Effect, Header, Owner, Record, Wait
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint, to_checkpoint

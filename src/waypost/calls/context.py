@@ -11,7 +11,7 @@ from typing import Any
 from waypost.calls import schemas
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.errors import ValidationError
-from waypost.history.records import WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.values import JsonValue, check_count, check_name, to_json
 
 running_step: "contextvars.ContextVar[WorkflowFunctionContext | None]" = contextvars.ContextVar(

@@ -4,7 +4,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Part, consumed, moment, relative, short, status
 from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
-from waypost.history.records import WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
 from waypost.runtime.driving.driver import can_move

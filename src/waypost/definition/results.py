@@ -13,7 +13,7 @@ from waypost.history.checkpoint import (
     WorkflowState,
     WorkflowStepStatus,
 )
-from waypost.history.records import WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 
 

@@ -15,8 +15,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.patch import Edit, Patch
-from waypost.history.records import Answer, Effect, Header, Node, Origin, Owner, Record, Signal, WorkflowFailure
+from waypost.history.records import Answer, Effect, Header, Node, Origin, Owner, Record, Signal
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue

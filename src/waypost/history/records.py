@@ -1,54 +1,14 @@
 """The small, immutable records that a run is made of. Their fields are the stored format."""
 
-import itertools
-import os
-import traceback
 from typing import Literal
 
 from msgspec import Struct, field
 
-from waypost.errors import RecordedValidationError, ValidationError, WorkflowStepError
 from waypost.history.checkpoint import WorkflowNodeStatus
+from waypost.history.failure import WorkflowFailure as WorkflowFailure
 from waypost.history.paths import split_number
 from waypost.history.usage import WorkflowUsage
-from waypost.history.values import JsonObject, JsonValue, printable
-
-_MAX_ERROR_CHARS = 20_000
-_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """An error as it is stored."""
-
-    message: str
-    type: str = "Exception"
-    traceback: str | None = None
-    permanent: bool = False  # Another attempt would fail in the same way.
-
-    def __str__(self) -> str:
-        return self.message
-
-    @classmethod
-    def of(cls, error: BaseException) -> "WorkflowFailure":
-        if isinstance(error, WorkflowStepError):
-            given = None if error.traceback is None else _storable(str(error.traceback))
-            return cls(_storable(str(error)), _storable(str(error.type)), given, bool(error.permanent))
-        described = traceback.TracebackException.from_exception(error)  # Survives a broken __str__.
-        # How Waypost came to call the step is of no help to its author.
-        described.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(_OWN_CODE), described.stack)
-        name = type(error).__name__
-        trace = _storable("".join(described.format())) if error.__traceback__ else None
-        return cls(_storable(str(described)) or name, name, trace, isinstance(error, ValidationError))
-
-    def to_exception(self) -> WorkflowStepError:
-        kind = RecordedValidationError if self.type == "ValidationError" and self.permanent else WorkflowStepError
-        return kind(self.message, type=self.type, traceback=self.traceback, permanent=self.permanent)
-
-
-def _storable(text: str) -> str:
-    if len(text) > _MAX_ERROR_CHARS:
-        text = f"{text[: _MAX_ERROR_CHARS // 2]} [...] {text[-_MAX_ERROR_CHARS // 2 :]}"
-    return printable(text)
+from waypost.history.values import JsonObject, JsonValue
 
 
 class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -6,10 +6,11 @@ from msgspec.structs import astuple, replace
 
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import RESERVED, WorkflowCheckpoint, WorkflowInterrupt, WorkflowNodeCheckpoint
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change, Event, Snapshot, StoredRun
 from waypost.history.patch import diff, diff_member, patched
 from waypost.history.paths import gate_id, split_gate
-from waypost.history.records import PENDING, Answer, Header, Node, Owner, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Header, Node, Owner
 from waypost.history.run import Run
 from waypost.history.tables import clone, without_public
 from waypost.history.values import JsonObject, JsonValue, copy

@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowRunStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import inside, is_indexed, parent
-from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Node
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue

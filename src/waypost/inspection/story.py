@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from waypost.errors import WorkflowRunNotFoundError
 from waypost.history.checkpoint import WorkflowNodeStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.paths import is_indexed, parent, split_index
-from waypost.history.records import Effect, Node, Record, WorkflowFailure
+from waypost.history.records import Effect, Node, Record
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue

@@ -12,8 +12,9 @@ from waypost.history.checkpoint import (
     WorkflowInterrupt,
     WorkflowState,
 )
+from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import indexed, inside, prefix_of, split_lap
-from waypost.history.records import PENDING, WorkflowFailure
+from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.snapshot import copy_interrupt, to_checkpoint
 from waypost.history.usage import NO_USAGE, WorkflowUsage

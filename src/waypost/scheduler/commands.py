@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from waypost.errors import WorkflowConflictError, WorkflowInterruptError
 from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
-from waypost.history.records import PENDING, Answer, Node, Signal, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Node, Signal
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, JsonValue, as_text

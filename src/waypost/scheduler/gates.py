@@ -18,9 +18,10 @@ from msgspec.structs import replace
 from waypost.definition.steps import WorkflowGate
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterruptPhase
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.paths import gate_id, made_within
-from waypost.history.records import PENDING, Node, Wait, WorkflowFailure
+from waypost.history.records import PENDING, Node, Wait
 from waypost.history.run import Run
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.timers import Timers

@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from waypost.history.calls import Ask
-from waypost.history.records import Effect, Node, Reply, WorkflowFailure
+from waypost.history.failure import WorkflowFailure
+from waypost.history.records import Effect, Node, Reply
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler.tree import Place, Scope

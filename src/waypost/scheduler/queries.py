@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from waypost.definition import template
 from waypost.definition.plan import Plan
+from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import indexed, prefix_of
-from waypost.history.records import PENDING, Reply, WorkflowFailure
+from waypost.history.records import PENDING, Reply
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, as_text
 from waypost.scheduler.tree import Place

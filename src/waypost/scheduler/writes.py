@@ -5,9 +5,10 @@ from typing import Literal
 from waypost.definition.plan import Plan
 from waypost.definition.steps import Replace
 from waypost.errors import ValidationError
+from waypost.history.failure import WorkflowFailure
 from waypost.history.patch import Patch, Splice, diff_member
 from waypost.history.paths import segments
-from waypost.history.records import Node, WorkflowFailure
+from waypost.history.records import Node
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, same
 from waypost.scheduler.jobs import Completed

@@ -8,7 +8,8 @@ from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.calls.views import StateView
 from waypost.errors import ValidationError
-from waypost.history.records import Effect, WorkflowFailure
+from waypost.history.failure import WorkflowFailure
+from waypost.history.records import Effect
 from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.testing.replies import reply

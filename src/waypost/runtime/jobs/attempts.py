@@ -16,7 +16,8 @@ from waypost.definition.agents import AgentRunResult, library_of
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
 from waypost.errors import ValidationError
-from waypost.history.records import Reply, WorkflowFailure
+from waypost.history.failure import WorkflowFailure
+from waypost.history.records import Reply
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting

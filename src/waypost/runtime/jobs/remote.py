@@ -25,8 +25,9 @@ from waypost.errors import (
 )
 from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
+from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import static
-from waypost.history.records import Effect, Origin, Record, Reply, Wait, WorkflowFailure
+from waypost.history.records import Effect, Origin, Record, Reply, Wait
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage

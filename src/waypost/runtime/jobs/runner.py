@@ -10,7 +10,7 @@ from waypost.calls.user_code import call
 from waypost.calls.views import AnswersView, StateView
 from waypost.definition.results import WorkflowStepResult
 from waypost.definition.steps import WorkflowContext
-from waypost.history.records import WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import copy
 from waypost.runtime.jobs import attempts, remote
