@@ -45,7 +45,7 @@ def unused():
         ("postgresql://me:{secret}#@{place}/db", "cannot be reached"),
         ("postgresql://me:{secret}?@{place}/db", "cannot be reached"),
         ("postgresql://me:1/{secret}?a=b@{place}/db", "percent-encode"),
-        ("postgresql://{place}?password={secret}@a", "cannot be reached"),
+        ("postgresql://{place}?password={secret}@127.0.0.1", "cannot be reached"),
         ("postgresql:/me:{secret}@{place}/db", "postgresql://user:password@host"),
         ("postgresql+asyncpg://me:{secret}@{place}/db", "cannot be reached"),
         ("mysql://me:{secret}@{place}/db", "'mysql:' is not understood"),

@@ -12,7 +12,14 @@ from tests.graphs.kit import until
 from tests.servers.postgres import Postgres
 from tests.stores.kit import Counter
 from tests.stores.proxy import Proxy
-from waypost import WorkflowCheckpoint, WorkflowClient, WorkflowStoreError, open_store, resume_workflow
+from waypost import (
+    PostgresWorkflowCheckpointStore,
+    WorkflowCheckpoint,
+    WorkflowClient,
+    WorkflowStoreError,
+    open_store,
+    resume_workflow,
+)
 from waypost.stores import journal
 from waypost.stores.postgres import pool, watchdog
 
@@ -125,6 +132,18 @@ async def test_a_session_that_went_silent_with_a_run_locked_is_ended(proxy, stor
     proxy.silence(b"after the lock", "request")
     async with asyncio.timeout(20):
         assert len(await store.database.write(lock_twice)) == proxy.silenced == 1
+
+
+async def test_the_caller_s_pool_recovers_with_no_connection_left_to_ask_the_server_on(proxy, monkeypatch):
+    async with asyncpg.create_pool(proxy.dsn, min_size=1, max_size=1) as given:
+        counter = Counter(PostgresWorkflowCheckpointStore(pool=given, namespace=uuid.uuid4().hex))
+        await counter.run()
+        monkeypatch.setattr(watchdog, "LATE_SECONDS", 0.05)
+        monkeypatch.setattr(watchdog, "UNKNOWN_SECONDS", 0.2)
+        proxy.silence(b"BEGIN ISO", "reply")
+        async with asyncio.timeout(20):
+            await counter.check(await counter.run("key"))
+    assert proxy.silenced == 1
 
 
 @pytest.mark.usefixtures("impatient")

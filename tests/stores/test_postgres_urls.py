@@ -93,6 +93,7 @@ async def test_a_url_gives_the_session_that_psql_gets(secure, url):
         "{dsn}?sslrootcert=system",
         "{dsn}?sslrootcert=system&sslmode=verify-full&load_balance_hosts=random&sslcertmode=allow",
         "postgresql+asyncpg://{login}@{place}/postgres?ssl=require&prepared_statement_cache_size=0",
+        "{dsn}?ssl=require&sslmode=disable",
         "postgresql+psycopg://{login}@{place}/postgres",
         "{dsn}?pgbouncer=true&connection_limit=1&schema=public&supa=base-pooler.x",
         "{dsn}?statement_cache_size=0&command_timeout=30&timeout=9&max_cached_statement_lifetime=60&direct_tls=false",
@@ -110,6 +111,7 @@ async def test_a_url_of_a_newer_libpq_or_another_library_connects_with_tls(secur
         *("sslcertmode=require", "sslsni=0", "hostaddr=127.0.0.1&sslmode=verify-full"),
         *("sslrootcert=system&sslmode=require", "channel_binding=require&sslmode=disable"),
         *("connect_timeout=soon", "keepalives_idle=x", "channel_binding=yes", "ssl=maybe", "port=1,2", "mistyped=1"),
+        *("max_queries=0", "keepalives_count=100000"),
     ],
 )
 async def test_what_cannot_be_given_is_refused_by_name(secure, parameters):

@@ -25,7 +25,7 @@ Decision = Callable[[Run], list[Change]]
 
 class Journal(Protocol):
     async def load(self, run_id: str, known: Run | None = None) -> Run:
-        """`known`, an earlier load, saves reading it all. Raises `WorkflowRunNotFoundError`, as do the others."""
+        """Given an earlier load as `known`, only what came after is read. Raises `WorkflowRunNotFoundError`."""
 
     async def load_at(self, checkpoint_id: str) -> Run: ...
 
@@ -47,7 +47,11 @@ class Journal(Protocol):
         """Raise if a later run of the thread has completed."""
 
     async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
-        """The state of the thread's last completed run, and that run's id if the state need not be stored again."""
+        """The id and the state of the thread's last completed run.
+
+        The new run refers to that id instead of storing the state again. It is None when following such references
+        has become much slower than reading a copy.
+        """
 
 
 def no_such_run(run_id: str, store: object) -> WorkflowRunNotFoundError:

@@ -42,7 +42,7 @@ _IGNORED = {
     *("client_encoding", "sslcompression", "sslkeylogfile", "gssdelegation", "max_protocol_version"),
     *("connection_limit", "pool_timeout", "socket_timeout", "supa"),
 }
-# The names that libpq's parameters have on Linux and on macOS.
+# The socket option for each of libpq's parameters. macOS has a name of its own for the first.
 _TCP_OPTIONS = {
     "keepalives_idle": ("TCP_KEEPIDLE", "TCP_KEEPALIVE"),
     "keepalives_interval": ("TCP_KEEPINTVL",),
@@ -55,9 +55,20 @@ _SYNONYMS = {
     "fallback_application_name": "application_name",
     "prepared_statement_cache_size": "statement_cache_size",
 }
-# asyncpg takes these only as arguments, of `connect` and of `create_pool`.
-_CONNECT_ARGUMENTS = ("statement_cache_size", "max_cached_statement_lifetime", "max_cacheable_statement_size")
-_POOL_ARGUMENTS = ("min_size", "max_size", "max_queries", "max_inactive_connection_lifetime")
+# asyncpg takes these only as arguments, of `connect` and of `create_pool`. Each has its type and its least value.
+_Limits = dict[str, tuple[type[float], float]]
+_CONNECT_ARGUMENTS: _Limits = {
+    "command_timeout": (float, 0.001),
+    "statement_cache_size": (int, 0),
+    "max_cached_statement_lifetime": (float, 0),
+    "max_cacheable_statement_size": (int, 0),
+}
+_POOL_ARGUMENTS: _Limits = {
+    "min_size": (int, 0),
+    "max_size": (int, 1),
+    "max_queries": (int, 1),
+    "max_inactive_connection_lifetime": (float, 0),
+}
 # libpq's variables for what is decided here. asyncpg reads those of the other parameters.
 _VARIABLES = {
     "hostaddr": "PGHOSTADDR",
@@ -94,10 +105,8 @@ class ConnectOptions:
         self.pooled = self._choice("pgbouncer", _TRUE + _FALSE) in _TRUE
         self.shuffles = self._choice("load_balance_hosts", ("disable", "random")) == "random"
         self.session_kind = left.pop("target_session_attrs", None)
-        self.pool_arguments = self._counts(_POOL_ARGUMENTS)
-        self.arguments = self._counts(_CONNECT_ARGUMENTS)
-        if seconds := self._number("command_timeout", float):
-            self.arguments["command_timeout"] = seconds
+        self.pool_arguments = self._arguments(_POOL_ARGUMENTS)
+        self.arguments = self._arguments(_CONNECT_ARGUMENTS)
         if "servicefile" in left:
             self.arguments["servicefile"] = left.pop("servicefile")
         self.socket_options = self._socket_options()
@@ -131,15 +140,17 @@ class ConnectOptions:
     def _settle_tls(self) -> bool:
         """Return whether the server's certificate is checked against the system's authorities."""
         left = self._left
-        if word := self._choice("ssl", _TRUE + _FALSE + _SSL_MODES):
-            left.setdefault("sslmode", "require" if word in _TRUE else "disable" if word in _FALSE else word)
-        if self._choice("requiressl", ("0", "1")) == "1":
-            left.setdefault("sslmode", "require")
+        word = self._choice("ssl", _TRUE + _FALSE + _SSL_MODES)
+        asked = [
+            self._choice("sslmode", _SSL_MODES),
+            "require" if word in _TRUE else "disable" if word in _FALSE else word,
+            "require" if self._choice("requiressl", ("0", "1")) == "1" else None,
+        ]
+        if any(asked):  # Where they disagree, the strictest counts.
+            left["sslmode"] = max(filter(None, asked), key=_SSL_MODES.index)
         if self._choice("direct_tls", _TRUE + _FALSE) in _TRUE:
             left["sslnegotiation"] = "direct"
         mode, roots = self._setting("sslmode"), self._setting("sslrootcert")
-        if mode not in (None, *_SSL_MODES):
-            raise _refused("sslmode", f"must be one of {', '.join(_SSL_MODES)}")
         if roots == "system" and mode not in (None, "verify-full"):
             raise _refused("sslrootcert=system", "needs sslmode=verify-full, as anyone can get some certificate")
         # Channel binding shows that nobody sits between client and server. asyncpg lacks it, but checking the
@@ -169,13 +180,13 @@ class ConnectOptions:
             addresses.append({name: value for name, value in address.items() if value})
         return addresses
 
-    def _socket_options(self) -> list[tuple[int, int, int]]:
+    def _socket_options(self) -> dict[str, tuple[int, int, int]]:
         """As in libpq, keepalives are on unless turned off, and what the system lacks has no effect."""
-        options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(self._number("keepalives", int) != 0))]
+        options = {"keepalives": (socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(self._number("keepalives", int) != 0))}
         for name, constants in _TCP_OPTIONS.items():
-            if (value := self._number(name, int) or 0) > 0:
-                known = [getattr(socket, constant) for constant in constants if hasattr(socket, constant)]
-                options += [(socket.IPPROTO_TCP, option, value) for option in known[:1]]
+            known = [getattr(socket, constant) for constant in constants if hasattr(socket, constant)]
+            if (value := self._number(name, int) or 0) > 0 and known:
+                options[name] = socket.IPPROTO_TCP, known[0], value
         return options
 
     def _setting(self, name: str) -> str | None:
@@ -192,10 +203,16 @@ class ConnectOptions:
         try:
             return kind(self._left.pop(name)) if name in self._left else None
         except ValueError:
-            raise _refused(name, "must be a whole number") from None
+            raise _refused(name, f"must be a {'whole ' * (kind is int)}number") from None
 
-    def _counts(self, names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self._number(name, int) for name in names if name in self._left}
+    def _arguments(self, limits: _Limits) -> dict[str, Any]:
+        found = {}
+        for name, (kind, least) in limits.items():
+            if (value := self._number(name, kind)) is not None:
+                if not value >= least:
+                    raise _refused(name, f"must be at least {least}")
+                found[name] = value
+        return found
 
 
 def _home_file(name: str) -> str | None:
@@ -204,5 +221,5 @@ def _home_file(name: str) -> str | None:
 
 
 def _refused(name: str, reason: str) -> ValidationError:
-    source = f" (or {variable})" if os.environ.get(variable := _VARIABLES.get(name, "PG")) else ""
+    source = f" (or {variable})" if os.environ.get(variable := _VARIABLES.get(name, "")) else ""
     return ValidationError(f"The Postgres parameter {name}{source} {reason}. Change or remove it.")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import asyncpg
@@ -64,7 +64,7 @@ class Pool:
         self._given = given
         self._pool = given
         self._ready = False
-        self._opening: asyncio.Task[None] | None = None
+        self._shared_tasks: dict[object, asyncio.Task[None]] = {}
         self._anchor: asyncio.TimerHandle | None = None
 
     async def read(self, operation: Operation[T]) -> T:
@@ -89,10 +89,13 @@ class Pool:
         return await self._write(operation, repeated=repeated)
 
     async def prepare_for_writing(self) -> None:
+        if not self.server.writable:
+            await self._shared(self._migrate)
+
+    async def _migrate(self) -> None:
         server = self.server
-        if not server.writable:
-            server.has_commit_function = await self._write(lambda tx: tables.prepare_for_writing(tx, server.label))
-            server.format_version, server.writable = FORMAT_VERSION, True
+        server.has_commit_function = await self._write(lambda tx: tables.prepare_for_writing(tx, server.label))
+        server.format_version, server.writable = FORMAT_VERSION, True
 
     async def _write(self, operation: Callable[[PostgresTransaction], Awaitable[T]], *, repeated: bool = False) -> T:
         # All tries take the same lock, so each waits for an earlier one that the server is still committing.
@@ -120,7 +123,7 @@ class Pool:
         while True:
             try:
                 if not self._ready:
-                    await self._open()
+                    await self._shared(self._set_up)
                 async with self._connection(tries=cut_off + 1) as connection:
                     if blocked:
                         await connection.execute(_END_STALLED, STALL_SECONDS)
@@ -136,7 +139,7 @@ class Pool:
                     raise self.server.described(error) from error
                 blocked = isinstance(error, _BLOCKED)
                 cut_off += isinstance(error, SilentConnectionError | asyncpg.IdleInTransactionSessionTimeoutError)
-                if isinstance(error, SilentConnectionError) and not self._given:
+                if isinstance(error, SilentConnectionError):
                     await self._pool.expire_connections()  # What silenced one has likely silenced all.
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.5)
@@ -198,17 +201,18 @@ class Pool:
         finally:
             discard(connection)
 
-    async def _open(self) -> None:
+    async def _shared(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Callers that arrive together share one try, and its failure."""
-        if self._opening is None or self._opening.done():
-            self._opening = asyncio.create_task(self._set_up())
-        await self._opening
+        if work not in self._shared_tasks or self._shared_tasks[work].done():
+            self._shared_tasks[work] = asyncio.create_task(work())
+        await self._shared_tasks[work]
 
     async def _set_up(self) -> None:
         server = self.server
         if self._pool is None:
             assert server.options
-            arguments = server.options.pool_arguments | {"min_size": server.min_size, "max_size": server.max_size}
+            sizes: dict[str, Any] = {"min_size": server.min_size, "max_size": server.max_size}
+            arguments = server.options.pool_arguments | sizes
             pool = asyncpg.create_pool(connect=server.connect, reset=_leave_as_it_is, **arguments)
             try:
                 await pool

@@ -96,8 +96,11 @@ class Server:
 def _set_socket_options(connection: Any, options: ConnectOptions) -> None:
     tcp = connection._transport.get_extra_info("socket")  # asyncpg has no public way to its socket.
     if tcp.family in (socket.AF_INET, socket.AF_INET6):
-        for option in options.socket_options:
-            tcp.setsockopt(*option)
+        for name, option in options.socket_options.items():
+            try:
+                tcp.setsockopt(*option)
+            except (OSError, OverflowError, TypeError) as error:
+                raise WorkflowStoreError(f"This system does not take that value of {name}: {error}") from None
 
 
 async def is_pooled(connection: Any) -> bool:

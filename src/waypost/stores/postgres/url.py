@@ -9,7 +9,7 @@ from waypost.stores.postgres.parameters import LIBPQ_PARAMETERS, ConnectOptions
 _HOST = r"(?:\[[^\]@/]+\]|[^:,\[\]@/?#]*)(?::\d{0,5})?"
 _URL = re.compile(
     rf"""(?i:postgres(?:ql)?(?:\+\w+)?)://  # SQLAlchemy names a driver after the plus.
-    (?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/]*))?@)?
+    (?:(?P<user>[^:@/?]*)(?::(?!\d*\?\w+=)(?P<password>[^@/]*))?@)?  # Not a port and a query that has an @.
     (?P<hosts>{_HOST}(?:,{_HOST})*)
     (?P<path>/[^?@]*)?
     (?:\?(?P<query>.*))?""",

@@ -21,10 +21,11 @@ _BYTES_A_SECOND = 1_000_000  # A large statement takes time to arrive, and the s
 
 WRITER, READER = int.from_bytes(b"WAYP"), int.from_bytes(b"WAYR")
 
-# For each session that holds or awaits the marker, what it is doing. One that has long been idle is ended.
+# For each session that holds or awaits the marker, what it is doing. One that has long been waiting for its client is
+# ended, which frees its locks. One that is sending may have a slow client or a silent one.
 _PROGRESS = """
     SELECT CASE
-        WHEN wait_event = 'ClientWrite' THEN 'transferring'
+        WHEN wait_event = 'ClientWrite' OR state_change IS NULL THEN 'unknown'
         WHEN state = 'active' AND wait_event IS DISTINCT FROM 'ClientRead' THEN 'working'
         WHEN state_change > now() - make_interval(secs => $3) THEN 'working'
         WHEN usename = current_user AND pg_terminate_backend(pid) THEN 'ended' END
@@ -93,21 +94,20 @@ class WatchedConnection:
         give_up_at = time.monotonic() + patience
         while (left := give_up_at - time.monotonic()) > 0:
             progress = await self._progress(sql, left)
-            if progress is not None and "working" in progress:
+            if "working" in progress:
                 give_up_at = time.monotonic() + patience
-            elif progress is not None and "transferring" not in progress:
+            elif "unknown" not in progress:
                 break
             await asyncio.sleep(LATE_SECONDS)
         self._silent = True
         discard(self.raw)
 
-    async def _progress(self, sql: str, seconds: float) -> set[str] | None:
-        """None if the server does not say within that time."""
+    async def _progress(self, sql: str, seconds: float) -> set[str]:
         query = (_PROGRESS, *self.marker) if self.marker else (_PROGRESS_UNMARKED, sql)
         with contextlib.suppress(*FAILURES, WorkflowStoreError):
             async with asyncio.timeout(seconds):
                 return {row[0] for row in await self._inquire(*query, LATE_SECONDS * self.tries**2 / 2)}
-        return None
+        return {"unknown"}
 
 
 def _size(value: object) -> int:
