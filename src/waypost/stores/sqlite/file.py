@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from waypost.stores.sqlite.locks import Locks
 from waypost.stores.sqlite.owners import Owners, lock_file
 
 DEFAULT_FOLDER = ".waypost"
+_FINE_TICK_NS = 50 * 10**6
+_COARSE_TICK_NS = 3 * 10**9  # For file systems that keep whole seconds.
 
 
 class StoreFile:
@@ -60,27 +63,35 @@ class OpenFiles:
 
     def __init__(self, path: Path) -> None:
         self._path = str(path)
-        self._inodes = {name: _inode(name) for name in (f"{path}-wal", f"{path}-shm", self._path)}  # The database last.
+        self._folder = str(path.parent)
+        self._inodes = {name: _inode(name) for name in (self._path, f"{path}-wal", f"{path}-shm")}
+        self._checked_folder_ns: int | None = None
         self._modified_ns = 0
         self._checkpoint_mark: object = None
         self._overwritten = False
 
-    def check_in_place(self) -> int:
-        """Return when the database was last written."""
+    def check_in_place(self) -> None:
+        """The files are looked at only when their folder has changed: a `stat` of the log slows its next sync."""
         if self._overwritten:
             raise _lost(self._path, "overwritten")
+        now_ns = time.time_ns()
+        try:
+            folder_ns = os.stat(self._folder).st_ctime_ns
+        except FileNotFoundError:
+            raise _lost(self._path, "deleted") from None
+        if folder_ns == self._checked_folder_ns:
+            return
         for name, inode in self._inodes.items():
-            try:
-                status = os.stat(name)
-            except FileNotFoundError:
-                raise _lost(name, "deleted") from None
-            if inode_of(status) != inode:
-                raise _lost(name, "replaced")
-        return status.st_mtime_ns
+            if (found := _inode(name)) != inode:
+                raise _lost(name, "replaced" if found else "deleted")
+        # A second change within one tick of the file system's clock would get the same time.
+        tick_ns = _FINE_TICK_NS if folder_ns % 10**9 else _COARSE_TICK_NS
+        self._checked_folder_ns = folder_ns if now_ns - folder_ns > tick_ns else None
 
     def check_before_write(self, locks: Locks, seconds: float) -> None:
+        self.check_in_place()
         # Only checkpoints write to the database. If it has changed without one, something was copied over it.
-        if self.check_in_place() != self._modified_ns and self._checkpoint_mark:
+        if self._checkpoint_mark and os.stat(self._path).st_mtime_ns != self._modified_ns:
             with locks.no_checkpoints(seconds):
                 self._overwritten = locks.checkpoint_mark() == self._checkpoint_mark
             self.check_in_place()
