@@ -218,13 +218,18 @@ async def test_commits_in_a_log_that_was_deleted_are_saved_at_close(path):
     assert completed_keys(path) == {"key"}
 
 
-async def test_closing_a_deleted_store_leaves_the_one_in_its_place_alone(tmp_path):
+@pytest.mark.parametrize("whole_folder", [True, False])
+async def test_a_deleted_store_leaves_the_one_in_its_place_alone(tmp_path, whole_folder):
     path = tmp_path / "folder/store.db"
     async with open_store(path) as new:
         async with open_store(path) as old:
             await Counter(old).run("old")
-            shutil.rmtree(path.parent)
+            await asyncio.sleep(0.06)  # From here on it trusts the folder's time.
+            await Counter(old).run()
+            shutil.rmtree(path.parent) if whole_folder else path.unlink()
             await Counter(new).run("first")
+            with pytest.raises(WorkflowStoreError, match="was replaced"):
+                await Counter(old).run()
         await Counter(new).run("second")
     assert completed_keys(path) == {"first", "second"}
 

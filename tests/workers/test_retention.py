@@ -7,15 +7,18 @@ import uuid
 
 import pytest
 
+from tests.stores.kit import execute
 from tests.stores.proxy import Proxy
 from tests.workers.kit import HOUR_MS, approve, chain, draft, gated, send, until
 from waypost import (
     ValidationError,
     Worker,
+    WorkflowCheckpoint,
     WorkflowClient,
     WorkflowConflictError,
     WorkflowLeaseLostError,
     WorkflowRunNotFoundError,
+    WorkflowStoreError,
     fork_workflow,
     open_store,
     resume_workflow,
@@ -128,6 +131,26 @@ async def test_removing_any_turn_of_a_thread_harms_no_other(store, client, remov
     assert (await resume_workflow(waits, waiting.run_id)).state["turns"] == list("abcd")
 
 
+@pytest.mark.parametrize("damage", ["UPDATE waypost_entries SET checksum = 1", "DELETE FROM waypost_entries"])
+@pytest.mark.parametrize("damaged", [0, 1, 2])
+@pytest.mark.parametrize("deleted", [0, 1, 2])
+async def test_a_damaged_turn_stops_no_deletion_and_gives_no_other_a_wrong_state(
+    store, client, damage, damaged, deleted
+):
+    results = [await chain(store, turns).run(prompt=word, thread_id="t") for word in "abcd"]
+    await execute(store, f"{damage} WHERE namespace = $1 AND run_id = $2", store.namespace, results[damaged].run_id)
+    await client.delete(results[deleted].run_id)
+    for index, result in enumerate(results):
+        if index != deleted and index < damaged:
+            assert (await client.get(result.run_id)).state == result.state
+        elif index != deleted:
+            with pytest.raises(WorkflowStoreError, match="is damaged"):
+                await client.get(result.run_id)
+    assert len((await client.prune(older_than_ms=0)).run_ids) == 2
+    await client.delete(results[-1].run_id, force=True)
+    assert (await chain(store, turns).run(prompt="e", thread_id="t")).state["turns"] == ["e"]
+
+
 async def test_a_fork_outlives_its_source(store, client):
     workflow = gated(store, draft, send)
     source = await workflow.run(prompt="x")
@@ -168,7 +191,7 @@ async def test_a_run_that_is_compacted_under_its_owner_finishes(store, client):
 
 
 def on_disk(folder):
-    """By another process, since closing a file would drop this one's locks on it."""
+    """By another process, since only on Linux is it harmless for this one."""
     return subprocess.check_output(["cat", *folder.glob("waypost.db"), *folder.glob("waypost.db-wal")])
 
 
@@ -207,6 +230,14 @@ async def test_what_compaction_drops_is_nowhere_in_the_file(tmp_path):
         result = await chain(store, forget).run(state={"forget": "secret-state"})
         assert b"secret-state" in on_disk(tmp_path)
         await WorkflowClient(store).compact(result.run_id)
+        assert b"secret" not in on_disk(tmp_path)
+
+
+async def test_a_deleted_checkpoint_is_nowhere_in_the_file(tmp_path):
+    async with open_store(tmp_path / "waypost.db") as store:
+        checkpoint_id = await store.save(WorkflowCheckpoint("c", "run", "w", "1", "digest", state={"a": "secret"}))
+        assert b"secret" in on_disk(tmp_path)
+        await store.delete(checkpoint_id)
         assert b"secret" not in on_disk(tmp_path)
 
 

@@ -138,14 +138,16 @@ async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list
                SELECT depth + 1, r.run_id, r.sequence, r.inherits
                FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits)
            SELECT line.run_id, head, previous, sequence, checksum, changes
-           FROM line CROSS JOIN waypost_entries e WHERE e.namespace = $1 AND e.run_id = line.run_id
+           FROM line LEFT JOIN waypost_entries e ON e.namespace = $1 AND e.run_id = line.run_id
            ORDER BY depth DESC, sequence""",
         namespace,
         parent,
     )
     entries: dict[tuple[str, int], list[Entry]] = {}
     for run_id, head, *entry in rows:
-        entries.setdefault((run_id, head), []).append(Entry(*entry))
+        found = entries.setdefault((run_id, head), [])
+        if entry[0] is not None:  # A run that has lost all its entries must read as damaged, not be passed over.
+            found.append(Entry(*entry))
     return [Log(run_id, head, each) for (run_id, head), each in entries.items()]
 
 

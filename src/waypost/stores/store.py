@@ -109,7 +109,9 @@ class Store(OnDatabase):
         """Delete one checkpoint, and leave every other readable. Return whether it existed."""
         check_name(checkpoint_id, "checkpoint_id")
         delete = ever_true(lambda tx: retention.delete_checkpoint(tx, self.namespace, checkpoint_id))
-        return await self.database.write(delete)
+        if deleted := await self.database.write(delete):
+            await self.database.reclaim()
+        return deleted
 
 
 def as_document(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:

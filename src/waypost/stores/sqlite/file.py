@@ -43,7 +43,10 @@ class StoreFile:
             (folder / ".gitignore").write_text("*\n")
         # Under the lock, since closing this descriptor would drop the locks of a thread that is creating the tables.
         with contextlib.suppress(FileExistsError), self.setting_up():
-            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+            if not self.path.exists():
+                for suffix in "-wal", "-shm":  # Left by a deleted store, which some process may still have open.
+                    Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

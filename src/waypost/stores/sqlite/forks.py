@@ -4,6 +4,7 @@ A child has none of its parent's other threads. Whatever one of them had locked 
 whatever it had half written would stay half written. `subprocess` does not run these hooks, and needs none.
 """
 
+import contextlib
 import os
 import threading
 import weakref
@@ -27,25 +28,24 @@ class ForkAware:
 _aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 _registering = threading.RLock()
 _paused: list[ForkAware] = []
+_held = contextlib.ExitStack()  # Ctrl-C can cut `_pause` short, and the fork then goes ahead.
 
 # For state that the whole process shares. A fork takes it last, so it may be taken while a `mutex` is held.
 process_mutex = threading.RLock()
 
 
 def _pause() -> None:
-    _registering.acquire()
+    _held.enter_context(_registering)
     for each in list(_aware):
-        each.mutex.acquire()
+        _held.enter_context(each.mutex)
         _paused.append(each)
         each.before_fork()
-    process_mutex.acquire()
+    _held.enter_context(process_mutex)
 
 
 def _resume() -> None:
-    process_mutex.release()
-    while _paused:
-        _paused.pop().mutex.release()
-    _registering.release()
+    _paused.clear()
+    _held.pop_all().close()
 
 
 def _resume_in_child() -> None:
