@@ -3,6 +3,7 @@
 import asyncio
 import operator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 
 from benchmarks import inputs
@@ -51,6 +52,20 @@ async def chain(bench, store, step=increment):
 
 async def plain_chain(bench, store):
     await chain(bench, store, plain_increment)
+
+
+@dataclass
+class Tally:
+    count: int = 0
+
+
+async def typed_increment(ctx):
+    return ctx.state.count + 1
+
+
+async def typed_chain(bench, store):
+    workflow = in_line(store, steps_of([typed_increment] * bench.size, "count"), state_type=Tally)
+    await bench.measure(lambda: final(workflow, "count", count=0))
 
 
 async def conversation(bench, store):

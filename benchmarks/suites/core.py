@@ -69,6 +69,12 @@ WORKLOADS = [
         everyone("plain_chain") | COMMITS,
     ),
     Workload(
+        "typed-chain",
+        "Chain of {size:,} async steps, with a `state_type`",
+        [100, 1_000],
+        {"waypost": entry("waypost", "typed_chain"), "waypost-untyped": entry("waypost", "chain")},
+    ),
+    Workload(
         "conversation",
         "{size:,} messages of 2 KiB, appended",
         [100, 1_000],

@@ -14,25 +14,25 @@ class ReadOnlyState(ValidationError, TypeError):
 class StateView(Mapping[str, JsonValue]):
     """Code may change what it reads here; that never reaches the run."""
 
-    __slots__ = ("_read", "_values")
+    __slots__ = ("_read", "stored")
 
     def __init__(self, values: JsonObject) -> None:
-        self._values = values
+        self.stored = values
         self._read: JsonObject = {}
 
     def __getitem__(self, key: str) -> JsonValue:
         if key not in self._read:
-            self._read[key] = copy(self._values[key])
+            self._read[key] = copy(self.stored[key])
         return self._read[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._values
+        return key in self.stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(tuple(self._values))
+        return iter(tuple(self.stored))
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self.stored)
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -57,7 +57,7 @@ class AnswersView(StateView):
 
     def __getitem__(self, key: str) -> JsonValue:
         near = f"{self._prefix}{key}"
-        return super().__getitem__(near if near in self._values else key)
+        return super().__getitem__(near if near in self.stored else key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._values or f"{self._prefix}{key}" in self._values
+        return key in self.stored or f"{self._prefix}{key}" in self.stored

@@ -14,6 +14,7 @@ from typer import Argument, Context, Option
 
 from waypost import clock
 from waypost.cli.schemas import Schema
+from waypost.definition.typed_state import RunTypes
 from waypost.errors import ValidationError, WaypostError
 from waypost.history.values import JsonObject, JsonValue, to_json
 from waypost.runtime.client import WorkflowClient
@@ -101,11 +102,15 @@ def pairs(given: Sequence[str] | None, form: str) -> dict[str, str]:
     return found
 
 
-def read_state(state: str | None, settings: Sequence[str] | None) -> JsonObject:
+def read_state(state: str | None, settings: Sequence[str] | None, types: RunTypes | None) -> JsonObject:
+    """A `--set` value is read as its field's type, if the workflow declares one."""
     whole = {} if state is None else read_value(state, "--state")
     if not isinstance(whole, dict):
         raise ValidationError("""--state takes a JSON object, such as '{"amount": 180}', or @FILE that holds one.""")
-    return whole | {key: typed_value(text, f"--set {key}") for key, text in pairs(settings, "--set KEY=VALUE").items()}
+    for key, text in pairs(settings, "--set KEY=VALUE").items():
+        what = f"--set {key}"
+        whole[key] = types.parse(key, text, what) if types and types.declares(key) else typed_value(text, what)
+    return whole
 
 
 def read_duration_ms(text: str, option: str) -> int:

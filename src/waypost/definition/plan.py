@@ -12,6 +12,7 @@ from typing import Literal
 import msgspec
 
 from waypost.definition.shape import EdgeShape, Shape, StepShape
+from waypost.definition.state_type import StateType
 from waypost.definition.steps import (
     WorkflowEdge,
     WorkflowFunctionExecutor,
@@ -23,6 +24,7 @@ from waypost.definition.steps import (
     as_names,
     check_callable,
 )
+from waypost.definition.typed_state import RunTypes, StepTypes, check_keys
 from waypost.errors import ValidationError
 from waypost.history.values import check_count, check_name
 
@@ -73,6 +75,7 @@ class Plan:
         max_concurrency: int | None = None,
         reducers: Mapping[str, WorkflowReducer],
         loop: Loop | None = None,
+        state_type: type | None = None,
     ) -> None:
         self.name = check_name(name, "A workflow's name")
         self.version = check_name(version, "definition_version")
@@ -95,6 +98,11 @@ class Plan:
         self.order = self._sorted()
         self.entrypoints = self._entrypoints(entrypoints)
         self.reducers = self._merged(reducers)
+        self.state_type = None if state_type is None else StateType(state_type)
+        is_typed = self.state_type or any(each.plan and each.plan.types for each in self.vertices.values())
+        self.types: RunTypes | None = RunTypes(self) if is_typed else None
+        if self.types:
+            check_keys(self.types.scope)
 
     def _refusal(self, problem: str) -> ValidationError:
         return ValidationError(f"Workflow {self.name!r} {problem}")
@@ -185,6 +193,14 @@ class Plan:
                 yield from vertex.plan.leaves(f"{prefix}{name}/")
             else:
                 yield prefix + name, vertex
+
+    def types_at(self, static_path: str) -> StepTypes | None:
+        if self.types is None:
+            return None
+        scope, (*holders, name) = self.types.scope, static_path.split("/")
+        for holder in holders:
+            scope = scope.of_step(holder).inside
+        return scope.of_step(name)
 
     def gates(self) -> Iterator[WorkflowGate]:
         """At any depth."""

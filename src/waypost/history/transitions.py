@@ -20,7 +20,7 @@ _ENDING = "status failure released nodes interrupts"
 START = _transition("workflow-start", _OPENING)
 FORK = _transition("workflow-fork", _OPENING)
 RETRY = _transition("workflow-retry", _OPENING)
-THREAD_JOINED = _transition("workflow-thread-joined", "inherits inherited")
+THREAD_JOINED = _transition("workflow-thread-joined", "inherits inherited state")
 
 # A step moves. When it ends, whatever is still open inside it ends too.
 STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts")

@@ -55,6 +55,14 @@ def as_json(value: object, max_bytes: float = MAX_BYTES, depth: int = 0) -> Json
     return converted
 
 
+def is_json(value: object) -> bool:
+    """Whether it is made of JSON's own types, so that storing it changes nothing."""
+    try:
+        return same(as_json(value), value)
+    except Unfit:
+        return False
+
+
 def to_json_object(value: object, what: str) -> JsonObject:
     converted = to_json(value, what)
     if not isinstance(converted, dict):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from waypost import clock
 from waypost.definition.agents import AgentSession, new_session_id
+from waypost.definition.plan import Plan
 from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import differences
 from waypost.errors import (
@@ -27,13 +28,14 @@ from waypost.history.format import Change
 from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.snapshot import LEASE, latest_id, take_snapshot
-from waypost.history.values import JsonObject, check_count, check_name, fingerprint, to_json_object
+from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.runtime import events
 from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
 from waypost.scheduler import commands, rewind
+from waypost.scheduler.edits import update_state
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.origins import with_origins
 from waypost.scheduler.upgrade import upgraded
@@ -64,6 +66,24 @@ def _check_session(session: object) -> None:
         raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
 
 
+def as_state(plan: Plan, given: object, what: str) -> JsonObject:
+    """A first state or `state_updates`, checked against the workflow's `state_type` if it has one."""
+    return plan.types.accept(given, what) if plan.types and given is not None else optional_object(given, what)
+
+
+def needs_upgrade(run: Run, plan: Plan) -> bool:
+    if run.header.definition_digest != plan.digest:
+        return True
+    return (
+        plan.types is not None and run.status not in FINISHED and _has_state(run) and plan.types.is_outdated(run.state)
+    )
+
+
+def _has_state(run: Run) -> bool:
+    """A queued run on a thread has only a part of its state, until its turn comes."""
+    return run.joined_thread or run.header.thread_id is None
+
+
 def new_run(
     setup: Setup,
     *,
@@ -72,13 +92,16 @@ def new_run(
     parent_run_id: str | None,
     idempotency_key: str | None,
     metadata: Mapping[str, object] | None,
-    state: Mapping[str, object] | None,
+    state: object,
     thread_id: str | None,
 ) -> Run:
     plan = setup.plan
     _check_session(session)
-    first = to_json_object(session.state, "session.state") if session else {}
-    first |= optional_object(state, "state")
+    given = as_state(plan, session and session.state, "session.state") | as_state(plan, state, "state")
+    first = given
+    if plan.types and thread_id is None:  # A run on a thread gets the rest when it joins that.
+        first = given | plan.types.defaults(given)
+        plan.types.check(first, "Pass it in state=.")
     about = optional_object(metadata, "metadata")
     if reserved := about.keys() & {RESERVED, LEASE}:
         raise ValidationError(f"The metadata key {reserved.pop()!r} is Waypost's own. Choose another.")
@@ -90,7 +113,7 @@ def new_run(
         clock.now_ms(),
         plan.names,
         optional_text(prompt, "prompt"),
-        fingerprint(first) if first and idempotency_key is not None else None,
+        fingerprint(given) if given and idempotency_key is not None else None,
         check_name(session.id, "session.id") if session else new_session_id(),
         _optional_name(parent_run_id, "parent_run_id"),
         _optional_name(idempotency_key, "idempotency_key"),
@@ -170,6 +193,7 @@ class Operations:
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))
         commands.find_interrupt(run, response.interrupt_id, response.node_name)
+        self._check_edit(run, response.state_updates)
         self.setup.check_backend(run)
         # The lease first, so that the caller, with its deps, continues the run rather than some worker.
         lease = await self._acquire(run_id)
@@ -199,6 +223,7 @@ class Operations:
             first_state=fingerprint([at, state_updates]),
             thread_id=None,
         )
+        self._check_edit(source, state_updates)
         new = rewind.forked(source, self.setup.plan, header, state_updates)
         if source.header.thread_id is not None and not source.joined_thread:
             raise ValidationError(
@@ -247,7 +272,7 @@ class Operations:
         run = await storage.journal.load(run_id)
         self._check_name(run)
         digest = run.header.definition_digest
-        if digest == plan.digest:
+        if not needs_upgrade(run, plan):
             return await self.result(run)
         old = await storage.journal.shape(digest)
 
@@ -258,6 +283,9 @@ class Operations:
                     f"Run {run_id} is {latest.status} or was just upgraded; it cannot be upgraded.", run_id=run_id
                 )
             moved = upgraded(with_origins(latest), old, plan, renamed, state_updates)
+            if plan.types and _has_state(moved):
+                update_state(moved, plan.types.defaults(moved.state))
+                plan.types.check(moved.state, "Pass it in state_updates=.")
             # A run that only waits for its start has nothing to reconsider.
             status: WorkflowRunStatus | None = "running" if latest.nodes or latest.interrupts else None
             detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}
@@ -321,6 +349,10 @@ class Operations:
                     f"Run {run.run_id} is {run.status}, but the run store failed: {error!r}"
                 ) from error
         return result
+
+    def _check_edit(self, run: Run, state_updates: JsonObject) -> None:
+        if state_updates and (types := self.setup.plan.types):
+            types.check_own(run.state | state_updates)
 
     def _check_name(self, run: Run) -> None:
         if run.header.workflow_name != self.setup.plan.name:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
-from waypost.calls.views import StateView
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
 from waypost.definition.results import WorkflowRunResult, WorkflowStepResult, WorkflowTraceEvent
 from waypost.history.checkpoint import (
@@ -179,7 +178,7 @@ class ResultSoFar(LazyResult):
         self._scope, self._state = scope, state
         self._earlier = earlier  # Shared from lap to lap, so that reading the results does not make them all anew.
         self.name = scope.plan.name
-        self.state = StateView(state)  # type: ignore[assignment]
+        self.state = scope.view(state)
         self.checkpoint = None
 
     @cached_property

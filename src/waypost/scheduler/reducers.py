@@ -12,6 +12,9 @@ from itertools import chain, compress, count, repeat
 from typing import Any
 
 from waypost.definition.steps import WorkflowReducer
+from waypost.definition.typed_state import JSON
+from waypost.history.codecs import Codec
+from waypost.history.codecs.containers import Items, Table
 from waypost.history.patch import Edit, Patch, Splice, diff, diff_member
 from waypost.history.values import JsonObject, JsonValue, copy, to_json
 
@@ -68,18 +71,34 @@ def _merge(current: JsonObject, members: JsonObject) -> Patch | None:
     return Edit(changed) if changed else None
 
 
+def _as_written(codec: Codec, written: JsonValue) -> Any:
+    """A write is a value of the field's type, or one of its items, or else JSON."""
+    return next(each for each in (codec, codec.item, JSON) if each.fits(written)).load(written, "The write")
+
+
 class Reducing:
     def __init__(self) -> None:
         self._working: dict[str, dict[str, _WorkingCopies]] = {}  # By space and key.
 
     def patch(
-        self, reducer: WorkflowReducer, space: str, key: str, current: JsonValue, written: JsonValue
+        self, reducer: WorkflowReducer, space: str, key: str, current: JsonValue, written: JsonValue, codec: Codec
     ) -> Patch | None:
         kind, what = type(current), f"The reducer's result for {key!r}"
-        if kind is type(written) is list and reducer in _APPENDERS:
+        if (
+            kind is type(written) is list
+            and reducer in _APPENDERS
+            and (codec.form.is_plain or type(codec.form) is Items)
+        ):
             return Splice(len(current), len(current), written)
-        if kind is type(written) is dict and reducer in _MERGERS:
+        if (
+            kind is type(written) is dict
+            and reducer in _MERGERS
+            and (codec.form.is_plain or isinstance(codec.form, Table))
+        ):
             return _merge(current, written)
+        if not codec.form.is_plain:  # The reducer gets values of the declared type, made anew for each write.
+            result = reducer(codec.load(current, f"The state's {key!r}"), _as_written(codec, written))
+            return diff(current, codec.accept(result, what))
         if kind not in (list, dict):
             return diff(current, to_json(reducer(current, copy(written)), what))
 

@@ -3,10 +3,14 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from waypost.calls.views import StateView
 from waypost.definition.plan import Plan, Vertex
 from waypost.definition.steps import WorkflowReducer
+from waypost.definition.typed_state import ScopeTypes, StepTypes
 from waypost.history.paths import indexed, prefix_of
+from waypost.history.values import JsonObject
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +64,10 @@ class Place:
     def parent(self) -> "Place | None":
         return self.fan.place if self.fan else self.scope.holder
 
+    @property
+    def types(self) -> StepTypes | None:
+        return self.scope.types.of_step(self.vertex.step.name) if self.scope.types else None
+
     def lineage(self) -> "Iterator[Place]":
         """Itself, then all that contain it."""
         place: Place | None = self
@@ -90,6 +98,7 @@ class Scope:
     unsettled: int = 0
     refused: bool = False
     closed: bool = False
+    types: ScopeTypes | None = None  # None if the run has no `state_type` at any depth.
 
     @classmethod
     def open(cls, plan: Plan, holder: Place | None, lap: int | None) -> "Scope":
@@ -103,6 +112,10 @@ class Scope:
         else:
             scope = cls(plan, holder, lap, holder.scope.space, holder.scope.reducers, limits)
         scope.prefix = prefix_of(indexed(scope.path, lap) if lap else scope.path)
+        if holder is None:
+            scope.types = plan.types.scope if plan.types else None
+        elif holder.types:
+            scope.types = holder.types.inside
         scope.unsettled = len(plan.vertices)
         scope.places = {
             name: Place(scope.prefix + name, vertex, scope, limits, None, None, len(vertex.incoming))
@@ -113,6 +126,10 @@ class Scope:
     @property
     def path(self) -> str:
         return self.holder.path if self.holder else ""
+
+    def view(self, state: JsonObject) -> Any:
+        """The state as its steps and conditions see it."""
+        return self.types.view(state) if self.types else StateView(state)
 
 
 @dataclass(slots=True, eq=False)

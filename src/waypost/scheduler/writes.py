@@ -4,9 +4,12 @@ from typing import Literal
 
 from waypost.definition.plan import Plan
 from waypost.definition.steps import Replace
+from waypost.definition.typed_state import JSON
 from waypost.errors import ValidationError
+from waypost.history.codecs import Codec
+from waypost.history.codecs.containers import Items
 from waypost.history.failure import WorkflowFailure
-from waypost.history.patch import Patch, Splice, diff_member
+from waypost.history.patch import Patch, Splice, diff_member, patched
 from waypost.history.paths import segments
 from waypost.history.records import Node
 from waypost.history.run import Run
@@ -32,7 +35,8 @@ def writes_of_result(place: Place, node: Node, result: Completed) -> JsonObject:
     if result.messages is not None and step.history_key:
         writes[step.history_key] = Appended(result.messages)
     if not place.fan:
-        if step.output_key and (result.output is not None or step.output_key not in writes):
+        is_wanted = place.types is None or place.types.writes_output(result.output, bool(result.writes))
+        if step.output_key and is_wanted and (result.output is not None or step.output_key not in writes):
             writes[step.output_key] = Replace(result.output) if result.replace_output else result.output
         if step.metadata_key:
             writes[step.metadata_key] = _summary(step.name, node, result, None)
@@ -75,6 +79,7 @@ class Writer:
         patches: dict[str, Patch | None] = {}
         for key, value in writes.items():
             reducer = place.scope.reducers.get(key)
+            codec = _codec_of(place, key)
             if reducer is None:
                 self._check_order(space, key, place.path)
             if type(value) is Appended and type(state.get(key)) is list:
@@ -84,7 +89,11 @@ class Writer:
             elif reducer is None or key not in state:
                 patches[key] = diff_member(state, key, value)
             else:
-                patches[key] = self.reducing.patch(reducer, space, key, state[key], value)
+                patches[key] = self.reducing.patch(reducer, space, key, state[key], value, codec)
+            if codec.is_typed:
+                _check_patch(codec, state.get(key), patches[key], f"What step {place.path!r} wrote to {key!r}")
+        for state_type in place.scope.types.with_own_checks if place.scope.types else ():
+            state_type.load(state | {key: patched(state.get(key), patch) for key, patch in patches.items()})
         return patches
 
     def _check_order(self, space: str, key: str, path: str) -> None:
@@ -96,6 +105,28 @@ class Writer:
                 f"Steps {first!r} and {second!r} both write {key!r}, and neither leads to the other, so the "
                 f"result would depend on timing. Use two keys, add an edge, or add reducers={{{key!r}: ...}}."
             )
+
+
+def _codec_of(place: Place, key: str) -> Codec:
+    if (types := place.types) is None:
+        return JSON
+    try:
+        return types.scope.codec(key, f"Step {place.path!r} wrote to the state")
+    except ValidationError as error:
+        if not (types.has_no_field and key == place.vertex.step.name):
+            raise
+        raise ValidationError(
+            f"{error} A bare function's output goes to its name. To write other keys, return "
+            f"WorkflowFunctionResult(state_patch=...); to write none, add it as WorkflowStep({key!r}, function)."
+        ) from None
+
+
+def _check_patch(codec: Codec, old: JsonValue, patch: Patch | None, what: str) -> None:
+    """A function's writes have been checked as they became JSON, but not an engine's, a reducer's or a `for_each`'s."""
+    if isinstance(patch, Splice) and isinstance(codec.form, Items) and codec.fits(patch.added):
+        return  # The other items were checked when they came.
+    if patch is not None:
+        codec.check(patched(old, patch), what)
 
 
 def _ordered(root: Plan, one: str, other: str) -> bool:

@@ -7,11 +7,15 @@ from typing import Any, Self
 from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.calls.views import StateView
+from waypost.definition.plan import Plan
+from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError
+from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Effect
 from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
+from waypost.scheduler.corrections import corrected
 from waypost.testing.replies import reply
 from waypost.threads import in_background
 
@@ -79,7 +83,8 @@ class _Rehearsal(Execution):
             jsonschema.validate(answer, schema or {})
         except jsonschema.ValidationError as error:
             raise ValidationError(f"answers[{name!r}] does not fit at {error.json_path}: {error.message}") from None
-        return answer
+        asked = WorkflowInterrupt(name, "step", reason, payload, metadata=metadata or {})
+        return corrected(asked, answer, f"Question {name!r}")
 
     async def sleep(self, name: str, duration_ms: int) -> None:
         self._context.slept_ms += duration_ms
@@ -88,9 +93,16 @@ class _Rehearsal(Execution):
         return reply(self._signals, "signals", name)
 
 
+def _typed(state: object, state_type: type) -> Any:
+    steps = [WorkflowStep("step", executor_ref="step")]
+    types = Plan("test", steps, (), version="1", before={}, after={}, reducers={}, state_type=state_type).types
+    assert types is not None
+    return types.scope.view(types.accept(state, "state"))
+
+
 def step_context(
     *,
-    state: Mapping[str, object] | None = None,
+    state: object = None,
     input: object = None,
     deps: Any = None,
     answers: Mapping[str, object] | None = None,
@@ -100,6 +112,7 @@ def step_context(
     iteration: int | None = None,
     item_index: int | None = None,
     errors: Mapping[str, Exception] | None = None,
+    state_type: type | None = None,
 ) -> StepContext:
     """A context to call a step with. `answers` and `signals` go by name; an exception among them is raised."""
     context = StepContext(
@@ -109,7 +122,7 @@ def step_context(
         attempt,
         "wfs_test",
         to_json(input, "input"),
-        StateView(to_json_object(state or {}, "state")),
+        _typed(state or {}, state_type) if state_type else StateView(to_json_object(state or {}, "state")),
         StateView(to_json_object(resume_values or {}, "resume_values")),
         deps,
         iteration,

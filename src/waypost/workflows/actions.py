@@ -19,7 +19,7 @@ from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
 from waypost.history.values import check_name
 from waypost.runtime.answers import Response, optional_object
-from waypost.runtime.operations import Operations, new_run
+from waypost.runtime.operations import Operations, as_state, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import no_such_run
 from waypost.workflows.base import Workflow, WorkflowAgent
@@ -50,7 +50,7 @@ async def start_workflow(
     parent_run_id: str | None = None,
     idempotency_key: str | None = None,
     metadata: Mapping[str, object] | None = None,
-    state: Mapping[str, object] | None = None,
+    state: object = None,
     thread_id: str | None = None,
 ) -> str:
     """Queue a run for a worker, and return its id."""
@@ -87,10 +87,12 @@ async def resume_workflow(
     if interrupt_id is not None and approval_id not in (None, interrupt_id):
         raise ValidationError("interrupt_id and approval_id both name the interrupt. Pass one of them.")
     named = approval_id if interrupt_id is None else interrupt_id
+    call = _call(workflow, deps, session)
+    updates = as_state(workflow.plan, state_updates, "state_updates")
     response = Response.of(
-        named, resume_value, approved=approved, reason=reason, by=by, node_name=node_name, state_updates=state_updates
+        named, resume_value, approved=approved, reason=reason, by=by, node_name=node_name, state_updates=updates
     )
-    return await _call(workflow, deps, session).resume(run_id, response)
+    return await call.resume(run_id, response)
 
 
 async def fork_workflow(
@@ -105,8 +107,8 @@ async def fork_workflow(
     queue: bool = False,
 ) -> WorkflowRunResult:
     """Start a new run from one of a run's checkpoints, by default its latest. `queue` leaves it to a worker."""
-    updates = optional_object(state_updates, "state_updates")
     call = _call(workflow, deps, session)
+    updates = as_state(workflow.plan, state_updates, "state_updates")
     return await call.begin(
         await call.fork(run_id, checkpoint_id, updates, idempotency_key), transitions.FORK, queue=queue
     )
@@ -139,7 +141,7 @@ async def upgrade_workflow(
         check_name(old, "A name in renamed"): check_name(new, "A name in renamed")
         for old, new in optional_object(renamed, "renamed").items()
     }
-    return await _call(workflow).upgrade(run_id, names, optional_object(state_updates, "state_updates"))
+    return await _call(workflow).upgrade(run_id, names, as_state(workflow.plan, state_updates, "state_updates"))
 
 
 async def migrate_workflow_run_checkpoint(

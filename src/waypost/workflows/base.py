@@ -45,7 +45,7 @@ class RunInputs(TypedDict, total=False):
     idempotency_key: str | None
     metadata: Mapping[str, object] | None
     recover_running: bool
-    state: Mapping[str, object] | None
+    state: object
     thread_id: str | None
 
 
@@ -173,6 +173,10 @@ class Workflow(Nestable):
         other._options, other._setup = options, None
         return other
 
+    def state_of(self, result: WorkflowRunResult) -> Any:
+        """A result's state as an instance of `state_type`. `result.state` itself is JSON, as the store has it."""
+        return self.plan.state_type.load(result.state) if self.plan.state_type else result.state
+
     def to_mermaid(self) -> str:
         return to_mermaid(self.plan.shape)
 
@@ -186,7 +190,7 @@ class Workflow(Nestable):
         idempotency_key: str | None = None,
         metadata: Mapping[str, object] | None = None,
         recover_running: bool = True,
-        state: Mapping[str, object] | None = None,
+        state: object = None,
         thread_id: str | None = None,
     ) -> WorkflowRunResult:
         """Run until it finishes or waits. With a known `idempotency_key`, return or continue that run instead."""

@@ -55,9 +55,10 @@ class _Addition:
 
 
 class WorkflowBuilder:
-    def __init__(self, name: str, *, definition_version: str = "1") -> None:
+    def __init__(self, name: str, *, definition_version: str = "1", state_type: type | None = None) -> None:
         self.name = check_name(name, "A workflow's name")
         self.definition_version = check_name(definition_version, "definition_version")
+        self._state_type = state_type
         self._last = _Addition("", weakref.ref(self))
 
     def _then(self, call: str) -> tuple[Self, _Addition]:
@@ -121,6 +122,7 @@ class WorkflowBuilder:
         observer: AgentObserver | None = None,
         reducers: Mapping[str, WorkflowReducer] | None = None,
         budget: WorkflowBudget | None = None,
+        state_type: type | None = None,
     ) -> WorkflowGraph:
         additions = list(self._last.lineage())[::-1]
         for addition in additions:
@@ -149,4 +151,5 @@ class WorkflowBuilder:
             observer=observer,
             reducers=reducers,
             budget=budget,
+            state_type=state_type or self._state_type,
         )

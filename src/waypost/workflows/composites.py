@@ -28,6 +28,7 @@ class GraphOptions(TypedDict, total=False):
     observer: AgentObserver | None
     reducers: Mapping[str, WorkflowReducer] | None
     budget: WorkflowBudget | None
+    state_type: type | None
 
 
 class SequentialAgent(WorkflowGraph):

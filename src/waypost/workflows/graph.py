@@ -46,6 +46,7 @@ class WorkflowGraph(Workflow):
         observer: AgentObserver | None = None,
         reducers: Mapping[str, WorkflowReducer] | None = None,
         budget: WorkflowBudget | None = None,
+        state_type: type | None = None,
     ) -> None:
         plan = Plan(
             name,
@@ -58,6 +59,7 @@ class WorkflowGraph(Workflow):
             max_concurrency=max_concurrency,
             reducers=reducers or {},
             loop=self._loop,
+            state_type=state_type,
         )
         store = as_store(checkpoint_store)
         super().__init__(

@@ -10,6 +10,7 @@ from waypost.cli.runner import runner_for
 from waypost.cli.session import CODE
 from waypost.cli.terminal import Exit, Terminal, short
 from waypost.history.snapshot import latest_id
+from waypost.runtime.operations import needs_upgrade
 from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
 
 Prompt = Annotated[str | None, Option(metavar="TEXT", help="The run's prompt.")]
@@ -30,8 +31,8 @@ async def run(
     as_json: opt.Json = False,
 ) -> Exit:
     """Run a workflow here, until it finishes or waits."""
-    first = opt.read_state(state, settings)
     async with runner_for(code, None, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
+        first = opt.read_state(state, settings, runner.workflow.plan.types)
         return await runner.finish(
             runner.workflow.run(
                 prompt=prompt,
@@ -56,10 +57,10 @@ async def start(
     as_json: opt.Json = False,
 ) -> None:
     """Queue a run for a worker, and print its id."""
-    first = opt.read_state(state, settings)
     start_at_ms = None if at is None else opt.read_time_ms(at, "--at", ahead=True)
     terminal = Terminal(as_json=True)  # The id alone is the data, for `id=$(waypost start ...)`.
     async with runner_for(code, None, store, terminal) as runner:
+        first = opt.read_state(state, settings, runner.workflow.plan.types)
         run_id = await start_workflow(
             runner.workflow,
             start_at_ms=start_at_ms,
@@ -120,9 +121,9 @@ async def fork(
     as_json: opt.Json = False,
 ) -> Exit:
     """Start a new run from a checkpoint, with changes to its state."""
-    updates = opt.read_state(state, settings)
     terminal = Terminal(as_json=as_json, asks=not no_input)
     async with runner_for(code, run, store, terminal, deps, engine, at_checkpoint=True) as runner:
+        updates = opt.read_state(state, settings, runner.workflow.plan.types)
         run_id, sequence = await runner.session.locate(run)
         at = None if sequence is None else latest_id((await runner.session.replay(run_id, sequence)).run())
         return await runner.finish(
@@ -142,11 +143,12 @@ async def upgrade(
     as_json: opt.Json = False,
 ) -> None:
     """Move an unfinished run to a changed definition of its workflow."""
-    renamed, updates = opt.pairs(rename, "--rename OLD=NEW"), opt.read_state(state, settings)
+    renamed = opt.pairs(rename, "--rename OLD=NEW")
     terminal = Terminal(as_json=as_json)
     async with runner_for(code, run, store, terminal) as runner:
+        updates = opt.read_state(state, settings, runner.workflow.plan.types)
         session, before = runner.session, await runner.session.load(run)
-        if before.header.definition_digest == runner.workflow.definition_digest:
+        if not needs_upgrade(before, runner.workflow.plan):
             terminal.say(f"Run {short(before.run_id)} has this definition already, so nothing was changed.")
         else:
             await upgrade_workflow(runner.workflow, before.run_id, renamed=renamed, state_updates=updates)

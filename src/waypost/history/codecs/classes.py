@@ -41,6 +41,7 @@ class Fields(Form):
         """Apart from the constructor, since a field's type may refer to this very class."""
         self.fields = fields
         self._by_key = {each.name: each for each in fields} | {each.key: each for each in fields}
+        self.is_plain = type(self) is Fields and all(each.form.is_plain for each in fields)
 
     def dump(self, value: Any) -> JsonValue:
         if not isinstance(value, Mapping):
@@ -92,7 +93,7 @@ class Instance(Fields):
         }
 
     def check_class(self, value: object) -> None:
-        if type(value) is self.cls:
+        if value.__class__ is self.cls:  # Not `type`, so that a step can pass on its `ctx.state`.
             return
         if isinstance(value, self.cls):
             given = type(value).__name__
@@ -223,6 +224,9 @@ class Constrained(Form):
         value = self._inner.load(stored, lax)
         with own_checks(self.name):
             return self._validate(value)
+
+    def item(self) -> Form | None:
+        return self._inner.item()
 
     def resembles(self, stored: JsonValue) -> bool:
         return self._inner.resembles(stored)

@@ -11,7 +11,7 @@ from waypost.history.codecs.annotations import Compiler
 from waypost.history.codecs.form import Form
 from waypost.history.codecs.scalars import Json
 from waypost.history.unfit import Unfit
-from waypost.history.values import MAX_DEPTH, JsonValue, as_json, same, to_json
+from waypost.history.values import MAX_DEPTH, JsonValue, as_json, is_json, same, to_json
 
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} deep, or contains itself."
 
@@ -22,7 +22,16 @@ class Codec:
     def __init__(self, form: Form, *, runs_user_code: bool) -> None:
         self.form = form
         self.is_typed = not isinstance(form, Json)
-        self._runs_user_code = runs_user_code
+        self._runs_user_code = runs_user_code and not form.is_plain
+
+    def part(self, form: Form) -> "Codec":
+        """The codec of a type inside this one."""
+        return Codec(form, runs_user_code=self._runs_user_code)
+
+    @functools.cached_property
+    def item(self) -> "Codec":
+        """Of one item, if the type is a list or its like. Otherwise that is JSON."""
+        return self.part(self.form.item() or Json())
 
     def dump(self, value: object, what: str) -> JsonValue:
         """Check the value against the type, and return its stored form, which shares nothing with it."""
@@ -49,9 +58,21 @@ class Codec:
         try:
             return self.dump(given, what)
         except ValidationError:
-            if not _is_json(given):
+            if not is_json(given):
                 raise
         return self.dump(self._load(given, what, lax=False), what)
+
+    def check(self, stored: JsonValue, what: str) -> None:
+        """That JSON which came from elsewhere is the stored form of such a value."""
+        if self.is_typed:
+            self._load(stored, what, lax=False)
+
+    def fits(self, stored: JsonValue) -> bool:
+        try:
+            self.form.load(stored, False)
+        except Unfit:
+            return False
+        return True
 
     def parse(self, text: str, what: str) -> JsonValue:
         """The stored form of a word on the command line. `1.10` is text for a str, and exact for a Decimal."""
@@ -73,13 +94,6 @@ class Codec:
             raise unfit.error(what, "does not fit") from None
         except RecursionError:
             raise Unfit(_TOO_DEEP).error(what, "does not fit") from None
-
-
-def _is_json(value: object) -> bool:
-    try:
-        return same(as_json(value), value)
-    except Unfit:
-        return False
 
 
 def _check_same(stored: JsonValue, again: JsonValue) -> None:

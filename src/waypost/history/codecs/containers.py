@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost.history.codecs.form import Form
+from waypost.history.codecs.scalars import Choice, Primitive
 from waypost.history.libraries import in_order
 from waypost.history.unfit import Unfit
 from waypost.history.values import JsonValue, as_json
@@ -20,6 +21,10 @@ class Items(Form):
 
     def __init__(self, cls: type, item: Form) -> None:
         self._cls, self._item, self.name = cls, item, f"{cls.__name__}[{item.name}]"
+        self.is_plain = cls is list and item.is_plain
+
+    def item(self) -> Form:
+        return self._item
 
     def dump(self, value: Any) -> JsonValue:
         if not isinstance(value, self._cls):
@@ -84,6 +89,7 @@ class Table(Form):
         self._cls, self._key, self._member = cls, key, member
         self._pair = Row([key, member])
         self.name = f"{cls.__name__}[{key.name}, {member.name}]"
+        self.is_plain = cls is dict and key.name == "str" and key.is_plain and member.is_plain
 
     def dump(self, value: Any) -> JsonValue:
         if not isinstance(value, Mapping):
@@ -145,6 +151,11 @@ class Union(Form):
         self.members = members
         self._narrowest_first = sorted(members, key=lambda each: _BREADTH.get(each.name, 0))
         self.name = " | ".join(each.name for each in members)
+        self._not_none = [each for each in members if each.name != "None"]
+        self.is_plain = all(isinstance(each, Primitive | Choice) and each.is_plain for each in members)
+
+    def item(self) -> Form | None:
+        return self._not_none[0].item() if len(self._not_none) == 1 else None
 
     def dump(self, value: Any) -> JsonValue:
         member, stored = self._dump_as_a_member(value)
@@ -186,6 +197,8 @@ class Union(Form):
         likely = [each for each in self.members if each.resembles(stored)]
         if len(likely) > 1:
             likely.sort(key=lambda each: not each.is_native(stored))
+            if type(stored) is dict and not lax and not likely[0].is_native(stored):
+                self._check_one_fits(likely, stored)
         faults = []
         for member in likely + [each for each in self.members if lax and each not in likely]:
             try:
@@ -193,6 +206,16 @@ class Union(Form):
             except Unfit as unfit:
                 faults.append(unfit)
         raise self._likeliest(faults, stored)
+
+    def _check_one_fits(self, members: list[Form], stored: JsonValue) -> None:
+        """An object that `dump` did not write, such as an engine's, may lack the tag that it needs."""
+        names = []
+        for member in members:
+            with contextlib.suppress(Unfit):
+                member.load(stored, False)
+                names.append(member.name)
+        if len(names) > 1:
+            raise Unfit(f'it could be a {" or a ".join(names)}. Say which, as in "{TAG}": "{names[0]}".')
 
     def _likeliest(self, faults: list[Unfit], value: object) -> Unfit:
         """The fault of the member that got furthest, unless each of them expected another type altogether."""
@@ -209,6 +232,9 @@ class AnyCollection(Union):
 
     def __init__(self, item: Form, *, with_sets: bool) -> None:
         super().__init__([Items(list, item), Items(tuple, item), *[Set(frozenset, item)] * with_sets])
+
+    def item(self) -> Form | None:
+        return self.members[0].item()
 
     def _is_plainly(self, member: Form, stored: JsonValue) -> bool:
         return member is self.members[0]

@@ -11,6 +11,7 @@ class Form(abc.ABC):
     """How the values of one type are written as JSON, and read back. Both ways raise `Unfit`."""
 
     name: str  # The type, as messages and a union's tags call it.
+    is_plain = False  # Whether each of its values is its own stored form.
 
     @abc.abstractmethod
     def dump(self, value: Any) -> JsonValue: ...
@@ -26,6 +27,10 @@ class Form(abc.ABC):
     def resembles(self, stored: JsonValue) -> bool:
         """A quick look at the outermost level, which spares a union from loading each of its members in full."""
         return True
+
+    def item(self) -> "Form | None":
+        """Of its items, if it is stored as a list of them."""
+        return None
 
     def dump_all(self, values: Any) -> list[JsonValue]:
         stored: list[JsonValue] = []

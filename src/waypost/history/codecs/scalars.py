@@ -28,7 +28,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 class Json(Form):
     """`Any` inside a declared type. Nothing says how to rebuild a richer value there, so it must be JSON already."""
 
-    name = "Any"
+    name, is_plain = "Any", True
 
     def dump(self, value: Any) -> JsonValue:
         stored = as_json(value)
@@ -72,6 +72,8 @@ class Unsupported(Form):
 
 class Primitive(Form):
     """None, bool, int or str, each of which JSON holds as it is."""
+
+    is_plain = True
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -229,6 +231,7 @@ class Choice(Form):
     def __init__(self, name: str, choices: Sequence[Any]) -> None:
         self.name = name
         self._choices = [(each, _stored_choice(each)) for each in choices]
+        self.is_plain = all(same(*pair) for pair in self._choices)
 
     def dump(self, value: Any) -> JsonValue:
         value = standard_scalar(value)

@@ -8,7 +8,9 @@ from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelSettings, U
 from pydantic_ai.agent import AbstractAgent
 
 from waypost.calls.context import WorkflowFunctionContext
+from waypost.definition.state_type import stored_state
 from waypost.definition.steps import WorkflowStep
+from waypost.definition.typed_state import StepTypes
 from waypost.errors import ValidationError
 from waypost.history.records import Reply
 from waypost.history.values import JsonValue, as_text, printable, to_json
@@ -18,7 +20,7 @@ from waypost.scheduler.jobs import Completed
 _IN_EVERY_AGENT = ("ToolSearch", "PendingMessageDrainCapability")
 
 
-async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Completed:
+async def run_step(step: WorkflowStep, context: WorkflowFunctionContext, types: StepTypes | None) -> Completed:
     agent = cast(AbstractAgent[Any, Any], step.agent)
     execution = context.execution
     durability = LastWord() if step.history_key and _ends_at_once(agent) else WaypostDurability()
@@ -38,7 +40,7 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext) -> Comp
         raise
     what = f"The output of step {step.name!r}"
     return Completed(
-        to_json(result.output, what),
+        types.output(result.output, what) if types else to_json(result.output, what),
         messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
         child_run_id=result.run_id,
         reply=Reply(printable(str(agent.name))) if agent.name else None,
@@ -56,7 +58,7 @@ def _ends_at_once(agent: AbstractAgent[Any, Any]) -> bool:
 
 
 def _history(step: WorkflowStep, context: WorkflowFunctionContext) -> list[ModelMessage] | None:
-    kept = context.state.get(step.history_key) if step.history_key else None
+    kept = stored_state(context.state).get(step.history_key) if step.history_key else None
     if kept is None:
         return None
     try:

@@ -16,6 +16,7 @@ from waypost.errors import WaypostError, WorkflowLeaseLostError, WorkflowRunNotF
 from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
+from waypost.history.patch import Put
 from waypost.history.records import Effect, Owner, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.snapshot import take_snapshot
@@ -182,7 +183,10 @@ class Driver:
 
     async def _join_thread(self) -> None:
         previous, state = await self.setup.storage.journal.thread_state(self.run.header)
-        self._ledger.add(Change(transitions.THREAD_JOINED, inherits=previous, inherited=state))
+        change = Change(transitions.THREAD_JOINED, inherits=previous, inherited=state)
+        if types := self.setup.plan.types:
+            change.state = {key: Put(value) for key, value in types.defaults(state | self.run.state).items()} or None
+        self._ledger.add(change)
 
     def _open_spans(self, run: Run) -> str | None:
         if self.setup.observer is not None and self.runner.spans is None:

@@ -15,6 +15,7 @@ from waypost.calls.user_code import call, has_threads, is_async, outlast_threads
 from waypost.definition.agents import AgentRunResult, library_of
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
+from waypost.definition.typed_state import StepTypes
 from waypost.errors import ValidationError
 from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Reply
@@ -108,59 +109,64 @@ async def _failed(step: WorkflowStep, context: WorkflowFunctionContext, error: E
     return Failed(failure, retry)
 
 
-async def run_here(vertex: Vertex, context: WorkflowFunctionContext) -> Completed:
-    step, execution = vertex.step, context.execution
+async def run_here(vertex: Vertex, context: WorkflowFunctionContext, types: StepTypes | None = None) -> Completed:
+    step, execution, given = vertex.step, context.execution, context.input
     if vertex.function:
+        if types and types.input.is_typed:
+            context.input = types.input.load(given, f"The item of step {step.name!r}")
         if is_async(vertex.function):
             returned = await vertex.function(context)
         else:
             execution.on_thread = True
             returned = await call(vertex.function, context, key=execution.key)
     elif library := library_of(step.agent):
-        completed: Completed = await importlib.import_module(library.integration).run_step(step, context)
+        completed: Completed = await importlib.import_module(library.integration).run_step(step, context, types)
         return completed
     elif step.agent is not None:
         await execution.check_budget()
         returned = await call(step.agent.respond, context, key=execution.key)
     else:
         raise ValidationError(f"Step {step.name!r} has only an executor_ref, so the workflow needs an adapter=.")
-    return Completed() if execution.asks else as_completed(step, context.input, returned)
+    return Completed() if execution.asks else as_completed(step, given, returned, types)
 
 
-def as_completed(step: WorkflowStep, given: JsonValue, returned: object) -> Completed:
+def as_completed(step: WorkflowStep, given: JsonValue, returned: object, types: StepTypes | None) -> Completed:
     what = f"The output of step {step.name!r}"
     if isinstance(returned, AgentRunResult):
-        completed = _from_agent(step, returned, what)
+        completed = _from_agent(step, returned, what, types)
     elif isinstance(returned, WorkflowFunctionResult):
-        completed = _from_output(returned.output, what)
-        completed.writes = _writes(step, returned)
+        completed = Completed() if returned.output is None else _from_output(returned.output, what, types)
+        completed.writes = _writes(step, returned, types)
         completed.metadata = to_json_object(returned.metadata, f"The metadata of step {step.name!r}") or None
     else:
-        completed = _from_output(returned, what)
+        completed = _from_output(returned, what, types)
     if step.history_key:
         asked = [] if given is None else [{"role": "user", "content": to_json(given)}]
         completed.messages = [*asked, {"role": "assistant", "content": text_of(completed.output, completed.reply)}]
     return completed
 
 
-def _from_output(output: object, what: str) -> Completed:
-    if isinstance(output, Replace):
-        return Completed(to_json(output.value, what), replace_output=True)
-    return Completed(to_json(output, what))
+def _from_output(output: object, what: str, types: StepTypes | None) -> Completed:
+    value, replaces = (output.value, True) if isinstance(output, Replace) else (output, False)
+    stored = types.output(value, what, replaces=replaces) if types else to_json(value, what)
+    return Completed(stored, replace_output=replaces)
 
 
-def _writes(step: WorkflowStep, result: WorkflowFunctionResult) -> JsonObject:
+def _writes(step: WorkflowStep, result: WorkflowFunctionResult, types: StepTypes | None) -> JsonObject:
     what = f"The state_patch of step {step.name!r}"
     if not isinstance(result.state_patch, Mapping):
         raise ValidationError(f"{what} must be a mapping, not {type(result.state_patch).__name__}.")
     bare = {key: value.value if isinstance(value, Replace) else value for key, value in result.state_patch.items()}
+    if types:
+        replaced = {key for key, value in result.state_patch.items() if isinstance(value, Replace)}
+        bare = {key: types.write(key, value, what, replaces=key in replaced) for key, value in bare.items()}
     writes = to_json_object(bare, what)
     return {
         key: Replace(value) if isinstance(result.state_patch[key], Replace) else value for key, value in writes.items()
     }
 
 
-def _from_agent(step: WorkflowStep, result: AgentRunResult, what: str) -> Completed:
+def _from_agent(step: WorkflowStep, result: AgentRunResult, what: str, types: StepTypes | None) -> Completed:
     text, run_id, name = to_json(
         [result.text, result.run_id, result.agent_name or getattr(step.agent, "name", None)], what
     )
@@ -168,7 +174,7 @@ def _from_agent(step: WorkflowStep, result: AgentRunResult, what: str) -> Comple
         raise ValidationError(
             f"{what} must have strings for text, run_id and agent_name. Structured data goes in output=."
         )
-    completed = _from_output(text if result.output is None else result.output, what)
+    completed = _from_output(text if result.output is None else result.output, what, types)
     completed.reply = Reply(name, None if result.output is None else text)
     completed.child_run_id, completed.usage = run_id, _usage(result.usage, what)
     return completed

@@ -1,6 +1,7 @@
 """Running a step through an adapter: the calling side, and the `StepHost` on the other."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Any, cast
@@ -14,7 +15,7 @@ from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.execution import EmissionKind, Execution
 from waypost.calls.user_code import outlast_threads
 from waypost.calls.views import AnswersView, StateView
-from waypost.definition.plan import Vertex
+from waypost.definition.plan import Plan, Vertex
 from waypost.definition.steps import Nestable, Replace
 from waypost.errors import (
     ValidationError,
@@ -216,11 +217,13 @@ class StepHost:
         if isinstance(workflows, Nestable):
             raise ValidationError("A worker takes a list of workflows. Put the one that you have in brackets.")
         self._steps: dict[tuple[str, str], dict[str, Vertex]] = {}
+        self._plans: dict[tuple[str, str], Plan] = {}
         for workflow in workflows:
             if not isinstance(workflow, Nestable):
                 raise ValidationError(f"A worker takes built workflows; got {type(workflow).__name__}.")
             # Two workflows of one shape can have one digest.
             self._steps[workflow.plan.name, workflow.plan.digest] = dict(workflow.plan.leaves())
+            self._plans[workflow.plan.name, workflow.plan.digest] = workflow.plan
         self._deps = deps
 
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
@@ -238,7 +241,7 @@ class StepHost:
         except msgspec.ValidationError as error:
             message = f"This worker cannot read step {path!r}: {error}. Use the same Waypost on both sides."
             return _refuse(request, ValidationError(message))
-        collector = _Collector(sent)
+        collector, types = _Collector(sent), self._plans[request.workflow_name, digest].types_at(static(path))
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         prefix = path[: path.rfind("/") + 1]
         context = WorkflowFunctionContext(
@@ -248,7 +251,7 @@ class StepHost:
             request.attempt,
             key,
             request.input,
-            StateView(request.state),
+            types.scope.view(request.state) if types else StateView(request.state),
             AnswersView(request.metadata.get("workflow_resume_values", {}), prefix),
             self._deps,
             sent.iteration,
@@ -257,7 +260,7 @@ class StepHost:
             Execution(collector, path, key, request.attempt, request.state_revision, sent.records),
         )
         try:
-            outcome, _ = await attempt(vertex, context, 0, run_here)
+            outcome, _ = await attempt(vertex, context, 0, functools.partial(run_here, types=types))
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

@@ -1,5 +1,6 @@
 """Doing the scheduler's jobs: calling a step or a condition, and saying what came of it."""
 
+import functools
 import logging
 from typing import Any
 
@@ -7,7 +8,7 @@ from waypost.adapters import WorkflowAdapter
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.execution import Execution
 from waypost.calls.user_code import call
-from waypost.calls.views import AnswersView, StateView
+from waypost.calls.views import AnswersView
 from waypost.definition.results import WorkflowStepResult
 from waypost.definition.steps import WorkflowContext
 from waypost.history.failure import WorkflowFailure
@@ -52,10 +53,9 @@ class JobRunner:
         span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
         outcome: Outcome | None = None
         error = None
+        body = dispatch.body if dispatch else functools.partial(attempts.run_here, types=place.types)
         try:
-            outcome, error = await attempts.attempt(
-                place.vertex, context, job.node.spent_ms, dispatch.body if dispatch else attempts.run_here
-            )
+            outcome, error = await attempts.attempt(place.vertex, context, job.node.spent_ms, body)
         finally:
             if dispatch and (execution.withdrawn or error):
                 await dispatch.cancel()
@@ -78,7 +78,7 @@ class JobRunner:
             job.node.attempt,
             execution.key,
             copy(job.input),
-            StateView(job.state),
+            scope.view(job.state),
             AnswersView(run.resume_values, scope.prefix),
             self._deps,
             _execution=execution,
@@ -119,7 +119,7 @@ class JobRunner:
                 scope.plan.name,
                 edge.source,
                 edge.target,
-                StateView(run.state_for_edge(scope.prefix + edge.id, job.state)),
+                scope.view(run.state_for_edge(scope.prefix + edge.id, job.state)),
                 run.nodes[source].status,
                 copy(run.outputs.get(source)),
                 AnswersView(run.resume_values, scope.prefix),

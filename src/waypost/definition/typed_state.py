@@ -1,0 +1,255 @@
+"""Which types hold where in a workflow, and the checks of what is written to its state.
+
+A nested workflow shares the state of the one around it, so several `state_type`s may apply to one step. The step sees
+the innermost. Each key is stored as the outermost type that declares it says, since that one's steps read it too.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, Self
+
+from waypost.calls.views import StateView
+from waypost.definition.state_type import StateType
+from waypost.definition.steps import WorkflowStep
+from waypost.errors import ValidationError
+from waypost.history.codecs import Codec, codec_for
+from waypost.history.codecs.classes import no_such
+from waypost.history.values import JsonObject, JsonValue, is_json, to_json
+
+JSON = codec_for(Any)
+
+
+class Workflow(Protocol):
+    """As much of a `Plan` as is needed here."""
+
+    state_type: StateType | None
+
+    @property
+    def reducers(self) -> Mapping[str, object]: ...
+
+    @property
+    def vertices(self) -> Mapping[str, Any]: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScopeTypes:
+    """The types of one workflow's steps, where that workflow stands in its run."""
+
+    plan: Workflow | None = None
+    seen_as: StateType | None = None
+    codecs: Mapping[str, Codec] = dataclasses.field(default_factory=dict)
+    closed: bool = False  # Whether a key outside `codecs` is a mistake.
+    with_own_checks: tuple[StateType, ...] = ()
+    reduced: frozenset[str] = frozenset()
+    item: Codec = JSON  # Of the input of a step that has none of its own.
+    result: Codec = JSON  # Of the output that the workflow passes on.
+    _steps: "dict[str, StepTypes]" = dataclasses.field(default_factory=dict, init=False)
+
+    def entering(self, plan: Workflow) -> Self:
+        """These types, and inside them those of `plan`."""
+        inner = dataclasses.replace(self, plan=plan, reduced=self.reduced | set(plan.reducers))
+        if (own := plan.state_type) is None:
+            return inner
+        return dataclasses.replace(
+            inner,
+            seen_as=own,
+            codecs={**{key: field.codec for key, field in own.fields.items()}, **self.codecs},
+            closed=True,
+            with_own_checks=tuple(dict.fromkeys([*self.with_own_checks, *[own] * own.has_own_checks])),
+        )
+
+    def of_step(self, name: str) -> "StepTypes":
+        if name not in self._steps:
+            assert self.plan is not None
+            self._steps[name] = StepTypes(self, self.plan.vertices[name])
+        return self._steps[name]
+
+    def view(self, stored: JsonObject) -> Any:
+        return self.seen_as.view(stored) if self.seen_as else StateView(stored)
+
+    def codec(self, key: str, what: str) -> Codec:
+        if self.closed and self.seen_as and key not in self.codecs:
+            raise ValidationError(f"{what}: {no_such('field', key, self.codecs, self.seen_as.name)}")
+        return self.codecs.get(key, JSON)
+
+
+class StepTypes:
+    """Turns what one step gets and gives from and into JSON."""
+
+    def __init__(self, scope: ScopeTypes, vertex: Any) -> None:
+        step: WorkflowStep = vertex.step
+        self.scope, self._step, self._plan = scope, step, vertex.plan
+        item = scope.codecs.get(step.for_each, JSON).item if step.for_each else scope.item
+        self.input = item if step.prompt is None and step.input_template is None else JSON
+        key = step.output_key or ""
+        self._output = scope.codecs.get(key, JSON).item if step.for_each else scope.codecs.get(key, JSON)
+        # A function that was added without a WorkflowStep writes to its own name, whether or not that was wanted.
+        self.has_no_field = scope.closed and key == step.name and key not in scope.codecs
+        self._is_read_elsewhere = step.nested or any(edge.condition for edge in vertex.outgoing)
+        self._is_passed_on = not vertex.outgoing and not step.for_each and scope.result.is_typed
+        self._inside: ScopeTypes | None = None
+
+    @property
+    def inside(self) -> ScopeTypes:
+        """For the workflow that the step nests."""
+        if self._inside is None:
+            result = self._output if self._output.is_typed or not self._is_passed_on else self.scope.result
+            around = dataclasses.replace(self.scope, item=self.input, result=result)
+            if self._step.for_each:  # An item's state is a private copy, so it may hold keys of its own.
+                governing = {} if self._plan.state_type else around.codecs
+                around = dataclasses.replace(around, codecs=governing, closed=False, with_own_checks=())
+            self._inside = around.entering(self._plan)
+        return self._inside
+
+    def output(self, value: object, what: str, *, replaces: bool = False) -> JsonValue:
+        key = self._step.output_key or ""
+        if self._is_passed_on and not self._output.is_typed:
+            with contextlib.suppress(ValidationError):  # Another step may finish later, and give the output.
+                return self.scope.result.dump(value, what)
+        if not self._output.is_typed:
+            return to_json(value, what)
+        what = f"{what}, for the state's {key!r},"
+        if self._step.for_each:
+            return self._output.accept(value, what)
+        return self._written(key, self._output, value, what, replaces)
+
+    def write(self, key: str, value: object, what: str, *, replaces: bool = False) -> JsonValue:
+        return self._written(key, self.scope.codec(key, what), value, f"{what}[{key!r}]", replaces)
+
+    def _written(self, key: str, codec: Codec, value: object, what: str, replaces: bool) -> JsonValue:
+        try:
+            return codec.accept(value, what)
+        except ValidationError:
+            if replaces or key not in self.scope.reduced:
+                raise
+            # A reducer may take one item of its list, or something else altogether. Its result is checked.
+            with contextlib.suppress(ValidationError):
+                if codec.item.is_typed:
+                    return codec.item.dump(value, what)
+            if not is_json(value):
+                raise
+        return to_json(value, what)
+
+    def writes_output(self, output: JsonValue, has_patch: bool) -> bool:
+        """Whether the output goes to the step's `output_key`."""
+        if self.has_no_field:
+            return not (output is None or self._is_read_elsewhere or self._is_passed_on)
+        return not (output is None and has_patch and not self._output.fits(None))
+
+
+def _scopes(scope: ScopeTypes, *, items: bool) -> Iterator[ScopeTypes]:
+    """Itself and those nested in it, outermost first. With `items`, also those that have a private state."""
+    yield scope
+    assert scope.plan is not None
+    for name, vertex in scope.plan.vertices.items():
+        if vertex.plan and (items or not vertex.step.for_each):
+            yield from _scopes(scope.of_step(name).inside, items=items)
+
+
+class RunTypes:
+    """Checks what callers put into the state of a workflow that has a `state_type` at some depth."""
+
+    def __init__(self, plan: Workflow) -> None:
+        self.scope = ScopeTypes().entering(plan)
+        self._plan = plan
+        shared = list(_scopes(self.scope, items=False))
+        self._types = list(dict.fromkeys(each.seen_as for each in shared if each.seen_as))
+        self._written = {key for each in shared for vertex in _vertices(each) for key in vertex.step.keys}
+        codecs: dict[str, Codec] = {}
+        for each in (*shared, *_scopes(self.scope, items=True)):
+            codecs = {**each.codecs, **codecs}
+        self._known = dataclasses.replace(self.scope, codecs=codecs)
+
+    def accept(self, given: object, what: str) -> JsonObject:
+        """The stored form of a first state or of `state_updates`. Each value may be of its type, or that as JSON."""
+        root = self._plan.state_type
+        if root and not root.is_dict and isinstance(given, root.cls):
+            given = {key: getattr(given, key) for key in root.fields}
+        if not isinstance(given, Mapping):
+            raise ValidationError(f"{what} must be a mapping with string keys, not {type(given).__name__}.")
+        named = {self._name(key): value for key, value in given.items()}
+        stored = {key: self._known.codec(key, what).accept(value, f"{what}[{key!r}]") for key, value in named.items()}
+        return to_json(stored, what)  # type: ignore[no-any-return]
+
+    def parse(self, key: str, text: str, what: str) -> JsonValue:
+        """A word on the command line, read by its field's type."""
+        return self._known.codec(self._name(key), what).parse(text, what)
+
+    def declares(self, key: str) -> bool:
+        return self._known.codecs.get(self._name(key), JSON).is_typed
+
+    def _name(self, key: str) -> str:
+        root = self._plan.state_type
+        return root.aliases.get(key, key) if root and key not in root.fields else key
+
+    def defaults(self, state: JsonObject) -> JsonObject:
+        """For the fields that `state` lacks. They are stored, so that each is made once and reducers start from it."""
+        found: JsonObject = {}
+        for each in self._types:
+            for key, field in each.fields.items():
+                if field.default and key not in state and key not in found and self._governs(each, key):
+                    found[key] = field.codec.dump(each.read(state | found, key), f"The default of {each.name}.{key}")
+        return found
+
+    def _governs(self, state_type: StateType, key: str) -> bool:
+        return self._known.codecs[key] is state_type.fields[key].codec
+
+    def check(self, state: JsonObject, advice: str) -> None:
+        """That a whole state fits the workflow's own type."""
+        if (root := self._plan.state_type) is None:
+            return
+        for key, field in root.fields.items():
+            if key in state:
+                field.codec.check(state[key], f"The state's {key!r}")
+            # A TypedDict has no defaults, so it is enough that a step will write the key.
+            elif field.required and not (root.is_dict and key in self._written):
+                raise ValidationError(f"The state lacks {key!r}, which {root.name} requires. {advice}")
+        self.check_own(state)
+
+    def is_outdated(self, state: JsonObject) -> bool:
+        """Whether the type has changed since this state was stored. The definition's digest does not tell."""
+        try:
+            self.check(state, "")
+        except ValidationError:
+            return True
+        return bool(self.defaults(state))
+
+    def check_own(self, state: JsonObject) -> None:
+        for each in self.scope.with_own_checks:
+            each.load(state)
+
+
+def _vertices(scope: ScopeTypes) -> Iterator[Any]:
+    assert scope.plan is not None
+    return iter(scope.plan.vertices.values())
+
+
+def check_keys(root: ScopeTypes) -> None:
+    """When a workflow is built: each state key that its definition names is a field, and of a fitting type."""
+    for scope in _scopes(root, items=True):
+        assert scope.plan is not None
+        for key in scope.plan.reducers:
+            if scope.plan.state_type and not any(key in each.codecs for each in _scopes(scope, items=False)):
+                scope.codec(key, "In reducers")
+        for vertex in _vertices(scope):
+            _check_step(scope, vertex)
+
+
+def _check_step(scope: ScopeTypes, vertex: Any) -> None:
+    step: WorkflowStep = vertex.step
+    where = f"of step {step.name!r}"
+    if step.output_key and not scope.of_step(step.name).has_no_field:
+        codec = scope.codec(step.output_key, f"The output_key {where}")
+        if step.error_policy == "capture" and not codec.fits({"error": "", "step": step.name}):
+            raise ValidationError(
+                f"Step {step.name!r} captures its error as a dict in {step.output_key!r}, which is declared as "
+                f"{codec.form.name}. Declare it as {codec.form.name} | dict[str, str], or use an on_error edge."
+            )
+    for setting in ("metadata_key", "history_key", "for_each"):
+        if key := getattr(step, setting):
+            scope.codec(key, f"The {setting} {where}")
+    for gate in filter(None, (vertex.before, vertex.after)):
+        for key in gate.show:
+            if not (vertex.plan and key in scope.of_step(step.name).inside.codecs):
+                scope.codec(key, f"The gate {where}")
