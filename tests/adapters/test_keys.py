@@ -49,7 +49,7 @@ async def test_the_key_stays_through_retries_and_a_fork_has_its_own(store):
     assert keys(requests) == (2, 4)
 
 
-@pytest.mark.parametrize("name", ["pay"])
+@pytest.mark.parametrize("name", ["pay", "charge"])
 async def test_the_key_stays_through_an_upgrade_and_the_new_definitions_executor_runs(store, name):
     requests, registry = [], WorkflowStepExecutorRegistry()
 
