@@ -51,17 +51,21 @@ class Simulation:
         self.questions.note(run.interrupts.values())
 
     def to_the_end(self):
-        run, ledger, scheduler, reports = self.ledger.run, self.ledger, None, []
+        run, ledger, scheduler, reports, running = self.ledger.run, self.ledger, None, [], {}
         while run.status not in FINISHED:
             if not run.owned:
                 ownership.take_over(ledger, Owner("simulated", 1))
-            scheduler = scheduler or Scheduler(self.plan, ledger)
-            scheduler.advance(reports, ledger.now_ms + self.random.randint(0, 1))
-            self._check_limits(scheduler)
+            scheduler = scheduler or Scheduler(self.plan, ledger, running)
+            orders = scheduler.advance(reports, ledger.now_ms + self.random.randint(0, 1))
+            for key in (*orders.stop, *(key for key, report in reports if not isinstance(report, Effect))):
+                running.pop(key, None)
+            running |= {job.key: job for job in orders.start}
+            assert orders.idle == (not running)
+            self._check_limits(running.values())
             for change in ledger.changes[self._noted :]:
                 self.questions.note((change.interrupts or {}).values())
             self._noted = len(ledger.changes)
-            jobs, reports = list(scheduler.jobs.values()), []
+            jobs, reports = list(running.values()), []
             if run.status in FINISHED:
                 break
             if jobs and (not run.interrupts or self.random.random() < 0.8):
@@ -78,8 +82,8 @@ class Simulation:
             scheduler = None
         return run
 
-    def _check_limits(self, scheduler):
-        executing = [job.place for job in scheduler.jobs.values() if isinstance(job, Execute)]
+    def _check_limits(self, jobs):
+        executing = [job.place for job in jobs if isinstance(job, Execute)]
         for place in executing:
             for outer in place.lineage():
                 inside = [other for other in executing if other.path.startswith(outer.scope.prefix)]
@@ -98,7 +102,7 @@ class Simulation:
             return self._execute(job)
         if isinstance(job, CheckStop):
             return [Verdict([job.scope.lap == 2])]
-        return [Verdict([self.world.takes(*edge_id.split("->")) for edge_id in job.edge_ids])]
+        return [Verdict([self.world.takes(edge.source, edge.target) for edge, _ in job.edges])]
 
     def _execute(self, job):
         run, place, path = self.ledger.run, job.place, job.place.path

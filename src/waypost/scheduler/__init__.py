@@ -1,1 +1,1 @@
-"""What happens next in a run, decided from the plan and the run alone. No I/O, no clock, no asyncio."""
+"""What happens next in a run. Nothing here does I/O, reads a clock or uses asyncio. Begin at `scheduler.py`."""

@@ -1,59 +1,27 @@
 """What a caller can do to a run: answer, signal and cancel. None needs the plan, so any process can do them."""
 
-from collections.abc import Iterable
-
 import msgspec
-from msgspec.structs import replace
 
 from waypost.errors import WorkflowConflictError, WorkflowInterruptError
 from waypost.history import transitions
-from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
-from waypost.history.records import PENDING, Answer, Node, Signal
+from waypost.history.records import Answer, Signal
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, JsonValue, as_text
+from waypost.scheduler.endings import run_ending
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.waits import answered
-
-
-def ending(
-    ledger: Ledger, kind: str, status: WorkflowRunStatus, failure: WorkflowFailure | None, detail: JsonObject | None
-) -> Change:
-    """The change that finishes a run, and with it every step and question that is still open."""
-    change = Change(kind, detail=detail, status=status, failure=failure, released=True)
-    if status != "completed":
-        why = cancelled_by(ledger.run, ledger.run.nodes, failure, "the run") if failure and status == "failed" else None
-        change.nodes = {
-            path: replace(cancelled(node, why), finished_at_ms=ledger.now_ms, waits=(), due_at_ms=None)
-            for path, node in ledger.run.nodes.items()
-            if node.status in ("running", "suspended") or (node.status == "pending" and node.attempt)
-        }
-    change.interrupts = dict.fromkeys(ledger.run.interrupts) or None
-    return change
-
-
-def cancelled_by(run: Run, suspects: Iterable[str], failure: WorkflowFailure, otherwise: str) -> WorkflowFailure:
-    """The error of the steps that `failure` cuts short. It names whichever of the suspects had that failure."""
-    culprits = (f"step {path!r}" for path in suspects if _failed_with(run.nodes.get(path, PENDING), failure))
-    return WorkflowFailure(f"Cancelled because {next(culprits, otherwise)} failed.", "Cancelled")
-
-
-def _failed_with(node: Node, failure: WorkflowFailure) -> bool:
-    return node.status == "failed" and node.failure == failure
-
-
-def cancelled(node: Node, why: WorkflowFailure | None) -> Node:
-    return replace(node, status="cancelled", failure=why or node.failure)
 
 
 def cancel(ledger: Ledger, reason: str | None) -> None:
     """A run that has finished stays as it is."""
     if ledger.run.status not in FINISHED:
         failure = WorkflowFailure(reason, "Cancelled") if reason else None
-        ledger.add(ending(ledger, transitions.CANCELLED, "cancelled", failure, {"reason": reason}))
+        ledger.add(run_ending(ledger, transitions.CANCELLED, "cancelled", failure, {"reason": reason}))
 
 
 def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) -> bool:

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from waypost.definition.steps import WorkflowEdge
 from waypost.history.calls import Ask
 from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Effect, Node, Reply
@@ -12,7 +13,7 @@ from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler.tree import Place, Scope
 
 # What kind of job, at which path, and which time round. It is the same after a reload.
-JobKey: TypeAlias = tuple[Literal["step", "route", "stop", "retry"], str, int]
+JobKey: TypeAlias = tuple[Literal["step", "edges", "stop", "retry"], str, int]
 
 
 class Execute(Struct):
@@ -25,13 +26,13 @@ class Execute(Struct):
     input: JsonValue
 
 
-class Route(Struct):
-    """Ask the conditions of these edges into a step. The verdict has a bool for each."""
+class CheckEdges(Struct):
+    """Ask the conditions of these edges. The verdict has a bool for each."""
 
     key: JobKey
     place: Place
     state: JsonObject
-    edge_ids: list[str]
+    edges: list[tuple[WorkflowEdge, str]]  # Each with the path of its source.
 
 
 class CheckStop(Struct):
@@ -50,7 +51,15 @@ class CheckRetry(Struct):
     failure: WorkflowFailure
 
 
-Job: TypeAlias = Execute | Route | CheckStop | CheckRetry
+Job: TypeAlias = Execute | CheckEdges | CheckStop | CheckRetry
+
+
+class Orders(Struct, gc=False):
+    """What the driver is to do, once it has committed the ledger's changes."""
+
+    start: list[Job]  # After a reload, it has some of these going already.
+    stop: list[JobKey]
+    idle: bool  # No job is left: only a timer, an answer or a signal can move the run.
 
 
 class Completed(Struct):

@@ -1,4 +1,4 @@
-"""Questions about a run that need its plan."""
+"""What can be read from a run with the help of its plan."""
 
 from collections.abc import Iterator
 
@@ -24,13 +24,9 @@ def next_lap(run: Run, plan: Plan, path: str, after: int) -> int:
     """The first lap after `after` with work left in it, or else the latest."""
     latest = run.laps[path]
     for lap in range(after + 1, latest):
-        for name in plan.names:
-            if run.nodes.get(prefix_of(indexed(path, lap)) + name, PENDING).status not in (
-                "completed",
-                "failed",
-                "skipped",
-            ):
-                return lap
+        nodes = (run.nodes.get(prefix_of(indexed(path, lap)) + name, PENDING) for name in plan.names)
+        if any(node.status not in ("completed", "failed", "skipped") for node in nodes):
+            return lap
     return latest
 
 
@@ -68,6 +64,22 @@ def input_of(run: Run, place: Place, state: JsonObject, *, own: bool = False) ->
         if outer.fan:
             return run.items[outer.fan.place.path][outer.index or 0]
     return run.header.prompt
+
+
+def iteration_of(place: Place) -> int | None:
+    """The lap of the nearest loop around it."""
+    return next((outer.scope.lap for outer in place.lineage() if outer.scope.lap), None)
+
+
+def errors_of(run: Run, place: Place) -> dict[str, WorkflowFailure]:
+    """The failures of its sources, and of those of the workflows around it, by name. The nearest wins."""
+    errors: dict[str, WorkflowFailure] = {}
+    for outer in place.lineage():
+        for edge in outer.vertex.incoming:
+            source = run.nodes[outer.scope.prefix + edge.source]
+            if source.failure and source.status == "failed":
+                errors.setdefault(edge.source, source.failure)
+    return errors
 
 
 def text_of(output: JsonValue, reply: Reply | None = None) -> str:

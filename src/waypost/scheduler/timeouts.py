@@ -1,4 +1,8 @@
-"""Which nested workflows and `for_each` steps are running rather than suspended. Only then does a timeout run."""
+"""The timeouts of containers: nested workflows, and steps with `for_each`.
+
+A container is *awake* while something inside it works, and suspended while all of it waits. Its timeout runs only
+while it is awake, so a person who takes a day to answer uses none of it.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +15,7 @@ from waypost.scheduler.timers import Timers
 from waypost.scheduler.tree import Place
 
 
-class Containers:
+class ContainerTimeouts:
     def __init__(self, ledger: Ledger, deadlines: Timers) -> None:
         self._ledger = ledger
         self._deadlines = deadlines

@@ -12,9 +12,11 @@ from waypost.definition.typed_state import ScopeTypes, StepTypes
 from waypost.history.paths import indexed, prefix_of
 from waypost.history.values import JsonObject
 
+OPEN = frozenset({"pending", "running", "suspended"})  # The statuses of a step that has not ended.
+
 
 @dataclass(slots=True, eq=False)
-class Limit:
+class Capacity:
     """At most `size` holders at a time. A holder is a leaf step, or an item with all the steps inside it."""
 
     size: int
@@ -33,8 +35,9 @@ class Limit:
             self.holders[holder] = count
 
 
-# Innermost first: taking them in one order rules out a deadlock. No holder means the leaf itself.
-Limits = tuple[tuple[Limit, "Place | None"], ...]
+# Each with the item that holds the slot, or None for the leaf itself. They are innermost first: taking them in one
+# order rules out a deadlock.
+Capacities = tuple[tuple[Capacity, "Place | None"], ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -44,21 +47,27 @@ class Place:
     path: str
     vertex: Vertex
     scope: "Scope"
-    limits: Limits
+    capacities: Capacities
     fan: "Fan | None" = None  # The one that it is an item of.
     index: int | None = None
     unsettled_sources: int = 0
-    blocked: bool = False  # Behind a refusal.
+    blocked: bool = False  # A refused question guards it.
     admitted: bool = False  # Its edges and its gate have let it through.
-    queued: bool = False
-    held: int = 0  # How many of its limits it has taken.
+    queued: bool = False  # It waits for a slot.
+    slots_held: int = 0  # In the first so many of its capacities.
     handlers_released: bool = False  # Its `on_error` edges have gone ahead of the others.
-    settled: bool = False
-    body: "Scope | Fan | None" = None
+    settled: bool = False  # It has ended, and what follows it has been told.
+    body: "Scope | Fan | None" = None  # What is open inside it.
 
     @property
     def maps(self) -> bool:
         return self.fan is None and self.vertex.step.for_each is not None
+
+    @property
+    def identity(self) -> str:
+        """What its idempotency key is derived from."""
+        step = self.vertex.step
+        return f"{self.scope.prefix}\0{step.idempotency_key or step.name}\0{self.index}"
 
     @property
     def parent(self) -> "Place | None":
@@ -92,7 +101,7 @@ class Scope:
     lap: int | None
     space: str
     reducers: Mapping[str, WorkflowReducer]
-    limits: Limits
+    capacities: Capacities
     prefix: str = ""
     places: dict[str, Place] = field(default_factory=dict)
     unsettled: int = 0
@@ -102,15 +111,15 @@ class Scope:
 
     @classmethod
     def open(cls, plan: Plan, holder: Place | None, lap: int | None) -> "Scope":
-        limits = holder.limits if holder else ()
+        capacities = holder.capacities if holder else ()
         if plan.max_concurrency:
-            limits = ((Limit(plan.max_concurrency), None), *limits)
+            capacities = ((Capacity(plan.max_concurrency), None), *capacities)
         if holder is None:
-            scope = cls(plan, None, lap, "", plan.reducers, limits)
+            scope = cls(plan, None, lap, "", plan.reducers, capacities)
         elif holder.fan:
-            scope = cls(plan, holder, lap, holder.path, {**holder.scope.reducers, **plan.reducers}, limits)
+            scope = cls(plan, holder, lap, holder.path, {**holder.scope.reducers, **plan.reducers}, capacities)
         else:
-            scope = cls(plan, holder, lap, holder.scope.space, holder.scope.reducers, limits)
+            scope = cls(plan, holder, lap, holder.scope.space, holder.scope.reducers, capacities)
         scope.prefix = prefix_of(indexed(scope.path, lap) if lap else scope.path)
         if holder is None:
             scope.types = plan.types.scope if plan.types else None
@@ -118,7 +127,7 @@ class Scope:
             scope.types = holder.types.inside
         scope.unsettled = len(plan.vertices)
         scope.places = {
-            name: Place(scope.prefix + name, vertex, scope, limits, None, None, len(vertex.incoming))
+            name: Place(scope.prefix + name, vertex, scope, capacities, None, None, len(vertex.incoming))
             for name, vertex in plan.vertices.items()
         }
         return scope
@@ -137,7 +146,7 @@ class Fan:
     """The items of a `for_each`. They get their places as there is room, so a long list costs little."""
 
     place: Place
-    limit: Limit
+    capacity: Capacity
     unopened: deque[int] = field(default_factory=deque)
     places: dict[int, Place] = field(default_factory=dict)
     failures: int = 0
@@ -147,6 +156,6 @@ class Fan:
     def open_item(self, index: int) -> Place:
         place = self.place
         item = self.places[index] = Place(indexed(place.path, index), place.vertex, place.scope, (), self, index)
-        item.limits = ((self.limit, item), *place.limits)
+        item.capacities = ((self.capacity, item), *place.capacities)
         item.admitted = True
         return item

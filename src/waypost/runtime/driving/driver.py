@@ -179,7 +179,7 @@ class Driver:
             return None
         if run.header.thread_id is not None and not run.joined_thread:
             await self._join_thread()
-        return Scheduler(self.setup.plan, ledger)
+        return Scheduler(self.setup.plan, ledger, self._tasks)
 
     async def _join_thread(self) -> None:
         previous, state = await self.setup.storage.journal.thread_state(self.run.header)
@@ -200,25 +200,24 @@ class Driver:
             self._woken = False
             if self._error is not None:
                 raise self._error
-            if loaded := (self._scheduler is None or self._changed):
+            if self._scheduler is None or self._changed:
                 self._scheduler = await self._load()
             if (scheduler := self._scheduler) is None:
                 if self._tasks and self.run.status in FINISHED:
-                    self._stop_unwanted({})
+                    self._stop(list(self._tasks))
                 return
             if leaving := self._leave_at is not None:
-                scheduler.draining = True
                 self._wind_down()
             reports = self._reports.copy()
             if self._receipts:  # Effects first, as an outcome may end the run.
                 reports.sort(key=lambda report: not isinstance(report[1], Effect))
-            jobs = scheduler.advance(reports, clock.now_ms())
+            orders = scheduler.advance(reports, clock.now_ms(), start_steps=not leaving)
             if self.run.status == "failed" and await self._wait_before_failing():
                 self._scheduler = None
                 continue
             if self.setup.adapter and not self.run.backend:
-                self._note_backend(jobs)
-            if self.run.owned and (leaving or not scheduler.jobs):
+                self._note_backend(orders.start)
+            if self.run.owned and (leaving or orders.idle):
                 self._let_go_if_idle(scheduler, reports)
             if self._ledger.changes:
                 try:
@@ -227,13 +226,11 @@ class Driver:
                     self._scheduler = None
                     continue
             self._acknowledge(reports)
-            if loaded or scheduler.aborted:
-                scheduler.aborted = False
-                self._stop_unwanted(scheduler.jobs)
+            self._stop(orders.stop)
             if not self.run.owned:
                 return
             if self._leave_at is None:
-                for job in jobs:
+                for job in orders.start:
                     if job.key not in self._tasks:
                         self._launch(job)
             if not self._woken:
@@ -254,7 +251,7 @@ class Driver:
         if self._put_off_failing or not (in_flight or self._late_effects()):
             return False
         self._put_off_failing = True
-        self._stop_unwanted({})
+        self._stop(list(self._tasks))
         if late := self._late_effects():
             await asyncio.wait(late, timeout=_LATE_EFFECT_SECONDS)
         return True
@@ -271,7 +268,7 @@ class Driver:
             self._loop.call_later(0.01, self._wake)
         elif self._leave_at is not None:
             ownership.hand_back(self._ledger)
-        elif (due_at_ms := scheduler.pauses.next()) is None or (
+        elif (due_at_ms := scheduler.next_pause()) is None or (
             not clock.skip_to(scheduler.next_due()) and due_at_ms - self._ledger.now_ms > self._patience_ms
         ):
             scheduler.suspend()
@@ -417,8 +414,8 @@ class Driver:
             else:
                 self._drop(key)
 
-    def _stop_unwanted(self, wanted: dict[JobKey, Job]) -> None:
-        for key in [key for key in self._tasks if key not in wanted]:
+    def _stop(self, keys: list[JobKey]) -> None:
+        for key in keys:
             self._drop(key, for_good=True)
 
     def _drop(self, key: JobKey, *, for_good: bool = False) -> None:

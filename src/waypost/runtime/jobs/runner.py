@@ -18,6 +18,7 @@ from waypost.runtime.jobs import attempts, remote
 from waypost.runtime.jobs.spans import Spans
 from waypost.runtime.results import Exceptions, ResultSoFar
 from waypost.scheduler.jobs import (
+    CheckEdges,
     CheckRetry,
     CheckStop,
     Completed,
@@ -25,10 +26,10 @@ from waypost.scheduler.jobs import (
     Failed,
     Outcome,
     Refused,
-    Route,
     Verdict,
     Waiting,
 )
+from waypost.scheduler.queries import errors_of, iteration_of
 
 logger = logging.getLogger("waypost")
 
@@ -83,21 +84,15 @@ class JobRunner:
             self._deps,
             _execution=execution,
         )
-        errors: dict[str, WorkflowFailure] = {}
-        for outer in place.lineage():  # The nearest wins.
-            context.iteration = context.iteration or outer.scope.lap
-            context.item_index = outer.index if context.item_index is None else context.item_index
-            for edge in outer.vertex.incoming:
-                source = run.nodes[outer.scope.prefix + edge.source]
-                if source.failure and source.status == "failed":
-                    errors.setdefault(edge.source, source.failure)
-        context.errors = errors
+        context.iteration, context.errors = iteration_of(place), errors_of(run, place)
+        if place.parent:
+            context.item_index = next((outer.index for outer in place.lineage() if outer.fan), None)
         return context
 
-    async def consult(self, run: Run, job: Route | CheckStop | CheckRetry) -> Verdict | Failed:
+    async def consult(self, run: Run, job: CheckEdges | CheckStop | CheckRetry) -> Verdict | Failed:
         try:
-            if isinstance(job, Route):
-                return Verdict(await self._route(run, job))
+            if isinstance(job, CheckEdges):
+                return Verdict(await self._check_edges(run, job))
             if isinstance(job, CheckStop):
                 return Verdict([await self._should_stop(run, job)])
             policy = job.place.vertex.step.retry_policy
@@ -109,11 +104,9 @@ class JobRunner:
             self.exceptions.add(job.key[1], failure, error)
             return Failed(failure)
 
-    async def _route(self, run: Run, job: Route) -> list[bool]:
+    async def _check_edges(self, run: Run, job: CheckEdges) -> list[bool]:
         scope, verdicts = job.place.scope, []
-        edges = {edge.id: edge for edge in job.place.vertex.incoming}
-        for edge in map(edges.__getitem__, job.edge_ids):
-            source = scope.prefix + edge.source
+        for edge, source in job.edges:
             context = WorkflowContext(
                 run.run_id,
                 scope.plan.name,
