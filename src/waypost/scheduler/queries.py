@@ -66,20 +66,21 @@ def input_of(run: Run, place: Place, state: JsonObject, *, own: bool = False) ->
     return run.header.prompt
 
 
-def iteration_of(place: Place) -> int | None:
-    """The lap of the nearest loop around it."""
-    return next((outer.scope.lap for outer in place.lineage() if outer.scope.lap), None)
+def surroundings(run: Run, place: Place) -> tuple[int | None, int | None, dict[str, WorkflowFailure]]:
+    """A step's iteration, its item's index, and its sources' errors by name.
 
-
-def errors_of(run: Run, place: Place) -> dict[str, WorkflowFailure]:
-    """The failures of its sources, and of those of the workflows around it, by name. The nearest wins."""
+    The steps around it have these too, and the nearest wins.
+    """
+    iteration = item_index = None
     errors: dict[str, WorkflowFailure] = {}
     for outer in place.lineage():
+        iteration = iteration or outer.scope.lap
+        item_index = outer.index if item_index is None else item_index
         for edge in outer.vertex.incoming:
             source = run.nodes[outer.scope.prefix + edge.source]
             if source.failure and source.status == "failed":
                 errors.setdefault(edge.source, source.failure)
-    return errors
+    return iteration, item_index, errors
 
 
 def text_of(output: JsonValue, reply: Reply | None = None) -> str:

@@ -29,7 +29,7 @@ from waypost.scheduler.jobs import (
     Verdict,
     Waiting,
 )
-from waypost.scheduler.queries import errors_of, iteration_of
+from waypost.scheduler.queries import surroundings
 
 logger = logging.getLogger("waypost")
 
@@ -84,9 +84,7 @@ class JobRunner:
             self._deps,
             _execution=execution,
         )
-        context.iteration, context.errors = iteration_of(place), errors_of(run, place)
-        if place.parent:
-            context.item_index = next((outer.index for outer in place.lineage() if outer.fan), None)
+        context.iteration, context.item_index, context.errors = surroundings(run, place)
         return context
 
     async def consult(self, run: Run, job: CheckEdges | CheckStop | CheckRetry) -> Verdict | Failed:
