@@ -14,12 +14,13 @@ from waypost.history.values import JsonObject, JsonValue
 class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a suspended step waits for. It ends when the step has a record of this name and hash."""
 
-    kind: Literal["question", "budget", "suspension", "sleep", "signal"]
+    kind: Literal["question", "budget", "suspension", "sleep", "signal", "child"]
     name: str
     hash: str = ""
     due_at_ms: int | None = None
     interrupt_id: str | None = None
     signal: str | None = None
+    child: str | None = None  # The run whose end it waits for.
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -137,6 +138,7 @@ class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     forked_from_run_id: str | None = None
     forked_from_checkpoint_id: str | None = None
     metadata: JsonObject = {}
+    tie: Literal["attached", "detached"] | None = None  # To a parent that started it with `ctx.start`.
 
 
 class Effect(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

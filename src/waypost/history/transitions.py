@@ -44,6 +44,9 @@ INTERRUPT = _transition("workflow-interrupt", f"node interrupts {_SUSPENDING}")
 RESUME = _transition("workflow-resume", "answer interrupts effect budget space state status")
 SIGNAL = _transition("workflow-signal", "signal status")
 
+# The end of a child that it waits for wakes a suspended run.
+CHILD_ENDED = _transition("workflow-child-ended", "status")
+
 # An owner lets go. Another takes the run, or takes it from an owner that died.
 SUSPENDED = _transition("workflow-suspended", _SUSPENDING)
 RELEASED = _transition("workflow-released", "released")

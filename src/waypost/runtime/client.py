@@ -81,6 +81,7 @@ class WorkflowClient:
         workflow: str | None = None,
         status: str | Sequence[str] | None = None,
         thread_id: str | None = None,
+        parent: str | None = None,
         search: str | None = None,
         since_ms: int | None = None,
         until_ms: int | None = None,
@@ -88,7 +89,7 @@ class WorkflowClient:
         limit: int = 50,
     ) -> Page[RunSummary]:
         """Newest first. `search` is the beginning of an idempotency key, or of an id with or without its `wf_`."""
-        _check_names(workflow=workflow, thread_id=thread_id, search=search)
+        _check_names(workflow=workflow, thread_id=thread_id, parent=parent, search=search)
         _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
         _check_limit(limit)
         statuses = _statuses(status, _STATUSES)
@@ -101,6 +102,7 @@ class WorkflowClient:
                     workflow=workflow,
                     statuses=statuses,
                     thread_id=thread_id,
+                    parent=parent,
                     search=start,
                     since_ms=since_ms,
                     until_ms=until_ms,

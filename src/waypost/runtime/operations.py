@@ -219,6 +219,7 @@ class Operations:
         await self.check_definition(source)
         header = replace(
             self._offspring(source, at),
+            tie=None,
             idempotency_key=_optional_name(idempotency_key, "idempotency_key"),
             first_state=fingerprint([at, state_updates]),
             thread_id=None,
@@ -259,6 +260,7 @@ class Operations:
             session_id=self.session.id if self.session else source.header.session_id,
             forked_from_run_id=source.run_id,
             forked_from_checkpoint_id=at or latest_id(source),
+            tie=source.header.tie and "detached",  # Its parent may have ended.
         )
 
     async def cancel(self, run_id: str, reason: str | None) -> WorkflowRunResult:

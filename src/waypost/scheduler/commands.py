@@ -17,10 +17,10 @@ from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.waits import answered
 
 
-def cancel(ledger: Ledger, reason: str | None) -> None:
+def cancel(ledger: Ledger, reason: str | None, failure_type: str = "Cancelled") -> None:
     """A run that has finished stays as it is."""
     if ledger.run.status not in FINISHED:
-        failure = WorkflowFailure(reason, "Cancelled") if reason else None
+        failure = WorkflowFailure(reason, failure_type) if reason else None
         ledger.add(run_ending(ledger, transitions.CANCELLED, "cancelled", failure, {"reason": reason}))
 
 

@@ -1,12 +1,14 @@
 """What a commit is: changes that are stored together, and the row that a database makes of them."""
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from waypost.definition.shape import Shape
+from waypost.history import children
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.format import Change, encode_changes
 from waypost.history.records import Header
@@ -54,6 +56,8 @@ class CommitRow(NamedTuple):
     idempotency_key: str | None = None
     thread_id: str | None = None
     forked_from: str | None = None
+    parent_id: str | None = None
+    tie: str | None = None
 
     @property
     def width(self) -> int:
@@ -96,6 +100,7 @@ class Commit(Struct):
     lease: WorkflowExecutionLease | None = None  # It must still be held; a new run takes it.
     releases: bool = False
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
+    awaits: Sequence[str] = ()  # The children whose end is to wake the run, which this commit suspends.
 
     @classmethod
     def of(
@@ -122,6 +127,8 @@ class Commit(Struct):
         if commit.moved:
             frees_thread = run.status in FINISHED and run.header.thread_id is not None
             commit.wakes = frees_thread or (due_at_ms is not None and not run.owned)
+            if run.status == "suspended":
+                commit.awaits = children.awaited(run)
 
         # A snapshot's size is known only once it is made, which is slow for a large run. So try when the log doubles.
         before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)
@@ -143,6 +150,11 @@ class Commit(Struct):
         return source if source is not None and self.header.idempotency_key == retry_key(source) else None
 
     @property
+    def cancels_children(self) -> bool:
+        """Only the store can tell whether it has any, since a child is stored before the parent's record of it."""
+        return self.status in ("failed", "cancelled") and self.previous >= 0 and not self.copied
+
+    @property
     def is_common(self) -> bool:
         """Whether `as_row` has all of it. A database can store many such commits with one statement."""
         header = self.header
@@ -151,6 +163,7 @@ class Commit(Struct):
         else:
             frees_thread = header.thread_id is not None and self.status in FINISHED
             unusual = self.rebased or self.definition is not None or frees_thread
+            unusual = unusual or self.cancels_children or bool(self.awaits)
         large = len(self.data) > GROUP_BYTES
         return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
 
@@ -173,6 +186,8 @@ class Commit(Struct):
             idempotency_key=header.idempotency_key,
             thread_id=header.thread_id,
             forked_from=header.forked_from_run_id,
+            parent_id=header.parent_run_id if header.tie else None,
+            tie=header.tie,
         )
 
 

@@ -6,6 +6,7 @@ from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.records import Header
+from waypost.stores import family
 from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
 from waypost.stores.database import Transaction
 
@@ -35,12 +36,34 @@ _INSERT_RUN = f"""INSERT INTO waypost_runs ({", ".join(RUN_COLUMNS)})
 
 async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
     """A conflict is raised before anything is written, so other commits in the same transaction can go ahead."""
+    if commit.status in FINISHED and commit.header.tie:
+        await family.lock_waiters(tx, namespace, [commit.run_id])
+    await write_with_consequences(tx, namespace, [commit])
+
+
+async def write_with_consequences(tx: Transaction, namespace: str, commits: list[Commit]) -> None:
+    """One run's end can end its children, and theirs in turn, at any depth."""
+    while commits:
+        commit = commits.pop()
+        if not await _write(tx, namespace, commit) or commit.copied:
+            continue
+        if commit.awaits:
+            await family.await_children(tx, namespace, commit.run_id, commit.awaits)
+        if commit.cancels_children:
+            fate = "failed" if commit.status == "failed" else "was cancelled"
+            commits += await family.cancellations(tx, namespace, commit.run_id, fate)
+        if commit.status in FINISHED:
+            await family.wake_waiters(tx, namespace, [commit.run_id])
+
+
+async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
+    """False if an earlier try has stored it."""
     run_id, row = commit.run_id, commit.as_row(namespace)
     freed = commit.header.thread_id if commit.status in FINISHED else None
     if freed is not None:
         await lock_thread(tx, namespace, freed)
     if tx.repeated and await has_landed(tx, namespace, commit):
-        return
+        return False
     if commit.inherits:
         await _hold_predecessor(tx, namespace, commit)
     if commit.previous < 0:
@@ -83,6 +106,7 @@ async def write_commit(tx: Transaction, namespace: str, commit: Commit) -> None:
         await pass_thread_on(tx, namespace, freed)
     if commit.wakes:
         await tx.notify()
+    return True
 
 
 async def write_definition(tx: Transaction, namespace: str, digest: str, shape: Shape) -> None:
@@ -110,6 +134,8 @@ async def run_with_key(tx: Transaction, namespace: str, key: str) -> str | None:
 
 async def _create(tx: Transaction, commit: Commit, row: CommitRow) -> None:
     namespace, header = row.namespace, commit.header
+    if header.tie == "attached" and not commit.copied:
+        await family.hold_parent(tx, namespace, header)
     if header.thread_id is not None and commit.status not in FINISHED:
         await lock_thread(tx, namespace, header.thread_id)
         busy = await first_unfinished(tx, namespace, header.thread_id)

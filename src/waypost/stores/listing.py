@@ -33,6 +33,7 @@ class RunSummary:
     idempotency_key: str | None
     thread_id: str | None
     forked_from_run_id: str | None
+    parent_run_id: str | None = None  # Of a run that another started with `ctx.start`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,8 @@ class InboxItem:
 
 
 _RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
-    CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from FROM waypost_runs"""
+    CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from, parent_id
+    FROM waypost_runs"""
 _ITS_RUN = "FROM waypost_runs r WHERE r.namespace = i.namespace AND r.run_id = i.run_id"
 
 
@@ -68,6 +70,7 @@ async def runs(
     workflow: str | None = None,
     statuses: Sequence[str],
     thread_id: str | None = None,
+    parent: str | None = None,
     search: str | None = None,
     since_ms: int | None = None,
     until_ms: int | None = None,
@@ -86,6 +89,7 @@ async def runs(
             where.add("status = ?", column)
         where.add("workflow_name = ?", workflow)
         where.add("thread_id = ?", thread_id)
+        where.add("parent_id = ?", parent)
         where.add("created_at_ms >= ?", since_ms)
         where.add("created_at_ms < ?", until_ms)
         where.add("position < ?", after)

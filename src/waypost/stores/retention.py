@@ -9,13 +9,13 @@ from waypost.errors import WorkflowConflictError, WorkflowStoreError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes
 from waypost.history.replay import Replay
-from waypost.stores import leases
+from waypost.stores import family, leases
 from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
-from waypost.stores.journal import lock_head, pass_thread_on
+from waypost.stores.journal import lock_head, pass_thread_on, write_with_consequences
 from waypost.stores.log import Entry, fetch_log, locate
 
-_TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions")
+_TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions", "awaits")
 
 # Whether the run `r` is its thread's last completed one, from which the next will start.
 _HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT EXISTS (
@@ -74,6 +74,7 @@ async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: 
         sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND inherits = ANY($2) FOR UPDATE"
         for heir in sorted({row[0] for row in await tx.rows(sql, namespace, doomed)}.difference(run_ids)):
             await _hand_over_state(tx, namespace, heir)
+        await _cancel_orphans(tx, namespace, run_ids)
         sql = """SELECT DISTINCT thread_id FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2)
                  AND thread_id IS NOT NULL AND status IN ('running', 'suspended') ORDER BY thread_id"""
         freed = await tx.rows(sql, namespace, doomed)
@@ -83,7 +84,17 @@ async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: 
             )
         for (thread_id,) in freed:
             await pass_thread_on(tx, namespace, thread_id)
+        await family.wake_waiters(tx, namespace, run_ids)
     return removal
+
+
+async def _cancel_orphans(tx: Transaction, namespace: str, run_ids: list[str]) -> None:
+    """A run that is deleted before it has finished takes its attached children with it, as a cancelled one does."""
+    sql = """SELECT run_id FROM waypost_runs r
+             WHERE namespace = $1 AND run_id = ANY($2) AND status || '' IN ('running', 'suspended')
+             AND (SELECT 1 FROM waypost_runs WHERE namespace = $1 AND parent_id = r.run_id LIMIT 1) IS NOT NULL"""
+    for (run_id,) in await tx.rows(sql, namespace, tx.array(run_ids)):
+        await write_with_consequences(tx, namespace, await family.cancellations(tx, namespace, run_id, "was deleted"))
 
 
 async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:

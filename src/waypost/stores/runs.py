@@ -11,7 +11,7 @@ from waypost.history.format import Change
 from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_name
-from waypost.stores import journal
+from waypost.stores import family, journal
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Transaction
 from waypost.stores.log import Log, fetch_log, locate
@@ -103,6 +103,8 @@ class SqlJournal:
         tried: list[tuple[Run, Commit]] = []
 
         async def amend(tx: Transaction) -> Run:
+            if run.header.tie:
+                await family.lock_waiters(tx, self.namespace, [run.run_id])
             if run.header.thread_id is not None:
                 await journal.lock_thread(tx, self.namespace, run.header.thread_id)
             for after, commit in tried:

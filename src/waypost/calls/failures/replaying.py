@@ -68,7 +68,6 @@ def _instance(
 
 
 def _blank(kind: Any, stored: StoredError, members: list[BaseException]) -> BaseException:
-    error: BaseException
     if "__getattr__" in dir(kind):
         kind.__getattr__ = _missing
     if BaseExceptionGroup in kind.__mro__:
@@ -82,6 +81,7 @@ def _blank(kind: Any, stored: StoredError, members: list[BaseException]) -> Base
         while builtin.__module__ != "builtins":  # A class's own `__new__` may want arguments.
             builtin = builtin.__base__
         error = builtin.__new__(kind)
+    assert isinstance(error, BaseException)
     return error
 
 

@@ -13,3 +13,17 @@ ALTER TABLE waypost_runs ADD COLUMN retried_as TEXT;
 UPDATE waypost_runs SET retried_as = retry.run_id
 FROM (SELECT namespace, run_id, forked_from FROM waypost_runs WHERE idempotency_key = 'waypost-retry:' || forked_from) retry
 WHERE waypost_runs.namespace = retry.namespace AND waypost_runs.run_id = retry.forked_from;
+
+-- Child runs; see family.py.
+ALTER TABLE waypost_runs ADD COLUMN parent_id TEXT;
+ALTER TABLE waypost_runs ADD COLUMN tie TEXT;
+CREATE INDEX waypost_runs_parent ON waypost_runs (namespace, parent_id, status, position) WHERE parent_id IS NOT NULL;
+
+-- The children whose end is to wake a suspended run.
+CREATE TABLE waypost_awaits (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    child_id TEXT NOT NULL
+);
+CREATE INDEX waypost_awaits_run ON waypost_awaits (namespace, run_id) WHERE run_id IS NOT NULL;
+CREATE INDEX waypost_awaits_child ON waypost_awaits (namespace, child_id) WHERE child_id IS NOT NULL;

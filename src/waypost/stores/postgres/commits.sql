@@ -7,6 +7,18 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+    IF _tie = 'attached' THEN  -- Its parent must not have ended.
+        PERFORM FROM waypost_runs
+        WHERE namespace = _namespace AND run_id = _parent_id AND status || '' IN ('running', 'suspended') FOR SHARE;
+        IF NOT FOUND THEN
+            RETURN FALSE;
+        END IF;
+    ELSIF _status = 'completed' THEN  -- No suspended run may be waiting for it. See family.py for the lock.
+        PERFORM FROM waypost_runs WHERE namespace = _namespace AND run_id = _run_id FOR UPDATE;
+        IF EXISTS (SELECT FROM waypost_awaits WHERE namespace = _namespace AND child_id = _run_id) THEN
+            RETURN FALSE;
+        END IF;
+    END IF;
     IF _previous < 0 THEN
         INSERT INTO waypost_runs ({run_columns}) VALUES ({run_values}) ON CONFLICT DO NOTHING;
         IF FOUND AND _token IS NOT NULL THEN

@@ -3,6 +3,9 @@
 CREATE TEMP VIEW waypost_commits AS SELECT {columns};
 
 CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new.previous < 0 BEGIN
+    SELECT RAISE(ABORT, 'refused') WHERE new.tie = 'attached' AND NOT EXISTS (
+        SELECT 1 FROM waypost_runs
+        WHERE namespace = new.namespace AND run_id = new.parent_id AND status || '' IN ('running', 'suspended'));
     INSERT INTO waypost_runs ({run_columns}) VALUES ({run_values});
     INSERT INTO waypost_leases
     SELECT new.namespace, new.run_id, new.owner_id, iif(new.releases, NULL, new.token), 1,
@@ -14,6 +17,8 @@ CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new
 END;
 
 CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN new.previous >= 0 BEGIN
+    SELECT RAISE(ABORT, 'refused') WHERE new.status = 'completed' AND EXISTS (
+        SELECT 1 FROM waypost_awaits WHERE namespace = new.namespace AND child_id = new.run_id);
     UPDATE waypost_runs SET sequence = new.sequence, updated_at_ms = new.updated_at_ms
     WHERE namespace = new.namespace AND run_id = new.run_id AND sequence = new.previous AND (
         new.token IS NULL OR EXISTS (

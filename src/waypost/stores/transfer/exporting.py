@@ -1,5 +1,6 @@
 """Writing a store's runs to a file."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import IO
 
@@ -24,7 +25,8 @@ async def export_runs(
 ) -> list[str]:
     """Write the runs that match, as of one moment, to an empty file that can seek. Return their ids.
 
-    A run of a thread brings the whole thread, since each turn starts from the one before.
+    A run of a thread brings the whole thread, since each turn starts from the one before. A parent brings
+    its children.
     """
     namespace = store.namespace
 
@@ -37,18 +39,17 @@ async def export_runs(
     async def export(tx: Transaction) -> list[str]:
         file.seek(0)  # A lost connection starts it again.
         file.truncate()
-        sql = """SELECT run_id, workflow_name, status, thread_id, digest, sequence, inherits
+        sql = """SELECT run_id, workflow_name, status, thread_id, digest, sequence, inherits, parent_id, forked_from
                  FROM waypost_runs WHERE namespace = $1 ORDER BY position"""
         rows = await tx.rows(sql, namespace)
         for missing in wanted - {row[0] for row in rows}:
             raise no_such_run(missing, store.database.label)
-        threads = {row[3] for row in rows if row[3] is not None and matches(row)}
-        rows = [row for row in rows if matches(row) or row[3] in threads]
+        rows = _with_relatives(rows, {row[0] for row in rows if matches(row)})
         sql = "SELECT digest, shape FROM waypost_definitions WHERE namespace = $1"
         shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
 
         write(HeadingLine(FORMAT, len(rows)))
-        for run_id, _, status, _, digest, sequence, inherits in rows:
+        for run_id, _, status, _, digest, sequence, inherits, *_ in rows:
             log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
             given_ids = await _checkpoint_ids(tx, namespace, run_id)
             with log.reading():
@@ -59,13 +60,34 @@ async def export_runs(
                 for each in [*(base.run.header.definition_digest for base in bases), digest]:
                     if each in shapes:
                         write(DefinitionLine(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
-            retry = await retry_of(tx, namespace, run_id) if status == "failed" else None
+            retry = await retry_of(tx, namespace, run_id) if status in ("failed", "cancelled") else None
             for line in [RunLine(run_id, sequence, inherits, retry), *entries]:
                 write(line)
         return [row[0] for row in rows]
 
     wanted = set(run_ids)
     return await store.database.read(export)
+
+
+def _with_relatives(rows: Sequence[Row], chosen: set[str]) -> list[Row]:
+    """A fork or a retry goes on with its source's children, so it brings those too."""
+    by_id = {row[0]: row for row in rows}
+    turns, children = defaultdict(list), defaultdict(list)
+    for run_id, _, _, thread_id, *_, parent_id, _ in rows:
+        if thread_id is not None:
+            turns[thread_id].append(run_id)
+        children[parent_id].append(run_id)
+    unread, sources = list(chosen), set()
+    while unread:
+        source: str | None = unread.pop()
+        relatives = turns.pop(by_id[source][3], [])
+        while source is not None and source not in sources:
+            sources.add(source)
+            relatives += children[source]
+            source = by_id[source][-1] if source in by_id else None
+        unread += set(relatives) - chosen
+        chosen.update(relatives)
+    return [row for row in rows if row[0] in chosen]
 
 
 async def _checkpoint_ids(tx: Transaction, namespace: str, run_id: str) -> dict[int, str | None]:

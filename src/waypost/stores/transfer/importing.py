@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from waypost.definition.shape import Shape
 from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.history import children
 from waypost.history.checkpoint import (
     FINISHED,
     WorkflowCheckpoint,
@@ -19,8 +20,9 @@ from waypost.history.checkpoint import (
 from waypost.history.format import decode_changes, encode_changes
 from waypost.history.records import Header
 from waypost.history.replay import Replay
+from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
-from waypost.stores import journal, leases
+from waypost.stores import family, journal, leases
 from waypost.stores.commit import Commit
 from waypost.stores.database import Transaction
 from waypost.stores.log import fetch_entries, fetch_log, locate
@@ -107,6 +109,7 @@ class _Reader:
         self._threads: set[str] = set()
         self._states: dict[str, JsonObject] = {}  # Of each thread's last completed run, so that none is read again.
         self._questions: list[tuple[str, WorkflowInterrupt]] = []
+        self._awaits: dict[str, list[str]] = {}  # By suspended run. Its children come after it in the file.
 
     async def take(self, text: str) -> None:
         try:
@@ -144,6 +147,9 @@ class _Reader:
         for run_id, interrupt in sorted(self._questions, key=lambda each: each[1].created_at_ms or 0):
             sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
             await self._tx.execute(sql, self._namespace, run_id, interrupt.interrupt_id, msgspec.json.encode(interrupt))
+        for run_id, child_ids in self._awaits.items():
+            if child_ids:
+                await family.await_children(self._tx, self._namespace, run_id, child_ids)
         await self._tx.notify()
         imported = Imported()
         for run_id, added in self._added.items():
@@ -169,6 +175,7 @@ class _Reader:
         self._check_questions(alone.run().interrupts.values())
         await write_document(tx, self._namespace, document)
         self._added[run_id] = True
+        self._note_awaits(alone.run())
 
     async def _holds(self, document: JsonObject) -> bool:
         log = await fetch_log(self._tx, self._namespace, document["run_id"], whole=True)
@@ -257,6 +264,10 @@ class _Reader:
                         f"the store has a thread {thread_id!r} of its own, with run {other}", run_id=other
                     )
 
+    def _note_awaits(self, run: Run) -> None:
+        awaited = children.awaited(run) if run.status == "suspended" else []
+        self._awaits[run.run_id] = [check_name(child_id, "A child's id") for child_id in awaited]
+
     def _check_questions(self, interrupts: Iterable[WorkflowInterrupt]) -> None:
         for interrupt in interrupts:
             schema = msgspec.convert(interrupt.metadata, _QuestionMetadata).schema
@@ -266,12 +277,13 @@ class _Reader:
 
     async def _end_run(self, incoming: _IncomingRun) -> None:
         run, self._incoming = incoming.replay.run(), None
-        if run.status == "failed":
+        if run.status in ("failed", "cancelled"):
             retry = incoming.line.retried_as or await journal.retry_of(self._tx, self._namespace, run.run_id)
             if retry:
                 await journal.remember_retry(self._tx, self._namespace, run.run_id, check_name(retry, "A run's id"))
         if incoming.stored is None and run.status not in FINISHED:
             self._questions += [(run.run_id, interrupt) for interrupt in run.interrupts.values()]
+            self._note_awaits(run)
         if run.header.thread_id is not None and run.status == "completed":
             self._states.pop(incoming.line.inherits or "", None)
             self._states[run.run_id] = run.state
@@ -297,6 +309,8 @@ def _check_indexed(header: Header) -> None:
     for name in "workflow_name", "definition_digest", "idempotency_key", "thread_id", "forked_from_run_id":
         if (value := getattr(header, name)) is not None:
             check_name(value, f"The run's {name}")
+    if header.tie:
+        check_name(header.parent_run_id, "The run's parent_run_id")
     check_count(header.created_at_ms or 0, "A time", least=0)
 
 
