@@ -15,11 +15,11 @@ LAST = f"sequence = (SELECT max(sequence) FROM waypost_entries WHERE {RUN})"
 @pytest.mark.parametrize(
     "damage",
     [
-        f"UPDATE waypost_entries SET changes = substr(changes, 1, 20) WHERE {RUN} AND {LAST}",
-        f"UPDATE waypost_entries SET checksum = checksum + 1 WHERE {RUN} AND previous < 0",
-        f"UPDATE waypost_entries SET changes = '', checksum = 0 WHERE {RUN} AND {LAST}",
+        f"UPDATE waypost_entries SET data = substr(data, 1, 20) WHERE {RUN} AND {LAST}",
+        f"UPDATE waypost_entries SET checksum = checksum + 1 WHERE {RUN} AND previous_sequence < 0",
+        f"UPDATE waypost_entries SET data = '', checksum = 0 WHERE {RUN} AND {LAST}",
         f"DELETE FROM waypost_entries WHERE {RUN} AND {LAST}",
-        f"DELETE FROM waypost_entries WHERE {RUN} AND previous >= 0 AND NOT {LAST}",
+        f"DELETE FROM waypost_entries WHERE {RUN} AND previous_sequence >= 0 AND NOT {LAST}",
         f"DELETE FROM waypost_entries WHERE {RUN}",
         "INSERT INTO waypost_snapshots VALUES ($1, $2, 1, 0, 'rot')",
     ],

@@ -77,7 +77,8 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
         if not advanced:
             raise await _refusal(tx, namespace, commit)
     await tx.execute(
-        """INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checkpoint_id, checksum, changes)
+        """INSERT INTO waypost_entries
+               (namespace, run_id, previous_sequence, sequence, checkpoint_id, checksum, data)
            VALUES ($1, $2, $3, $4, $5, $6, $7)""",
         *(namespace, run_id, row.previous, row.sequence, commit.checkpoint_id, row.checksum, row.data),
     )
@@ -117,7 +118,7 @@ async def write_definition(tx: Transaction, namespace: str, digest: str, shape: 
 async def has_landed(tx: Transaction, namespace: str, commit: Commit) -> bool:
     """Whether an earlier try, whose reply was lost, stored this commit. The lock waits for that try to end."""
     await lock_head(tx, namespace, commit.run_id)
-    sql = "SELECT 1 FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3 AND changes = $4"
+    sql = "SELECT 1 FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3 AND data = $4"
     return bool(await tx.rows(sql, namespace, commit.run_id, commit.sequence, commit.data))
 
 

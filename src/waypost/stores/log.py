@@ -125,7 +125,7 @@ async def fetch_log(
 
 
 async def fetch_entries(tx: Transaction, namespace: str, run_id: str, after: int) -> list[Entry]:
-    sql = """SELECT previous, sequence, checksum, changes, position FROM waypost_entries
+    sql = """SELECT previous_sequence, sequence, checksum, data, position FROM waypost_entries
              WHERE namespace = $1 AND run_id = $2 AND sequence > $3 ORDER BY sequence"""
     return [Entry(*row) for row in await tx.rows(sql, namespace, run_id, after)]
 
@@ -137,7 +137,7 @@ async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list
                UNION ALL
                SELECT depth + 1, r.run_id, r.sequence, r.inherits
                FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits)
-           SELECT line.run_id, head, previous, sequence, checksum, changes
+           SELECT line.run_id, head, previous_sequence, sequence, checksum, data
            FROM line LEFT JOIN waypost_entries e ON e.namespace = $1 AND e.run_id = line.run_id
            ORDER BY depth DESC, sequence""",
         namespace,

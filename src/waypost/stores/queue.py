@@ -63,7 +63,7 @@ async def claim(
 
 
 async def _first_entries(tx: Transaction, namespace: str, run_ids: list[str]) -> dict[str, Log]:
-    sql = """SELECT run_id, previous, sequence, checksum, changes FROM waypost_entries
+    sql = """SELECT run_id, previous_sequence, sequence, checksum, data FROM waypost_entries
              WHERE namespace = $1 AND run_id = ANY($2) AND sequence = 0"""
     rows = await tx.rows(sql, namespace, tx.array(run_ids)) if run_ids else ()
     return {run_id: Log(run_id, 0, [Entry(*entry)]) for run_id, *entry in rows}

@@ -99,8 +99,8 @@ async def _cancel_orphans(tx: Transaction, namespace: str, run_ids: list[str]) -
 
 async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:
     size = 0
-    for table in ("entries", "snapshots"):
-        sql = f"SELECT SUM(LENGTH(changes)) FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)"
+    for table, column in (("entries", "data"), ("snapshots", "changes")):
+        sql = f"SELECT SUM(LENGTH({column})) FROM waypost_{table} WHERE namespace = $1 AND run_id = ANY($2)"
         size += int((await tx.rows(sql, namespace, run_ids))[0][0] or 0)
     return size
 
@@ -134,7 +134,8 @@ async def _stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
 async def _rewrite(tx: Transaction, entry: Entry, changes: list[Change], *, previous: int | None = None) -> None:
     data = encode_changes(changes)
     await tx.execute(
-        "UPDATE waypost_entries SET previous = $2, sequence = $3, checksum = $4, changes = $5 WHERE position = $1",
+        """UPDATE waypost_entries SET previous_sequence = $2, sequence = $3, checksum = $4, data = $5
+           WHERE position = $1""",
         *(entry.position, entry.previous if previous is None else previous, changes[-1].sequence, checksum(data), data),
     )
 

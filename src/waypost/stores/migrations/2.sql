@@ -3,7 +3,7 @@
 -- Release 0.1 checks a store's format only when it connects, and drops stored fields that it does not know. These new
 -- names stop a 0.1 process that is still running: it can no longer read or write a log, delete a run, take a lease, or
 -- announce itself. It can still renew and release a lease that it has, so its step in flight does not run twice at once.
-ALTER TABLE waypost_entries RENAME COLUMN data TO changes;
+ALTER TABLE waypost_entries RENAME COLUMN previous TO previous_sequence;
 ALTER TABLE waypost_snapshots RENAME COLUMN data TO changes;
 ALTER TABLE waypost_leases RENAME COLUMN acquired_at_ms TO taken_at_ms;
 ALTER TABLE waypost_workers RENAME COLUMN expires_at_ms TO alive_until_ms;

@@ -37,7 +37,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN FALSE;
     END IF;
-    INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, changes)
+    INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (_namespace, _run_id, _previous, _sequence, _checksum, _data);
     IF _releases THEN
         UPDATE waypost_leases SET token = NULL WHERE namespace = _namespace AND run_id = _run_id;
