@@ -82,13 +82,19 @@ class WorkflowClient:
         status: str | Sequence[str] | None = None,
         thread_id: str | None = None,
         parent: str | None = None,
+        forked_from: str | None = None,
         search: str | None = None,
+        containing: str | None = None,
         since_ms: int | None = None,
         until_ms: int | None = None,
         after: int | None = None,
         limit: int = 50,
     ) -> Page[RunSummary]:
-        """Newest first. `search` is the beginning of an idempotency key, or of an id with or without its `wf_`."""
+        """Newest first. `search` is the beginning of an idempotency key, or of an id with or without its `wf_`.
+
+        `containing` also finds any part of a key, in any case, but has no index to help it.
+        """
+        _check_names(forked_from=forked_from, containing=containing)
         _check_names(workflow=workflow, thread_id=thread_id, parent=parent, search=search)
         _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
         _check_limit(limit)
@@ -103,7 +109,9 @@ class WorkflowClient:
                     statuses=statuses,
                     thread_id=thread_id,
                     parent=parent,
+                    forked_from=forked_from,
                     search=start,
+                    containing=containing,
                     since_ms=since_ms,
                     until_ms=until_ms,
                     after=after,
@@ -122,6 +130,11 @@ class WorkflowClient:
         return await self._database.read(
             lambda tx: listing.inbox(tx, self._namespace, workflow=workflow, after=after, limit=limit)
         )
+
+    async def count_questions(self, *, workflow: str | None = None) -> int:
+        """How many the inbox has, on all its pages."""
+        _check_names(workflow=workflow)
+        return await self._database.read(lambda tx: listing.count_questions(tx, self._namespace, workflow))
 
     async def workflows(self) -> list[str]:
         """The names of the workflows that have runs."""

@@ -1,5 +1,6 @@
 """Pages of runs and of open questions, from indexes alone: no run is folded, so none can spoil a list."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -42,6 +43,7 @@ class InboxItem:
     workflow_name: str
     definition_digest: str
     interrupt: WorkflowInterrupt
+    position: int = 0  # As `after=`, it gives the questions that follow this one.
 
 
 _RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
@@ -59,8 +61,11 @@ class _Where:
 
     def add(self, condition: str, value: object) -> None:
         if value is not None:
-            self.args.append(value)
-            self.sql += " AND " + condition.replace("?", f"${len(self.args)}")
+            self.sql += " AND " + condition.replace("?", self.argument(value))
+
+    def argument(self, value: object) -> str:
+        self.args.append(value)
+        return f"${len(self.args)}"
 
 
 async def runs(
@@ -71,7 +76,9 @@ async def runs(
     statuses: Sequence[str],
     thread_id: str | None = None,
     parent: str | None = None,
+    forked_from: str | None = None,
     search: str | None = None,
+    containing: str | None = None,
     since_ms: int | None = None,
     until_ms: int | None = None,
     after: int | None = None,
@@ -90,6 +97,9 @@ async def runs(
         where.add("workflow_name = ?", workflow)
         where.add("thread_id = ?", thread_id)
         where.add("parent_id = ?", parent)
+        where.add("forked_from = ?", forked_from)
+        if containing:
+            _add_containing(where, containing)
         where.add("created_at_ms >= ?", since_ms)
         where.add("created_at_ms < ?", until_ms)
         where.add("position < ?", after)
@@ -100,6 +110,19 @@ async def runs(
     page = Page(RunSummary(*row[1:]) for _, row in newest[:limit])
     page.next = newest[limit - 1][0] if len(newest) > limit else None
     return page
+
+
+def _add_containing(where: _Where, text: str) -> None:
+    """Any part of the key in any case, or the beginning of the id. No index serves that."""
+    wanted, key = text.lower(), "lower(idempotency_key)"
+    # SQLite, and Postgres in some locales, lower only ASCII. Any other letter that matters is replaced by name.
+    for letter in sorted(set(wanted)):
+        if not letter.isascii() and len(letter.upper()) == 1 and letter.upper() != letter:
+            key = f"replace({key}, {where.argument(letter.upper())}, {where.argument(letter)})"
+    pattern = re.sub(r"[!%_]", r"!\g<0>", wanted) + "%"
+    anywhere, start, own_start = (where.argument(each + pattern) for each in ("%", "", "wf!_"))
+    likes = [f"{key} LIKE {anywhere}", f"lower(run_id) LIKE {start}", f"run_id LIKE {own_start}"]
+    where.sql += " AND (" + " OR ".join(f"{each} ESCAPE '!'" for each in likes) + ")"
 
 
 async def summary(tx: Transaction, namespace: str, run_id: str) -> RunSummary | None:
@@ -135,13 +158,20 @@ async def inbox(
         *where.args,
     )
     page: Page[InboxItem] = Page()
-    for _, run_id, name, digest, data in rows[:limit]:
+    for position, run_id, name, digest, data in rows[:limit]:
         try:
             interrupt = msgspec.json.decode(data, type=WorkflowInterrupt)
         except msgspec.DecodeError:
             interrupt = WorkflowInterrupt(
                 "", "", "The inbox's copy of this question is damaged. Open the run to see it."
             )
-        page.append(InboxItem(run_id, name, digest, interrupt))
+        page.append(InboxItem(run_id, name, digest, interrupt, position))
     page.next = rows[limit - 1][0] if len(rows) > limit else None
     return page
+
+
+async def count_questions(tx: Transaction, namespace: str, workflow: str | None) -> int:
+    where = _Where(namespace)
+    where.add(f"EXISTS (SELECT 1 {_ITS_RUN} AND r.workflow_name = ?)", workflow)
+    rows = await tx.rows(f"SELECT count(*) FROM waypost_interrupts i WHERE i.namespace = $1{where.sql}", *where.args)
+    return int(rows[0][0])

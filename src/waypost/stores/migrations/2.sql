@@ -27,3 +27,6 @@ CREATE TABLE waypost_awaits (
 );
 CREATE INDEX waypost_awaits_run ON waypost_awaits (namespace, run_id) WHERE run_id IS NOT NULL;
 CREATE INDEX waypost_awaits_child ON waypost_awaits (namespace, child_id) WHERE child_id IS NOT NULL;
+
+-- From a run to its retry and its forks.
+CREATE INDEX waypost_runs_fork ON waypost_runs (namespace, forked_from, status, position) WHERE forked_from IS NOT NULL;
