@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.definition import template
@@ -15,12 +15,18 @@ from waypost.history.values import JsonValue, check_count, check_name, to_json, 
 
 WorkflowErrorPolicy: TypeAlias = Literal["fail_fast", "continue", "capture"]
 WorkflowFunctionExecutor: TypeAlias = Callable[[WorkflowFunctionContext], Any]
-WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext"], bool | Awaitable[bool]]
+WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext[Any]"], bool | Awaitable[bool]]
 WorkflowRetryPredicate: TypeAlias = Callable[[Exception], bool | Awaitable[bool]]
 WorkflowStopCondition: TypeAlias = Callable[[WorkflowRunResult], bool | Awaitable[bool]]
 WorkflowReducer: TypeAlias = Callable[[Any, Any], Any]
 
 T = TypeVar("T")
+if TYPE_CHECKING:  # Python's own TypeVar takes a default only from 3.13.
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", covariant=True, default=Mapping[str, JsonValue])
+else:
+    State = TypeVar("State", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +46,14 @@ class WorkflowFunctionResult:
 
 
 @dataclass(frozen=True, slots=True)
-class WorkflowContext:
-    """What an edge's condition is given."""
+class WorkflowContext(Generic[State]):
+    """What an edge's condition is given. `State` is the workflow's `state_type`."""
 
     run_id: str
     workflow_name: str
     source: str
     target: str
-    state: Mapping[str, JsonValue]
+    state: State
     source_status: str
     source_output: JsonValue | None = None
     resume_values: Mapping[str, JsonValue] = field(default_factory=dict)
