@@ -3,6 +3,7 @@ import socket
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -122,10 +123,11 @@ def test_a_password_is_in_no_error(waypost):
 
 
 def test_a_password_is_in_no_suggested_command(waypost, postgres):
-    url = f"{postgres.dsn}?namespace=secret&password=hunter2"
+    password = urlsplit(postgres.dsn).password
+    url = f"{postgres.dsn}?namespace=secret&password={password}"
     output = waypost("run", f"{FLOWS}:refund", "--store", url, code=3).out
     assert "--store URL" in output
-    assert "hunter2" not in output + waypost.ok("export", "--store", url) + waypost.ok("runs", "--store", url)
+    assert password not in output + waypost.ok("export", "--store", url) + waypost.ok("runs", "--store", url)
 
 
 def test_deps_that_fail_to_close_get_one_line_and_hide_no_other_mistake(waypost):

@@ -160,3 +160,8 @@ def test_deps_are_made_by_any_kind_of_factory_and_an_object_is_left_as_it_is(way
 def test_a_step_that_exits_with_0_does_not_make_the_command_do_so(waypost):
     assert waypost("run", f"{FLOWS}:quits", "--json", code=1).json["status"] == "failed"
     assert "called sys.exit(0)" in waypost.mistake("run", f"{FLOWS}:quits_async")
+
+
+def test_a_failed_step_is_told_of_once_and_not_by_the_log_too(waypost):
+    result = waypost("run", f"{FLOWS}:brittle", code=1)
+    assert "failed on attempt" not in result.out + result.err

@@ -31,7 +31,9 @@ def _complete_run(ctx: Context, incomplete: str) -> list[str]:
         url = ctx.params.get("store") or ctx.find_root().params.get("store")
         async with WorkflowClient(open_store(url, create=False)) as client:
             found = await client.runs(search=incomplete or None)
-        return [run.run_id for run in found if re.fullmatch(r"[\w-]+", run.run_id)]  # A shell reads the answer.
+        return [
+            run.run_id for run in found if re.fullmatch(r"[\w-]+", run.run_id)
+        ]  # Only ids that are safe in a shell.
 
     with contextlib.suppress(WaypostError):
         return asyncio.run(matching())
@@ -70,7 +72,10 @@ def _json(content: str | bytes, what: str) -> JsonValue:
 
 
 def typed_value(text: str, what: str, schema: Schema | None = None) -> JsonValue:
-    """JSON if it is, and else text; but text where only that fits the schema, and yes or no for a boolean."""
+    """Read it as JSON if possible, and else as text.
+
+    A schema decides the doubtful cases: `5` is text where only text fits, and `yes` is True where a boolean does.
+    """
     if schema and schema.is_boolean and text.lower() in YES + NO:
         return text.lower() in YES
     wants_text = schema is not None and schema.sketch() and not schema.fault(text)

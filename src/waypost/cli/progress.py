@@ -20,7 +20,7 @@ from waypost.runtime.events import WorkflowEvent
 _MARKS = {"completed": "✓", "failed": "✗", "suspended": "?", "cancelled": "⊘", "skipped": "-", "pending": "·"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _BAR = 20
-_FEWEST = 25  # Items between two plain lines.
+_FEWEST = 25  # Without a terminal, a for_each prints a line at most every so many items.
 
 
 @dataclass(slots=True)
@@ -105,7 +105,7 @@ class Progress:
             self._live.stop()
 
     def catch_up(self, run: Run) -> None:
-        """Events leave out the steps that merely stop along with another, so the run has the last word."""
+        """Correct the rows from the run itself, since a step that stops along with another gets no event."""
         for path, node in run.nodes.items():
             if (row := self._move(path, node.status)) and row.maps and not is_indexed(path):
                 self._size(row, path, len(run.items.get(path) or run.outputs.get(path) or ()))

@@ -21,6 +21,7 @@ from waypost.history import transitions
 from waypost.history.run import Run
 from waypost.runtime.client import AmbiguousRunError, WorkflowClient
 from waypost.runtime.events import WorkflowEvent, stream_events
+from waypost.runtime.jobs import runner as jobs
 from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.store import Store
 from waypost.stores.urls import default_store, open_store
@@ -33,7 +34,7 @@ _VERBS = {transitions.START: "Running", transitions.FORK: "Forking", transitions
 
 
 def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
-    """That of --store, else the workflow's own, else the default one."""
+    """The store that --store names, else the workflow's own, else the default one."""
     if url is not None:
         return open_store(url, create=create)
     own = workflow.checkpoint_store
@@ -82,9 +83,9 @@ class Runner:
     run_id: str = ""  # As soon as it is known.
 
     async def drive(self, call: Call) -> Run:
-        """See the call through, and each question that the person answers, up to a stop that lasts."""
+        """Run the call, and go on after each question that the person answers, until the run ends or must wait."""
         handler = LogLines()
-        handler.addFilter(lambda record: record.module != "work")  # The progress tells of failed steps.
+        handler.addFilter(lambda record: record.pathname != jobs.__file__)  # The progress rows show failed steps.
         try:
             with logging_to(handler, logging.WARNING):
                 run = await self._watch(call)
@@ -112,7 +113,7 @@ class Runner:
         return Exit.of(run.status)
 
     async def carry_on(self) -> WorkflowRunResult:
-        """After an answer. A worker, or whoever answered, may be quicker to take the run; then wait for them."""
+        """Continue the run after an answer. If a worker or another command has taken it first, wait for that one."""
         while True:
             try:
                 return await resume_workflow(self.workflow, self.run_id, deps=self.deps)
@@ -125,7 +126,7 @@ class Runner:
         async def cancellable() -> WorkflowRunResult:
             nonlocal task
             task = asyncio.current_task()
-            with exits_refused():  # Or it would stop the event loop.
+            with exits_refused():  # A step's SystemExit would otherwise stop the event loop.
                 return await call
 
         stream, progress = stream_events(cancellable()), None
@@ -136,7 +137,7 @@ class Runner:
                         progress = stack.enter_context(await self._begin(event, recap=recap))
                     progress.hear(event)
             finally:
-                if task and not task.done():  # A stream's run outlives its reader, and must be handed back.
+                if task and not task.done():  # The run goes on without its reader, so stop it to free its lease.
                     task.cancel()
                     if not (await asyncio.wait([task], timeout=0.5))[0]:
                         terminal.say("Waiting for the running steps, to keep their results. Ctrl-C again leaves them.")
@@ -181,7 +182,7 @@ async def runner_for(
     *,
     at_checkpoint: bool = False,
 ) -> AsyncIterator[Runner]:
-    """For the workflow in `code`: that of the run with this id prefix, or without one, the only one."""
+    """A runner for a workflow in `code`: the one that the given run belongs to, or else the file's only one."""
     with contextlib.redirect_stdout(sys.stderr) if terminal.as_json else contextlib.nullcontext():
         source = Source(code)
         if prefix is None:
@@ -203,7 +204,7 @@ async def runner_for(
 async def _find_run(
     source: Source, prefix: str, url: str | None, terminal: Terminal, *, at_checkpoint: bool
 ) -> tuple[Store, str]:
-    """In whichever store of the file's workflows has it."""
+    """Look for the run in the store of each of the file's workflows."""
     seen, found, misses = set(), [], []
     for workflow in source.workflows.values():
         try:

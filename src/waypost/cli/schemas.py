@@ -1,4 +1,4 @@
-"""A question's JSON Schema, as far as it helps a person to type the answer. The store has the last word."""
+"""A question's JSON Schema, read to help a person type the answer. The store checks the answer again."""
 
 from dataclasses import dataclass
 from typing import Self

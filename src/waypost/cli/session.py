@@ -79,7 +79,9 @@ class Session:
 
     def _store_option(self) -> list[str]:
         database = self.client.store.database
-        if isinstance(database, SQLiteDatabase) and self.client.store.namespace == "default":  # A path names no other.
+        if (
+            isinstance(database, SQLiteDatabase) and self.client.store.namespace == "default"
+        ):  # A bare path means that one.
             is_default = "WAYPOST_STORE" not in os.environ and Path(DEFAULT_PATH).resolve() == Path(database.label)
             return [] if is_default and not self.anywhere else ["--store", database.label]
         if self.url is None:

@@ -56,7 +56,7 @@ class Source:
         return found
 
     def outermost(self) -> dict[str, Workflow]:
-        """Those that are not steps of another, each under its first name."""
+        """The file's workflows that are not steps of another, each under the first name that it has."""
         passed = {inner for workflow in self.workflows.values() for inner in _nested(workflow)}
         found = {}
         for name, workflow in self.workflows.items():
@@ -74,23 +74,23 @@ class Source:
         return next(iter(found.values()))
 
     def of_run(self, name: str, digest: str) -> Workflow:
-        """The run's own definition if it is here; else its workflow's, whose differences the caller will hear of."""
+        """The run's own definition, else a workflow of its name, so that a later error can say what has changed."""
         named = [workflow for workflow in self.workflows.values() if workflow.name == name]
         if not named:
             raise ValidationError(f"The run belongs to workflow {name!r}, which {self._place} does not offer.")
         return next((workflow for workflow in named if workflow.definition_digest == digest), named[-1])
 
     def target(self, workflow: Workflow) -> str:
-        """What names this workflow from any folder."""
+        """The `FILE.py:NAME` that finds this workflow from any folder."""
         name = next(name for name, each in self.workflows.items() if each.plan is workflow.plan)
         return f"{self._path or self._place}:{name}"
 
     @contextlib.asynccontextmanager
     async def deps(self, name: str | None) -> AsyncIterator[Any]:
-        """A function or a class is called for them, and a context manager that it returns outlasts the steps."""
+        """The steps' deps. A function or a class is called first; a context manager stays open while they run."""
         if name is not None and not hasattr(self._module, name):
             raise ValidationError(f"{self._place} has no {name} to use as --deps.")
-        passing: BaseException | None = None  # The command's own, which the context manager may not hide.
+        passing: BaseException | None = None  # The command's own error, raised even if the context swallows it.
         try:
             async with contextlib.AsyncExitStack() as stack:
                 deps = None if name is None else await _made(getattr(self._module, name), stack)
@@ -119,7 +119,7 @@ async def _made(deps: Any, stack: contextlib.AsyncExitStack) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under its own name where that is free, as recorded exceptions and pickles refer to it so.
+    # Import it under its own name if that is free, because recorded exceptions and pickles use that name.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
     spec = importlib.util.spec_from_file_location(f"_workflow_{path.stem}" if taken else path.stem, path)
     assert spec and spec.loader

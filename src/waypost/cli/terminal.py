@@ -44,7 +44,7 @@ class Exit(enum.IntEnum):
 
 @contextlib.contextmanager
 def exits_refused() -> Iterator[None]:
-    """The exit code tells how the run ended, so a step does not get to choose it."""
+    """Keep a step's `sys.exit` from setting the exit code, which must tell how the run ended."""
     try:
         yield
     except SystemExit as error:
@@ -94,7 +94,7 @@ class Terminal:
             print("".join(map(_bare, parts)).rstrip() + "\n", end="", file=self.console.file, flush=True)
 
     def append(self, text: str) -> None:
-        """More of the current line."""
+        """Continue the current line."""
         print("\n".join(map(safe, text.split("\n"))), end="", file=self.console.file, flush=True)
 
     def block(self, text: str, *, style: str = "", indent: str = "  ") -> None:
@@ -140,7 +140,7 @@ class Terminal:
 
 
 def _discard_typed_ahead() -> None:
-    """What was typed before a question was shown is no answer to it."""
+    """Discard what was typed before the question was shown, so that it cannot count as the answer."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -164,7 +164,7 @@ def status(name: str) -> Part:
 
 
 def short(identifier: str) -> str:
-    """Enough of one of Waypost's own ids to stand for it."""
+    """The start of one of Waypost's own ids, long enough to name it in a command."""
     found = re.fullmatch(r"(wfi?_[0-9a-f]{8})[0-9a-f]{24}(@\d+)?", identifier)
     return found[1] + (found[2] or "") if found else identifier
 

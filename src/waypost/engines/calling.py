@@ -87,7 +87,7 @@ def _key_of(request: WorkflowStepRequest) -> str:
 
 
 async def _to_the_end(call: Awaitable[None]) -> None:
-    """A start that was abandoned half-way could reach the engine after the call that cancels it."""
+    """Finish the call even if cancelled. An abandoned start could reach the engine after the step's cancellation."""
     task = asyncio.ensure_future(call)
     try:
         await asyncio.shield(task)

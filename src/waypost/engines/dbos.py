@@ -139,7 +139,7 @@ async def _hold(key: str, responder: Responder, request: str) -> str:
 
 
 async def take_steps(where: EngineUrl, responder: Responder) -> None:
-    """DBOS is one to a process: in a process that has its own, use `register_steps`."""
+    """A process can have only one DBOS. If yours has its own, use `register_steps` instead."""
     queue = where.options.queue
     config = DBOSConfig(
         name=f"waypost-{uuid.uuid5(uuid.NAMESPACE_URL, queue).hex[:12]}",

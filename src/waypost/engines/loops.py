@@ -30,7 +30,7 @@ async def run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any,
 
 
 async def run_on_a_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Not Waypost's background loop, since an engine's SDK may block it or replace its thread pool."""
+    """Use a loop of its own: an engine's SDK may block a loop or replace its thread pool."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:

@@ -59,7 +59,7 @@ class PrefectAdapter(EngineAdapter):
 
     @contextlib.asynccontextmanager
     async def _shared_client(self) -> AsyncIterator[PrefectClient]:
-        """One for a loop's calls in flight, since its limit on connections keeps them from swamping the server."""
+        """A loop's calls share one client, whose limit on connections keeps them from swamping the server."""
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             self._clients[loop] = _client(self._url)
@@ -201,7 +201,7 @@ def _client(url: EngineUrl) -> PrefectClient:
 
 @functools.cache
 def _tls(cert_file: str | None, *, verify: bool) -> ssl.SSLContext:
-    """Each new client would read the certificates again, while the event loop waits."""
+    """Made once, since each new client would otherwise block the event loop to read the certificates."""
     return ssl.create_default_context(cafile=cert_file) if cert_file and verify else httpx.create_ssl_context(verify)
 
 

@@ -118,5 +118,5 @@ async def _connect(url: EngineUrl) -> Client:
 
 
 def _raw(text: str) -> RawValue:
-    """Past the client's payload converter, whatever that is, and still readable in Temporal's UI."""
+    """Wrap the text so that it bypasses the client's payload converter, and stays readable in Temporal's UI."""
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=text.encode()))

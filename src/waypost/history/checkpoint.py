@@ -58,7 +58,7 @@ class WorkflowInterrupt:
 
     @property
     def is_approval(self) -> bool:
-        """Whether it wants leave to go on, rather than a value."""
+        """Whether it asks for permission, rather than for a value."""
         return bool(self.metadata.get("approval", self.kind in ("gate", "crashes", "budget")))
 
     @property

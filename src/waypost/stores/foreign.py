@@ -8,7 +8,7 @@ from waypost.errors import ValidationError, WaypostError, WorkflowConflictError,
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
     deserialize_workflow_checkpoint,
-    serialize_workflow_checkpoint,
+    stored_payload,
 )
 from waypost.history.format import decode_changes
 from waypost.history.records import Header
@@ -105,4 +105,4 @@ class ForeignJournal:
 
 def _as_run(checkpoint: WorkflowCheckpoint) -> Run:
     """Through a copy, since the store may hand out the very object that it keeps."""
-    return from_checkpoint(deserialize_workflow_checkpoint(serialize_workflow_checkpoint(checkpoint)))
+    return from_checkpoint(deserialize_workflow_checkpoint(stored_payload(checkpoint)))

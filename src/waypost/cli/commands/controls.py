@@ -36,7 +36,7 @@ class _Answer:
     by: str | None
     _: KW_ONLY
     approved: bool
-    value_only: bool = False  # It says nothing of approval.
+    value_only: bool = False  # From `waypost answer`, which gives a value and approves nothing.
 
     async def record(self, session: Session) -> str:
         """Return the run's id."""
@@ -46,7 +46,7 @@ class _Answer:
         value = self._value_for(run.run_id, interrupt) if interrupt else None
         by = self.by or user_name()
         await session.client.answer(run.run_id, key, value, approved=self.approved, reason=self.reason, by=by)
-        assert interrupt  # Or the store would have refused.
+        assert interrupt  # The store refuses an answer to a question that is not open.
         about = f" ({place_of(interrupt)}, run {short(run.run_id)})"
         verb = "Answered" if self.value_only else "Approved" if self.approved else "Rejected"
         session.terminal.say((f"{verb}: ", "bold"), title_of(interrupt), (about, "dim"))
@@ -54,7 +54,7 @@ class _Answer:
 
     def _value_for(self, run_id: str, interrupt: WorkflowInterrupt) -> JsonValue:
         schema = Schema.of(interrupt)
-        if self.value_only and interrupt.is_approval:  # Or "no" would count as an approval.
+        if self.value_only and interrupt.is_approval:  # Else `answer no` would count as an approval.
             raise ValidationError(f"Run {run_id} asks for an approval, not for a value. Use approve or reject.")
         if self.value is not None:
             return opt.read_value(self.value, "The value", schema)

@@ -55,7 +55,7 @@ async def demo(
         _say_outcome(
             session, run, state, is_old=earlier is not None and earlier.status == "completed" and earlier == run
         )
-    return Exit.OK if run.status == "suspended" else Exit.of(run.status)  # Stopping to ask is what it came to show.
+    return Exit.OK if run.status == "suspended" else Exit.of(run.status)  # For the demo, asking is a success.
 
 
 async def _latest(session: Session, series: str) -> tuple[Run | None, int]:

@@ -63,7 +63,7 @@ async def import_(
     """Add the runs in an export, or in a file of checkpoints: all of them or none."""
     with contextlib.ExitStack() as stack:
         lines = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).expanduser().open("rb"))
-        if not lines.seekable():  # Nor should the store be locked while a pipe fills.
+        if not lines.seekable():  # Read a pipe first, so that a slow one does not keep the store locked.
             source, lines = lines, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source, lines)
         async with Session.open(store, as_json, create=True) as session:
@@ -139,7 +139,7 @@ async def prune(
     async with Session.open(store, as_json) as session:
 
         async def remove(*, dry_run: bool) -> Removal:
-            # The limit stays put, so that a run which finishes while the person thinks is not deleted unseen.
+            # Fix the cut-off now, so that a run which finishes while the person thinks is not deleted unseen.
             age_ms = max(0, clock.now_ms() - before_ms)
             return await session.client.prune(
                 older_than_ms=age_ms, status=statuses or None, workflow=workflow, threads=threads, dry_run=dry_run
