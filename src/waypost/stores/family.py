@@ -77,7 +77,7 @@ async def _wake(tx: Transaction, namespace: str, run_id: str, child_id: str) -> 
         change = Change(transitions.CHILD_ENDED, None, sequence, now_ms, {"run_id": child_id}, status="running")
         data = encode_changes([change])
         await tx.execute(
-            """INSERT INTO waypost_entries (namespace, run_id, previous, sequence, checksum, changes)
+            """INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
                VALUES ($1, $2, $3, $4, $5, $6)""",
             *(namespace, run_id, sequence - 1, sequence, checksum(data), data),
         )
