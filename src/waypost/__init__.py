@@ -86,7 +86,7 @@ from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime.client import WorkflowClient
 from waypost.runtime.events import WorkflowEvent, WorkflowStream, stream_events
-from waypost.runtime.worker import Worker
+from waypost.runtime.workers.worker import Worker
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.memory import (
     InMemoryWorkflowCheckpointStore,

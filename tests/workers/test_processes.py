@@ -11,7 +11,7 @@ from tests.workers import program
 from tests.workers.kit import approve, chain, draft, gated, send, types, until
 from tests.workers.processes import Fleet
 from waypost import Worker, WorkflowClient, open_store, start_workflow
-from waypost.runtime import worker as worker_module
+from waypost.runtime.workers import worker as worker_module
 
 FOR_EVER_MS = 3_600_000
 

@@ -20,7 +20,7 @@ from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult
 from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
-from waypost.stores import leases, listing, queue, retention
+from waypost.stores import leases, listing, presence, retention
 from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.log import Entry, Log, fetch_entries
@@ -167,7 +167,7 @@ class WorkflowClient:
     async def is_served(self, digest: str) -> bool:
         """Whether a live worker has this definition."""
         check_name(digest, "digest")
-        return await self._database.read(lambda tx: queue.is_served(tx, self._namespace, digest))
+        return await self._database.read(lambda tx: presence.is_served(tx, self._namespace, digest))
 
     async def is_stranded(self, run_id: str) -> bool:
         """Whether the run is unfinished, with neither a live owner nor a live worker that could continue it."""
@@ -223,7 +223,7 @@ class WorkflowClient:
             head = await listing.summary(tx, self._namespace, run_id)
             news = head is not None and head.sequence > position
             entries = await fetch_entries(tx, self._namespace, run_id, position) if news else []
-            return head, entries, await queue.emissions(tx, self._namespace, run_id, emitted)
+            return head, entries, await presence.emissions(tx, self._namespace, run_id, emitted)
 
         while True:
             head, entries, batches = await self._database.read(fetch)

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 
 from waypost.errors import ValidationError
-from waypost.runtime.worker import Worker
+from waypost.runtime.workers.worker import Worker
 from waypost.ui.app import create_app
 from waypost.ui.inspector import Inspector, StoreOrUrl
 from waypost.workflows.base import Workflow

@@ -15,7 +15,7 @@ from waypost.cli.runner import logging_to, on_engine, on_store, store_of
 from waypost.cli.source import Source
 from waypost.cli.terminal import LogLines
 from waypost.errors import ValidationError
-from waypost.runtime.worker import Worker
+from waypost.runtime.workers.worker import Worker
 from waypost.stores.store import Store
 from waypost.stores.urls import open_store
 from waypost.workflows.base import Workflow

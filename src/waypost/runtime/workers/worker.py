@@ -5,12 +5,8 @@ import contextlib
 import functools
 import logging
 import secrets
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol, Self
-
-import msgspec
 
 from waypost import clock
 from waypost.errors import (
@@ -25,9 +21,10 @@ from waypost.history.values import check_count
 from waypost.runtime.client import served_as
 from waypost.runtime.driving.driver import Driver
 from waypost.runtime.driving.setup import OtherBackendError, Setup
-from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.operations import Operations
-from waypost.stores import queue
+from waypost.runtime.workers.relay import Relay
+from waypost.runtime.workers.sigterm import on_unhandled_sigterm
+from waypost.stores import presence, queue
 from waypost.stores.log import Log
 from waypost.stores.store import Store
 from waypost.threads import call_soon
@@ -41,7 +38,6 @@ _ANNOUNCE_SECONDS = 5
 _FAREWELL_SECONDS = 2
 _SILENCE_SECONDS = 3  # A store outlasts short outages by itself, and says nothing meanwhile.
 _SILENCE = "it does not answer, or an async step is blocking the event loop."
-_RELAY_SECONDS = 0.05
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500, 30_000
 
 
@@ -79,7 +75,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until `stop()`, or until SIGTERM if the program has no handler of its own for that."""
-        with _on_unhandled_sigterm(self.stop) as terminated:
+        with on_unhandled_sigterm(self.stop) as terminated:
             await self._begin()
             await self._serve()
         if terminated and len(asyncio.all_tasks()) > 1:
@@ -114,7 +110,7 @@ class Worker:
             raise ValidationError("This worker is already running. Make another one.")
         self._setups = _by_digest(workflow.setup for workflow in self._workflows)
         self._store = _shared_store(self._setups.values())
-        self._relay = _Relay(self._store)
+        self._relay = Relay(self._store)
         self._wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         try:
@@ -259,50 +255,13 @@ class Worker:
         database, namespace, ttl_ms = self._store.database, self._store.namespace, _ANNOUNCE_SECONDS * 3000
         owner_id = database.owner_id
         served = {served_as(setup.plan.digest, backend) for setup in setups for backend in (None, setup.backend)}
-        await database.write(lambda tx: queue.announce(tx, namespace, self._id, owner_id, served, ttl_ms))
+        await database.write(lambda tx: presence.announce(tx, namespace, self._id, owner_id, served, ttl_ms))
 
     async def _keep_announcing(self) -> None:
         while True:
             await asyncio.sleep(_ANNOUNCE_SECONDS)
             with contextlib.suppress(WorkflowStoreError):  # Claiming reports the outage.
                 await self._announce(self._setups.values())
-
-
-class _Relay:
-    """Takes what steps emit to the store, in batches, for followers in other processes."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._waiting: dict[str, list[WorkflowEvent]] = {}
-        self._sending: dict[str, bytes] = {}
-        self._heard = asyncio.Event()
-        self._in_order = asyncio.Lock()
-
-    def hear(self, event: WorkflowEvent) -> None:
-        if event.kind != "transition":
-            self._waiting.setdefault(event.run_id, []).append(event)
-            self._heard.set()
-
-    async def keep_sending(self) -> None:
-        while True:
-            await self._heard.wait()
-            self._heard.clear()
-            await self._send()
-            await asyncio.sleep(_RELAY_SECONDS)
-
-    async def catch_up(self, run_id: str) -> None:
-        """A step's tokens go before its result, since a follower may leave once it has that."""
-        if run_id in self._waiting or run_id in self._sending:
-            await self._send()
-
-    async def _send(self) -> None:
-        async with self._in_order:
-            batches = self._sending = {run_id: msgspec.json.encode(each) for run_id, each in self._waiting.items()}
-            self._waiting = {}
-            if batches:
-                with contextlib.suppress(WorkflowStoreError):  # They are passing news, and no part of any run.
-                    await self._store.database.write(lambda tx: queue.publish(tx, self._store.namespace, batches))
-            self._sending = {}
 
 
 def _intact(log: Log | None) -> Run | None:
@@ -333,21 +292,3 @@ def _shared_store(setups: Collection[Setup]) -> Store:
     if len({(store.database.identity, store.namespace) for store in stores}) > 1:
         raise ValidationError("A worker's workflows must share one store. Use with_store, or a worker for each.")
     return stores[0]
-
-
-@contextlib.contextmanager
-def _on_unhandled_sigterm(stop: Callable[[], None]) -> Iterator[list[int]]:
-    """Call `stop` where SIGTERM would kill the process outright. The list gets the signals that came."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        received.append(number)
-        stop()
-
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, handle)
-    try:
-        yield received
-    finally:
-        if signal.getsignal(signal.SIGTERM) is handle:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
