@@ -11,7 +11,7 @@ from benchmarks.contestants.waypost import connect, in_line, increment, steps_of
 from tests.workers import program
 from tests.workers.kit import WEEK_MS, copy_runs, gated, send, until
 from tests.workers.processes import Fleet
-from waypost import Worker, WorkflowClient, clock, start_workflow
+from waypost import Worker, WorkflowClient, start_workflow
 from waypost.stores import queue
 
 TO_START = "Time to a step's start, ms"
@@ -136,5 +136,7 @@ async def backlog(bench):
 
 async def claim(store, workflow):
     database, ttls = store.database, {workflow.definition_digest: 30_000}
-    await database.read(lambda tx: queue.next_due(tx, store.namespace, ttls))
-    return await database.write(lambda tx: queue.claim(tx, store.namespace, ttls, "bench", clock.now_ms(), 100))
+    outlook = await database.read(lambda tx: queue.look(tx, store.namespace, ttls))
+    return await database.write(
+        lambda tx: queue.claim(tx, store.namespace, ttls, "bench", 100, one_lane=outlook.one_lane)
+    )

@@ -107,6 +107,7 @@ from waypost.stores.protocols import (
     WorkflowLeaseManager,
 )
 from waypost.stores.retention import Removal
+from waypost.stores.spending import Spending
 from waypost.stores.sqlite import (
     SQLiteWorkflowCheckpointStore,
     SQLiteWorkflowLeaseManager,
@@ -157,6 +158,7 @@ __all__ = [
     "SQLiteWorkflowCheckpointStore",
     "SQLiteWorkflowLeaseManager",
     "SequentialAgent",
+    "Spending",
     "ValidationError",
     "WaypostError",
     "Worker",

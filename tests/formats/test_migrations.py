@@ -273,3 +273,18 @@ async def test_a_retry_that_release_0_1_made_is_remembered_once_it_is_pruned(rel
             await WorkflowClient(store).delete(retry)
         result = await retry_workflow(flows.refund.with_store(other if moved else store), failed, deps=[])
     assert result.run_id == failed
+
+
+async def test_spending_counts_runs_of_format_1_once(restore):
+    async with open_store(restore(1)) as store:
+        client = WorkflowClient(store)
+        with pytest.raises(WorkflowStoreError, match="waypost migrate"):
+            await client.spending()
+        await store.database.migrate()
+        for _ in range(2):
+            [total] = await client.spending(by=())
+            assert total.usage.requests > 0
+            assert (total.usage.total_tokens, total.usage.cost_usd) == (
+                25 * total.usage.requests,
+                total.usage.requests / 4,
+            )

@@ -4,9 +4,10 @@ import asyncio
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from tests.stores.kit import Counter
-from waypost import WorkflowConflictError, WorkflowExecutionLease
+from waypost import WorkflowConflictError, WorkflowExecutionLease, WorkflowUsage
 from waypost.history.records import Header
 from waypost.stores import journal
 from waypost.stores.commit import Commit
@@ -24,12 +25,14 @@ def random_commit(chance, heads, shape):
     previous = heads.get(run_id, -1) if chance.random() < 0.8 else chance.randrange(-1, 3)
     digest, key = f"digest {chance.randrange(3)}", maybe(f"key {chance.randrange(6)}")
     header = Header(run_id, "flow", "1", digest, chance.randrange(99), (), idempotency_key=key)
+    header = replace(header, priority=chance.randrange(3), tenant=maybe("acme"), metadata=maybe({"a": 1, "b": 2}) or {})
     status = chance.choice(["running", "suspended", "completed"])
     times = chance.randrange(99), maybe(chance.randrange(99))
     commit = Commit(header, [], chance.randbytes(9), previous, previous + chance.randint(1, 3), status, *times)
     commit.moved, commit.wakes, commit.releases = (chance.random() < 0.3 for _ in range(3))
     commit.lease = maybe(WorkflowExecutionLease(run_id, "owner", chance.choice("aaab"), 1, 0, 0, 5000))
     commit.definition = maybe((digest, shape)) if previous < 0 else None
+    commit.usage = maybe(WorkflowUsage(1, 2, 3, maybe(0.5))) if previous >= 0 else None
     return commit
 
 

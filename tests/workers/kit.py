@@ -60,7 +60,7 @@ def types(result):
 async def copy_runs(store, copies):
     """Multiply what a store holds, far sooner than running them would."""
     columns = {
-        "runs": "workflow_name, digest, status, sequence, created_at_ms, updated_at_ms, due_at_ms",
+        "runs": "workflow_name, digest, status, sequence, created_at_ms, updated_at_ms, due_at_ms, priority, tenant",
         "entries": "previous_sequence, sequence, checksum, data",
         "leases": "owner_id, token, fencing_token, taken_at_ms, renewed_at_ms, expires_at_ms",
         "interrupts": "interrupt_id, data",

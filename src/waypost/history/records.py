@@ -139,6 +139,10 @@ class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     forked_from_checkpoint_id: str | None = None
     metadata: JsonObject = {}
     tie: Literal["attached", "detached"] | None = None  # To a parent that started it with `ctx.start`.
+    priority: int = 0
+    tenant: str | None = None
+    timeout_ms: int | None = None
+    deadline_ms: int | None = None  # When that timeout cancels it.
 
 
 class Effect(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

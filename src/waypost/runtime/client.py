@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Self, get_args
 
 import msgspec
@@ -15,17 +15,18 @@ from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.values import check_count, check_name, fingerprint, to_json
-from waypost.runtime.answers import Response, amend, optional_text
+from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult
 from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
-from waypost.stores import leases, listing, presence, retention
+from waypost.stores import backfill, leases, listing, presence, retention, spending
 from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.log import Entry, Log, fetch_entries
 from waypost.stores.retention import Removal
 from waypost.stores.runs import SqlJournal, no_such_run
+from waypost.stores.spending import Spending
 from waypost.stores.store import Store
 from waypost.stores.urls import default_url, open_store
 
@@ -81,6 +82,8 @@ class WorkflowClient:
         workflow: str | None = None,
         status: str | Sequence[str] | None = None,
         thread_id: str | None = None,
+        tenant: str | None = None,
+        metadata: Mapping[str, object] | None = None,
         parent: str | None = None,
         forked_from: str | None = None,
         search: str | None = None,
@@ -94,11 +97,15 @@ class WorkflowClient:
 
         `containing` also finds any part of a key, in any case, but has no index to help it.
         """
-        _check_names(forked_from=forked_from, containing=containing)
+        _check_names(forked_from=forked_from, containing=containing, tenant=tenant)
         _check_names(workflow=workflow, thread_id=thread_id, parent=parent, search=search)
         _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
         _check_limit(limit)
         statuses = _statuses(status, _STATUSES)
+        if labels := optional_object(metadata, "metadata"):
+            if any(isinstance(value, list | dict) for value in labels.values()):
+                raise ValidationError("Runs are listed by metadata that is text, a number, a boolean or None.")
+            await backfill.catch_up(self._database, self._namespace)
 
         async def find(start: str | None) -> Page[RunSummary]:
             return await self._database.read(
@@ -108,6 +115,8 @@ class WorkflowClient:
                     workflow=workflow,
                     statuses=statuses,
                     thread_id=thread_id,
+                    tenant=tenant,
+                    metadata=labels,
                     parent=parent,
                     forked_from=forked_from,
                     search=start,
@@ -135,6 +144,28 @@ class WorkflowClient:
         """How many the inbox has, on all its pages."""
         _check_names(workflow=workflow)
         return await self._database.read(lambda tx: listing.count_questions(tx, self._namespace, workflow))
+
+    async def spending(
+        self,
+        *,
+        by: str | Sequence[str] = ("workflow", "tenant", "day"),
+        workflow: str | None = None,
+        tenant: str | None = None,
+        since_ms: int = 0,
+        until_ms: int = 2**53 - 1,
+    ) -> list[Spending]:
+        """What the stored runs have consumed, by the time of each request. Days are those of UTC."""
+        _check_names(workflow=workflow, tenant=tenant)
+        _check_numbers(since_ms=since_ms, until_ms=until_ms)
+        groups = as_names(by, "by")
+        if unknown := set(groups) - spending.GROUPS.keys():
+            raise ValidationError(f"Spending is summed by workflow, tenant or day; got {unknown.pop()!r}.")
+        await backfill.catch_up(self._database, self._namespace)
+        return await self._database.read(
+            lambda tx: spending.summed(
+                tx, self._namespace, groups, workflow=workflow, tenant=tenant, since_ms=since_ms, until_ms=until_ms
+            )
+        )
 
     async def workflows(self) -> list[str]:
         """The names of the workflows that have runs."""

@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from msgspec.structs import replace
 
@@ -48,6 +48,7 @@ logger = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05
 _UNDO_SECONDS = 5  # In an outage, a cancelled call does not wait for the store.
 
+IfBusy = Literal["queue", "reject", "supersede"]
 MaybeLease = TypeVar("MaybeLease", bound=WorkflowExecutionLease | None)
 
 _undoing: set["asyncio.Task[None]"] = set()  # The loop alone would let them vanish.
@@ -64,6 +65,14 @@ def _optional_name(value: str | None, what: str) -> str | None:
 def _check_session(session: object) -> None:
     if session is not None and not isinstance(session, AgentSession):
         raise ValidationError(f"session must be an AgentSession; got {type(session).__name__}. For a dict, use state=.")
+
+
+def check_terms(priority: int, tenant: str | None, timeout_ms: int | None) -> None:
+    if type(priority) is not int or abs(priority) >= 2**53:
+        raise ValidationError(f"priority must be a whole number, and higher goes first; got {priority!r}.")
+    _optional_name(tenant, "tenant")
+    if timeout_ms is not None:
+        check_count(timeout_ms, "timeout_ms")
 
 
 def as_state(plan: Plan, given: object, what: str) -> JsonObject:
@@ -94,8 +103,12 @@ def new_run(
     metadata: Mapping[str, object] | None,
     state: object,
     thread_id: str | None,
+    priority: int = 0,
+    tenant: str | None = None,
+    timeout_ms: int | None = None,
 ) -> Run:
-    plan = setup.plan
+    plan, now_ms = setup.plan, clock.now_ms()
+    check_terms(priority, tenant, timeout_ms)
     _check_session(session)
     given = as_state(plan, session and session.state, "session.state") | as_state(plan, state, "state")
     first = given
@@ -110,7 +123,7 @@ def new_run(
         plan.name,
         plan.version,
         plan.digest,
-        clock.now_ms(),
+        now_ms,
         plan.names,
         optional_text(prompt, "prompt"),
         fingerprint(given) if given and idempotency_key is not None else None,
@@ -119,6 +132,10 @@ def new_run(
         _optional_name(idempotency_key, "idempotency_key"),
         _optional_name(thread_id, "thread_id"),
         metadata=about,
+        priority=priority,
+        tenant=tenant,
+        timeout_ms=timeout_ms,
+        deadline_ms=timeout_ms and now_ms + timeout_ms,
     )
     if plan.loop:
         return Run(header, state=first, laps={"": 1})
@@ -155,13 +172,22 @@ class Operations:
             raise WorkflowConflictError(f"Run {known} is unfinished, and recover_running is False.", run_id=known)
         return await self._drive(await self._lease(known), run)
 
-    async def enqueue(self, new: Run, kind: str = transitions.START, start_at_ms: int | None = None) -> Run:
+    async def enqueue(
+        self, new: Run, kind: str = transitions.START, start_at_ms: int | None = None, if_busy: IfBusy = "queue"
+    ) -> Run:
+        if if_busy not in get_args(IfBusy):
+            raise ValidationError(f"if_busy is 'queue', 'reject' or 'supersede'; got {if_busy!r}.")
+        if if_busy != "queue" and new.header.thread_id is None:
+            raise ValidationError(f"if_busy={if_busy!r} is for a thread that has an unfinished run. Pass a thread_id.")
         if start_at_ms is not None:
             check_count(start_at_ms, "start_at_ms", least=0)
         later = start_at_ms is not None and start_at_ms > clock.now_ms()
+        if later and start_at_ms and new.header.timeout_ms:
+            new.header = replace(new.header, deadline_ms=start_at_ms + new.header.timeout_ms)
         ledger = opening(new, kind, status="suspended" if later else None, due_at_ms=start_at_ms if later else None)
         commit = Commit.of(new, ledger.changes)
-        commit.definition, commit.queues = (self.setup.plan.digest, self.setup.plan.shape), not new.joined_thread
+        commit.definition = self.setup.plan.digest, self.setup.plan.shape
+        commit.queues, commit.supersedes = if_busy != "reject" and not new.joined_thread, if_busy == "supersede"
         try:
             await self.setup.storage.journal.commit(commit)
         except KeyTaken as taken:
@@ -258,6 +284,7 @@ class Operations:
             run_id=_new_run_id(),
             created_at_ms=clock.now_ms(),
             session_id=self.session.id if self.session else source.header.session_id,
+            deadline_ms=source.header.timeout_ms and clock.now_ms() + source.header.timeout_ms,
             forked_from_run_id=source.run_id,
             forked_from_checkpoint_id=at or latest_id(source),
             tie=source.header.tie and "detached",  # Its parent may have ended.

@@ -24,6 +24,7 @@ from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
 from waypost.history.records import PENDING, Effect
+from waypost.scheduler import commands
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
 from waypost.scheduler.for_each import ForEach
@@ -57,6 +58,8 @@ class Scheduler:
         self._nesting = Nesting(board, endings)
         self._for_each = ForEach(board, endings)
 
+        self._deadline_ms = self._run.header.deadline_ms
+
         halted = any(interrupt.kind == "crashes" for interrupt in self._run.interrupts.values())
         if not halted and self._run.status not in FINISHED:
             self._nesting.open_scope(plan, None)
@@ -68,6 +71,8 @@ class Scheduler:
         self._work_off_agenda()
         for report in reports:
             self._receive(report)
+        if self._deadline_ms is not None and self._deadline_ms <= now_ms:
+            self._time_out()
         board.agenda += board.pauses.expire(now_ms) + board.deadlines.expire(now_ms)
         while self._work_off_agenda():
             if board.failing:  # Nothing starts in a workflow that is about to fail.
@@ -85,13 +90,18 @@ class Scheduler:
 
     def next_due(self) -> int | None:
         """When the run can next move without a report."""
-        pause, deadline = self._board.pauses.next(), self._board.deadlines.next()
-        return deadline if pause is None else pause if deadline is None else min(pause, deadline)
+        times = self._board.pauses.next(), self._board.deadlines.next(), self._deadline_ms
+        return min((time for time in times if time is not None), default=None)
 
     def suspend(self) -> None:
         """With no job left, let go of the run until an answer, a signal or its next timer."""
         timeouts = self._board.timeouts
         self._ledger.suspend(timeouts.put_to_sleep(timeouts.awake), self.next_due())
+
+    def _time_out(self) -> None:
+        self._deadline_ms = None
+        commands.cancel(self._ledger, f"The run timed out after {self._run.header.timeout_ms} ms.", "RunTimeout")
+        self._board.withdraw_jobs("")
 
     def _work_off_agenda(self) -> bool:
         """Return whether the run goes on."""

@@ -14,6 +14,8 @@ from waypost.history.format import Change, encode_changes
 from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.run import Run
+from waypost.history.usage import WorkflowUsage
+from waypost.stores.labels import encode_labels
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _SNAPSHOT_FLOOR_BYTES = 64 * 1024
@@ -45,10 +47,17 @@ class CommitRow(NamedTuple):
     releases: bool | None = None
     wakes: bool | None = None
 
-    # Only for a new run: its first lease, and its definition.
+    # Only if its changes report usage:
+    requests: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+
+    # Only for a new run: its first lease, its definition, and the labels of its metadata.
     owner_id: str | None = None
     ttl_ms: int | None = None
     shape: bytes | None = None
+    labels: str | None = None
 
     # Only for a new run. Each field from here on is stored in the column of `waypost_runs` that has its name.
     workflow_name: str | None = None
@@ -58,17 +67,22 @@ class CommitRow(NamedTuple):
     forked_from: str | None = None
     parent_id: str | None = None
     tie: str | None = None
+    priority: int | None = None
+    tenant: str | None = None
 
     @property
     def width(self) -> int:
         """How many leading fields a database must be sent. The others are None, and most commits need few."""
         if self.previous < 0:
             return len(self)
+        if self.requests is not None:
+            return _USAGE_WIDTH
         return _HEAD_WIDTH if self.status or self.releases or self.wakes else _ENTRY_WIDTH
 
 
 _ENTRY_WIDTH = CommitRow._fields.index("status")
-_HEAD_WIDTH = CommitRow._fields.index("owner_id")
+_HEAD_WIDTH = CommitRow._fields.index("requests")
+_USAGE_WIDTH = CommitRow._fields.index("owner_id")
 
 # The fields of a `CommitRow` that make a new run's row in `waypost_runs`.
 RUN_COLUMNS = (
@@ -97,6 +111,8 @@ class Commit(Struct):
     checkpoint_id: str | None = None
     definition: tuple[str, Shape] | None = None
     queues: bool = False  # A new run on a busy thread waits for its turn, instead of being refused.
+    supersedes: bool = False  # It cancels the unfinished runs that it would wait for.
+    usage: WorkflowUsage | None = None
     lease: WorkflowExecutionLease | None = None  # It must still be held; a new run takes it.
     releases: bool = False
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
@@ -112,6 +128,7 @@ class Commit(Struct):
         due_at_ms = updated_at_ms if run.status == "running" else run.due_at_ms
         previous = changes[0].sequence - 1 if previous is None else previous
         commit = cls(run.header, changes, data, previous, run.sequence, run.status, updated_at_ms, due_at_ms)
+        commit.usage = usage_in(changes)
         for change in changes:
             if change.interrupts:
                 commit.interrupts = commit.interrupts or {}
@@ -159,7 +176,7 @@ class Commit(Struct):
         """Whether `as_row` has all of it. A database can store many such commits with one statement."""
         header = self.header
         if self.previous < 0:
-            unusual = header.thread_id is not None or header.forked_from_run_id is not None
+            unusual = header.thread_id is not None or header.forked_from_run_id is not None or self.usage is not None
         else:
             frees_thread = header.thread_id is not None and self.status in FINISHED
             unusual = self.rebased or self.definition is not None or frees_thread
@@ -175,6 +192,10 @@ class Commit(Struct):
             row = row._replace(status=self.status, due_at_ms=self.due_at_ms, digest=header.definition_digest)
         if self.releases or self.wakes:
             row = row._replace(releases=self.releases and lease is not None, wakes=self.wakes)
+        if usage := self.usage:
+            counts = usage.requests, usage.input_tokens, usage.output_tokens
+            row = row._replace(requests=counts[0], input_tokens=counts[1], output_tokens=counts[2])
+            row = row._replace(cost_usd=usage.cost_usd)
         if self.previous >= 0:
             return row
         return row._replace(
@@ -188,7 +209,18 @@ class Commit(Struct):
             forked_from=header.forked_from_run_id,
             parent_id=header.parent_run_id if header.tie else None,
             tie=header.tie,
+            priority=header.priority,
+            tenant=header.tenant or "",
+            labels=encode_labels(header.metadata) if header.metadata else None,
         )
+
+
+def usage_in(changes: list[Change]) -> WorkflowUsage | None:
+    total = None
+    for change in changes:
+        if usage := change.effect.usage if change.effect else change.usage:
+            total = total + usage if total else usage
+    return total
 
 
 def checksum(data: bytes) -> int:

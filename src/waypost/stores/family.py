@@ -93,15 +93,23 @@ async def cancellations(tx: Transaction, namespace: str, run_id: str, fate: str)
     await _stop_waiting(tx, namespace, run_id)
     sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND parent_id = $2 AND tie = 'attached'
              AND status IN ('running', 'suspended') ORDER BY run_id FOR UPDATE"""
+    child_ids = [row[0] for row in await tx.rows(sql, namespace, run_id)]
+    return await cancelling(tx, namespace, child_ids, f"Its parent, run {run_id}, {fate}.", CANCELLED_WITH_PARENT)
+
+
+async def cancelling(
+    tx: Transaction, namespace: str, run_ids: Collection[str], reason: str, failure_type: str
+) -> list[Commit]:
+    """The commits that cancel runs whose rows are locked."""
     commits = []
-    for (child_id,) in await tx.rows(sql, namespace, run_id):
-        log = await fetch_log(tx, namespace, child_id)
+    for run_id in run_ids:
+        log = await fetch_log(tx, namespace, run_id)
         assert log is not None
         try:
             ledger = Ledger(log.run(), clock.now_ms())
-        except WorkflowStoreError:  # A damaged child cannot run, and must not keep its parent from ending.
+        except WorkflowStoreError:  # A damaged run cannot move, and must not hold up the one that cancels it.
             continue
-        commands.cancel(ledger, f"Its parent, run {run_id}, {fate}.", CANCELLED_WITH_PARENT)
+        commands.cancel(ledger, reason, failure_type)
         if ledger.changes:
             commits.append(Commit.of(ledger.run, ledger.changes))
     return commits

@@ -1,11 +1,14 @@
 """Writing a run's log: the SQL that guards and stores any commit. Each database has a faster path for common ones."""
 
+import dataclasses
+
 import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.records import Header
+from waypost.history.usage import WorkflowUsage
 from waypost.stores import family
 from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
 from waypost.stores.database import Transaction
@@ -49,6 +52,8 @@ async def write_with_consequences(tx: Transaction, namespace: str, commits: list
             continue
         if commit.awaits:
             await family.await_children(tx, namespace, commit.run_id, commit.awaits)
+        if commit.supersedes:
+            commits += await _superseded(tx, namespace, commit.header)
         if commit.cancels_children:
             fate = "failed" if commit.status == "failed" else "was cancelled"
             commits += await family.cancellations(tx, namespace, commit.run_id, fate)
@@ -82,6 +87,10 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
            VALUES ($1, $2, $3, $4, $5, $6, $7)""",
         *(namespace, run_id, row.previous, row.sequence, commit.checkpoint_id, row.checksum, row.data),
     )
+    if row.labels:
+        await write_labels(tx, namespace, run_id, row.labels)
+    if commit.usage:
+        await write_spending(tx, namespace, run_id, row.updated_at_ms, commit.usage)
     if row.releases:
         await tx.execute(
             "UPDATE waypost_leases SET token = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id
@@ -108,6 +117,16 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
     if commit.wakes:
         await tx.notify()
     return True
+
+
+async def write_labels(tx: Transaction, namespace: str, run_id: str, encoded: str) -> None:
+    sql = "INSERT INTO waypost_labels SELECT $1, $2, CAST(value AS BIGINT) FROM json_array_elements_text($3)"
+    await tx.execute(sql, namespace, run_id, encoded)
+
+
+async def write_spending(tx: Transaction, namespace: str, run_id: str, at_ms: int, usage: WorkflowUsage) -> None:
+    sql = "INSERT INTO waypost_spending VALUES ($1, $2, $3, $4, $5, $6, $7)"
+    await tx.execute(sql, namespace, run_id, at_ms, *dataclasses.astuple(usage))
 
 
 async def write_definition(tx: Transaction, namespace: str, digest: str, shape: Shape) -> None:
@@ -207,10 +226,18 @@ async def pass_thread_on(tx: Transaction, namespace: str, thread_id: str) -> Non
         await tx.execute(sql, namespace, run_id)
 
 
+async def _superseded(tx: Transaction, namespace: str, header: Header) -> list[Commit]:
+    """The commits that cancel the other unfinished runs of a new run's thread."""
+    sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2 AND run_id <> $3
+             AND status IN ('running', 'suspended') ORDER BY run_id FOR UPDATE"""
+    run_ids = [row[0] for row in await tx.rows(sql, namespace, header.thread_id, header.run_id)]
+    return await family.cancelling(tx, namespace, run_ids, f"It was superseded by run {header.run_id}.", "Superseded")
+
+
 def thread_is_busy(header: Header, busy: str) -> WorkflowConflictError:
     return WorkflowConflictError(
         f"Thread {header.thread_id!r} is busy with run {busy}. Finish or cancel that run, "
-        "or use start_workflow to queue behind it.",
+        "or use start_workflow with if_busy='queue' or 'supersede'.",
         run_id=busy,
     )
 

@@ -8,7 +8,9 @@ from typing import Generic, TypeVar
 import msgspec
 
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.values import JsonObject
 from waypost.stores.database import Row, Transaction
+from waypost.stores.labels import label
 
 T = TypeVar("T")
 
@@ -35,6 +37,9 @@ class RunSummary:
     thread_id: str | None
     forked_from_run_id: str | None
     parent_run_id: str | None = None  # Of a run that another started with `ctx.start`.
+    priority: int = 0
+    tenant: str | None = None
+    queued: bool = False  # No process has begun it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +52,10 @@ class InboxItem:
 
 
 _RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
-    CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from, parent_id
-    FROM waypost_runs"""
+    CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from, parent_id,
+    priority, NULLIF(tenant, ''), CASE WHEN sequence = 0 AND status IN ('running', 'suspended') THEN (
+        SELECT 1 FROM waypost_leases l WHERE l.namespace = r.namespace AND l.run_id = r.run_id) IS NULL END
+    FROM waypost_runs r"""
 _ITS_RUN = "FROM waypost_runs r WHERE r.namespace = i.namespace AND r.run_id = i.run_id"
 
 
@@ -75,6 +82,8 @@ async def runs(
     workflow: str | None = None,
     statuses: Sequence[str],
     thread_id: str | None = None,
+    tenant: str | None = None,
+    metadata: JsonObject | None = None,
     parent: str | None = None,
     forked_from: str | None = None,
     search: str | None = None,
@@ -96,6 +105,11 @@ async def runs(
             where.add("status = ?", column)
         where.add("workflow_name = ?", workflow)
         where.add("thread_id = ?", thread_id)
+        where.add("tenant = ? AND tenant <> ''", tenant)
+        for key, value in (metadata or {}).items():
+            where.add(
+                "run_id IN (SELECT run_id FROM waypost_labels WHERE namespace = $1 AND label = ?)", label(key, value)
+            )
         where.add("parent_id = ?", parent)
         where.add("forked_from = ?", forked_from)
         if containing:
@@ -107,9 +121,14 @@ async def runs(
         sql = f"{_RUNS} WHERE namespace = $1{where.sql} ORDER BY {order} DESC LIMIT {limit + 1}"
         rows += await tx.rows(sql, *where.args)
     newest = sorted({row[0]: row for row in rows}.items(), reverse=True)
-    page = Page(RunSummary(*row[1:]) for _, row in newest[:limit])
+    page = Page(_summary(row) for _, row in newest[:limit])
     page.next = newest[limit - 1][0] if len(newest) > limit else None
     return page
+
+
+def _summary(row: Row) -> RunSummary:
+    *fields, queued = row[1:]
+    return RunSummary(*fields, queued=bool(queued))  # type: ignore[misc]
 
 
 def _add_containing(where: _Where, text: str) -> None:
@@ -127,7 +146,7 @@ def _add_containing(where: _Where, text: str) -> None:
 
 async def summary(tx: Transaction, namespace: str, run_id: str) -> RunSummary | None:
     rows = await tx.rows(f"{_RUNS} WHERE namespace = $1 AND run_id = $2", namespace, run_id)
-    return RunSummary(*rows[0][1:]) if rows else None
+    return _summary(rows[0]) if rows else None
 
 
 async def ids_starting(tx: Transaction, namespace: str, prefix: str, limit: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from waypost.stores import queue
 from waypost.stores.database import Transaction
 
 _EMISSIONS_KEPT_MS = 60_000
@@ -23,6 +24,7 @@ async def announce(
                  SELECT position FROM waypost_emissions
                  WHERE namespace = $1 AND at_ms < now_ms() - $2 FOR UPDATE SKIP LOCKED)"""
     await tx.execute(sql, namespace, _EMISSIONS_KEPT_MS)
+    await queue.forget_old_turns(tx, namespace)
 
 
 async def is_served(tx: Transaction, namespace: str, digest: str) -> bool:

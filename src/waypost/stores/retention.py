@@ -15,7 +15,18 @@ from waypost.stores.database import Transaction
 from waypost.stores.journal import lock_head, pass_thread_on, write_with_consequences
 from waypost.stores.log import Entry, fetch_log, locate
 
-_TABLES = ("runs", "entries", "snapshots", "leases", "interrupts", "emissions", "awaits")
+_TABLES = (
+    "runs",
+    "entries",
+    "snapshots",
+    "leases",
+    "interrupts",
+    "emissions",
+    "awaits",
+    "labels",
+    "spending",
+    "unindexed",
+)
 
 # Whether the run `r` is its thread's last completed one, from which the next will start.
 _HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT EXISTS (

@@ -19,7 +19,7 @@ from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
 from waypost.history.values import check_name
 from waypost.runtime.answers import Response, optional_object
-from waypost.runtime.operations import Operations, as_state, new_run
+from waypost.runtime.operations import IfBusy, Operations, as_state, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import no_such_run
 from waypost.workflows.base import Workflow, WorkflowAgent
@@ -52,6 +52,10 @@ async def start_workflow(
     metadata: Mapping[str, object] | None = None,
     state: object = None,
     thread_id: str | None = None,
+    if_busy: IfBusy = "queue",
+    priority: int = 0,
+    tenant: str | None = None,
+    timeout_ms: int | None = None,
 ) -> str:
     """Queue a run for a worker, and return its id."""
     call = _call(workflow)
@@ -64,8 +68,11 @@ async def start_workflow(
         metadata=metadata,
         state=state,
         thread_id=thread_id,
+        priority=priority,
+        tenant=tenant,
+        timeout_ms=timeout_ms,
     )
-    return (await call.enqueue(new, start_at_ms=start_at_ms)).run_id
+    return (await call.enqueue(new, start_at_ms=start_at_ms, if_busy=if_busy)).run_id
 
 
 async def resume_workflow(

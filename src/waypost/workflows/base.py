@@ -47,6 +47,9 @@ class RunInputs(TypedDict, total=False):
     recover_running: bool
     state: object
     thread_id: str | None
+    priority: int
+    tenant: str | None
+    timeout_ms: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +195,9 @@ class Workflow(Nestable):
         recover_running: bool = True,
         state: object = None,
         thread_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        timeout_ms: int | None = None,
     ) -> WorkflowRunResult:
         """Run until it finishes or waits. With a known `idempotency_key`, return or continue that run instead."""
         setup = self.setup
@@ -204,6 +210,9 @@ class Workflow(Nestable):
             metadata=metadata,
             state=state,
             thread_id=thread_id,
+            priority=priority,
+            tenant=tenant,
+            timeout_ms=timeout_ms,
         )
         return await Operations(setup, deps, session).run(new, recover=recover_running)
 

@@ -25,6 +25,7 @@ from waypost.runtime.operations import Operations
 from waypost.runtime.workers.relay import Relay
 from waypost.runtime.workers.sigterm import on_unhandled_sigterm
 from waypost.stores import presence, queue
+from waypost.stores.database import Transaction
 from waypost.stores.log import Log
 from waypost.stores.store import Store
 from waypost.threads import call_soon
@@ -182,16 +183,22 @@ class Worker:
         if len(self._drivers) >= self.concurrency:
             return _LOOK_SECONDS
         database, namespace = self._store.database, self._store.namespace
-        dues = await database.read(lambda tx: queue.next_due(tx, namespace, self._setups))
-        now_ms, room = clock.now_ms(), self.concurrency - len(self._drivers)
-        ttls = {digest: self._setups[digest].lease_ttl_ms for digest, due_at_ms in dues.items() if due_at_ms <= now_ms}
-        if not ttls:
-            return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in dues.values())])
-        passed = await self._still_passed()  # They stay at the head of the queue, so the claim must reach past them.
-        owner_id, limit = database.owner_id, room + len(passed)
-        unwanted = passed | {task.get_name() for task in self._drivers}
-        claimed = await database.write(lambda tx: queue.claim(tx, namespace, ttls, owner_id, now_ms, limit, unwanted))
-        for digest, lease, log in claimed[:room]:
+        outlook, now_ms = await database.read(lambda tx: queue.look(tx, namespace, self._setups)), clock.now_ms()
+        due = [digest for digest, due_at_ms in outlook.timers.items() if due_at_ms <= now_ms]
+        if not (outlook.ready or due):
+            return min([_LOOK_SECONDS, *((due_at_ms - now_ms) / 1000 for due_at_ms in outlook.timers.values())])
+        ttls = {digest: self._setups[digest].lease_ttl_ms for digest in (*outlook.ready, *due)}
+        passed, owner_id = await self._still_passed(), database.owner_id
+        unwanted = passed | {task.get_name() for task in self._drivers}  # Its own leases may have lapsed.
+        room, one_lane = self.concurrency - len(self._drivers), outlook.one_lane and not due
+
+        async def claim(tx: Transaction) -> list[queue.Claim]:
+            if due:
+                await queue.wake_due(tx, namespace, due, now_ms)
+            return await queue.claim(tx, namespace, ttls, owner_id, room, unwanted, one_lane=one_lane)
+
+        claimed = await database.write(claim)
+        for digest, lease, log in claimed:
             driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
             driver.listener = self._relay.hear
             driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
@@ -200,7 +207,6 @@ class Worker:
             task = asyncio.create_task(self._drive(driver, lease.run_id, log), name=lease.run_id)
             self._drivers[task] = driver
             task.add_done_callback(self._finished)
-        await asyncio.gather(*(self._setups[digest].storage.release(lease) for digest, lease, _ in claimed[room:]))
         return 0 if claimed else _LOOK_SECONDS if passed else _CONTENDED_SECONDS
 
     async def _still_passed(self) -> set[str]:

@@ -30,3 +30,55 @@ CREATE INDEX waypost_awaits_child ON waypost_awaits (namespace, child_id) WHERE 
 
 -- From a run to its retry and its forks.
 CREATE INDEX waypost_runs_fork ON waypost_runs (namespace, forked_from, status, position) WHERE forked_from IS NOT NULL;
+
+-- The queue; see queue.py. A run without a tenant has the empty one.
+ALTER TABLE waypost_runs ADD COLUMN priority BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE waypost_runs ADD COLUMN tenant TEXT NOT NULL DEFAULT '';
+ALTER TABLE waypost_runs ADD COLUMN woken_for_ms BIGINT NOT NULL DEFAULT -1;
+DROP INDEX waypost_runs_due;
+CREATE INDEX waypost_runs_ready ON waypost_runs (namespace, digest, priority DESC, tenant, due_at_ms)
+    WHERE due_at_ms IS NOT NULL AND (status = 'running' OR due_at_ms = woken_for_ms);
+CREATE INDEX waypost_runs_asleep ON waypost_runs (namespace, digest, due_at_ms)
+    WHERE due_at_ms IS NOT NULL AND status || '' = 'suspended' AND due_at_ms <> woken_for_ms;
+CREATE INDEX waypost_runs_tenant ON waypost_runs (namespace, tenant, status, position) WHERE tenant <> '';
+
+-- The tenant that had the last turn.
+CREATE TABLE waypost_turns (
+    namespace TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    priority BIGINT NOT NULL,
+    tenant TEXT NOT NULL,
+    at_ms BIGINT NOT NULL,
+    PRIMARY KEY (namespace, queue, priority)
+);
+
+-- A hash of each entry of a run's metadata; see labels.py.
+CREATE TABLE waypost_labels (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    label BIGINT NOT NULL
+);
+CREATE INDEX waypost_labels_run ON waypost_labels (namespace, run_id, label) WHERE run_id IS NOT NULL;
+CREATE INDEX waypost_labels_label ON waypost_labels (namespace, label) WHERE label IS NOT NULL;
+
+-- One row for each commit that reports usage.
+CREATE TABLE waypost_spending (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    at_ms BIGINT NOT NULL,
+    requests BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL,
+    cost_usd FLOAT8
+);
+CREATE INDEX waypost_spending_run ON waypost_spending (namespace, run_id) WHERE run_id IS NOT NULL;
+CREATE INDEX waypost_spending_time ON waypost_spending (namespace, at_ms) WHERE at_ms IS NOT NULL;
+
+-- How much of each older run those two tables have yet to take in; see backfill.py.
+CREATE TABLE waypost_unindexed (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    sequence BIGINT NOT NULL,
+    PRIMARY KEY (namespace, run_id)
+);
+INSERT INTO waypost_unindexed SELECT namespace, run_id, sequence FROM waypost_runs;

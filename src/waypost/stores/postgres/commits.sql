@@ -39,6 +39,14 @@ BEGIN
     END IF;
     INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (_namespace, _run_id, _previous, _sequence, _checksum, _data);
+    IF _labels IS NOT NULL THEN
+        INSERT INTO waypost_labels
+        SELECT _namespace, _run_id, CAST(value AS BIGINT) FROM json_array_elements_text(CAST(_labels AS JSON));
+    END IF;
+    IF _requests IS NOT NULL THEN
+        INSERT INTO waypost_spending
+        VALUES (_namespace, _run_id, _updated_at_ms, _requests, _input_tokens, _output_tokens, _cost_usd);
+    END IF;
     IF _releases THEN
         UPDATE waypost_leases SET token = NULL WHERE namespace = _namespace AND run_id = _run_id;
     END IF;

@@ -14,6 +14,10 @@ def translated(sql: str, prefix: str, *, read_only: bool = False) -> str:
     if read_only:  # A dry run reads with the SQL of a deletion.
         sql = re.sub(r"\s+FOR (UPDATE|SHARE)( OF \w+)?( SKIP LOCKED)?", "", sql)
     sql = re.sub(r"\bowner_is_gone\([\w.]+\)", "FALSE", sql)
+    # Sent as text, so that a JSON codec on a user's own pool cannot encode it again.
+    sql = re.sub(
+        r"json_array_elements_text\((\$\d+)\)", r"json_array_elements_text(CAST(CAST(\1 AS TEXT) AS JSON))", sql
+    )
     sql = sql.replace("now_ms()", "CAST(floor(date_part('epoch', now()) * 1000) AS BIGINT)")
     return re.sub(r"\bwaypost_", f"{prefix}_", sql)
 

@@ -12,6 +12,7 @@ CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new
         new.now_ms, new.now_ms, new.now_ms + new.ttl_ms
     WHERE new.token IS NOT NULL;
     INSERT OR IGNORE INTO waypost_definitions SELECT new.namespace, new.digest, new.shape WHERE new.shape IS NOT NULL;
+    INSERT INTO waypost_labels SELECT new.namespace, new.run_id, value FROM json_each(new.labels);
     INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
 END;
@@ -26,6 +27,9 @@ CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN ne
     SELECT RAISE(ABORT, 'refused') WHERE NOT changes();
     UPDATE waypost_runs SET status = new.status, due_at_ms = new.due_at_ms, digest = new.digest
     WHERE new.status IS NOT NULL AND namespace = new.namespace AND run_id = new.run_id;
+    INSERT INTO waypost_spending
+    SELECT new.namespace, new.run_id, new.updated_at_ms, new.requests, new.input_tokens, new.output_tokens, new.cost_usd
+    WHERE new.requests IS NOT NULL;
     UPDATE waypost_leases SET token = NULL WHERE new.releases AND namespace = new.namespace AND run_id = new.run_id;
     INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);

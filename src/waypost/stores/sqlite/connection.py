@@ -33,10 +33,19 @@ class Request(NamedTuple):
         return cls(lambda tx: write_commit(tx, namespace, commit), True, row)
 
 
+_JSON_FUNCTIONS = {
+    "json_array_elements_text(": "json_each(",
+    "json_agg(": "json_group_array(",
+    "json_build_array(": "json_array(",
+}
+
+
 @functools.lru_cache(maxsize=512)
 def _translated(sql: str) -> str:
     sql = re.sub(r"\s+FOR (UPDATE|SHARE)( OF \w+)?( SKIP LOCKED)?", "", sql)  # One writer at a time needs no row locks.
     sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    for theirs, ours in _JSON_FUNCTIONS.items():
+        sql = sql.replace(theirs, ours)
     return re.sub(r"\$(\d+)", r"?\1", sql).replace("BIGSERIAL", "INTEGER").replace("BYTEA", "BLOB")
 
 

@@ -312,6 +312,9 @@ def _check_indexed(header: Header) -> None:
     if header.tie:
         check_name(header.parent_run_id, "The run's parent_run_id")
     check_count(header.created_at_ms or 0, "A time", least=0)
+    check_count(abs(header.priority), "A priority", least=0)
+    if header.tenant is not None:
+        check_name(header.tenant, "The run's tenant")
 
 
 def _check_shape(shape: Shape) -> None:
