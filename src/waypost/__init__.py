@@ -62,6 +62,7 @@ from waypost.errors import (
     WorkflowStoreError,
     WorkflowTimeoutError,
 )
+from waypost.history.attachments import Attachment
 from waypost.history.checkpoint import (
     WORKFLOW_CHECKPOINT_SCHEMA_VERSION,
     WorkflowCheckpoint,
@@ -139,6 +140,7 @@ __all__ = [
     "AgentRunState",
     "AgentRunStore",
     "AgentSession",
+    "Attachment",
     "CallbackWorkflowAdapter",
     "CheckpointStorage",
     "GraphWorkflow",

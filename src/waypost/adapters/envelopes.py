@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 import msgspec
 
 from waypost.errors import ValidationError
+from waypost.history.attachments import digest_of, in_hand, revive
 from waypost.history.values import JsonObject, JsonValue, check_count, printable, to_json
 
 WORKFLOW_ADAPTER_SCHEMA_VERSION = 1
@@ -17,6 +18,9 @@ StepStatus: TypeAlias = Literal["completed", "failed", "suspended", "cancelled",
 
 CURRENT = "workflow_current"  # In a request's metadata, once a retry or an upgrade has moved its step.
 _KEY = "step_idempotency_key"
+# In an envelope's JSON, this key of the metadata has the bytes of attachments that are in no store, in base64.
+_ENCLOSED = "workflow_attachments"
+
 # The levels that an envelope puts around a value do not count towards the value's own limit.
 _WRAPPING_DEPTH = 8
 
@@ -33,7 +37,10 @@ class _Envelope:
 
     def to_dict(self) -> JsonObject:
         members = {member.name: getattr(self, member.name) for member in fields(self)}
-        return self._copied(members | {_KEY: getattr(self, _KEY)})
+        payload = self._copied(members | {_KEY: getattr(self, _KEY)})
+        if enclosed := in_hand(revive(payload)):
+            payload["metadata"][_ENCLOSED] = msgspec.to_builtins(enclosed)
+        return payload
 
     def to_json(self) -> str:
         return msgspec.json.encode(self.to_dict()).decode()
@@ -47,12 +54,17 @@ class _Envelope:
             raise ValidationError(f"The {cls._what} has unknown fields: {sorted(unknown)}.")
         try:
             envelope = msgspec.convert(members, cls)
+            enclosed = msgspec.convert(vars(envelope)["metadata"].pop(_ENCLOSED, {}), dict[str, bytes])
         except msgspec.ValidationError as error:
             raise ValidationError(f"The {cls._what} is malformed: {error}.") from None
         if members.get(_KEY) != getattr(envelope, _KEY):
             raise ValidationError(
                 f"The {cls._what} has no {_KEY} that fits its digest, run, node and activation. Send it on unchanged."
             )
+        if any(digest_of(data) != digest for digest, data in enclosed.items()):
+            raise ValidationError(f"The {cls._what} has an attachment that does not match its digest.")
+        if enclosed:
+            revive(envelope, enclosed.get)
         return envelope
 
     @classmethod

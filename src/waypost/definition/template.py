@@ -1,11 +1,13 @@
 """Input templates: `{order.items[0].name}` looks up JSON keys and items, and nothing else."""
 
 import functools
+import itertools
 import re
 import string
 from collections.abc import Mapping
 
 from waypost.errors import ValidationError
+from waypost.history.attachments import Attachment
 from waypost.history.values import MAX_BYTES, JsonValue, as_text
 
 _FIELD = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[[^\[\]]+\])*")
@@ -26,14 +28,30 @@ def parse(template: str) -> tuple[tuple[str, str | None], ...]:
     return tuple((literal, name) for literal, name, _, _ in pieces)
 
 
-def render(template: str, state: Mapping[str, JsonValue]) -> str:
-    pieces, size = [], 0
+def render(template: str, state: Mapping[str, JsonValue]) -> str | list[str | Attachment]:
+    """Text. If a field holds attachments, a list of the texts around them and the attachments themselves."""
+    pieces: list[str | Attachment] = []
+    size = 0
     for literal, name in parse(template):
-        pieces += [literal, "" if name is None else as_text(_look_up(name, state))]
-        size += len(literal) + len(pieces[-1])
+        added = [literal] if name is None else [literal, *_pieces_of(_look_up(name, state))]
+        pieces += added
+        size += sum(map(len, added))
         if size > MAX_BYTES:
             raise ValidationError(f"The filled input_template is over the limit of {MAX_BYTES >> 20} MiB.")
-    return "".join(pieces)
+    parts: list[str | Attachment] = []
+    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        together = list(group)
+        parts += ["".join(map(str, together))] if is_text else together
+    if all(isinstance(part, str) for part in parts):
+        return "".join(map(str, parts))
+    return [part for part in parts if not isinstance(part, str) or part.strip()]  # Providers refuse blank text.
+
+
+def _pieces_of(value: JsonValue) -> list[str | Attachment]:
+    members = value if type(value) is list else [value]
+    if Attachment not in map(type, members):
+        return [as_text(value)]
+    return [member if type(member) is Attachment else as_text(member) for member in members]
 
 
 def _look_up(name: str, value: JsonValue) -> JsonValue:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from waypost.history.attachments import MARK, Source, revive
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.failure import WorkflowFailure
 from waypost.history.patch import Edit, Patch
@@ -242,13 +243,16 @@ def encode_changes(changes: list[Change]) -> bytes:
     return _encode(stored)
 
 
-def decode_changes(data: bytes) -> list[Change]:
+def decode_changes(data: bytes, source: Source | None = None) -> list[Change]:
+    """`source` is where their attachments are to be read from."""
     try:
         changes = _decode(data)
         if any(map(_holds_dataclass, changes)):
             _check_dataclasses(data)
     except msgspec.ValidationError as error:
         raise UnknownFormat(str(error)) from None
+    if MARK in data:
+        revive(changes, lambda digest: source)
     for before, change in itertools.pairwise(changes):
         if not change.sequence:
             change.sequence, change.at_ms = before.sequence + 1, before.at_ms

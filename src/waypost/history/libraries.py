@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from waypost.history.attachments import Attachment
 from waypost.history.unfit import Unfit
 
 SECRET = "it is a secret, which would be stored as stars. Give it to the steps through deps."
@@ -108,6 +109,8 @@ def _mended(value: Any, dumped: Any) -> Any:
     """Walk a value beside Pydantic's dump of it, to correct the keys and to refuse what the dump has lost."""
     if isinstance(value, str | int | None):
         return dumped
+    if isinstance(value, Attachment) and dumped == value:  # The dump is only its reference.
+        return value
     if isinstance(value, float) and not math.isfinite(value) and dumped is None:
         raise Unfit(f"JSON has no {value}. Use None or a string.")
     if is_secret(value) and dumped and dumped in (_STARS, str(value)):

@@ -129,7 +129,7 @@ class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     definition_digest: str
     created_at_ms: int | None = None
     steps: tuple[str, ...] = ()
-    prompt: str | None = None
+    prompt: str | list[JsonValue] | None = None
     first_state: str | None = None  # A fingerprint, to tell a repeated start from another.
     session_id: str | None = None
     parent_run_id: str | None = None

@@ -5,6 +5,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from waypost.errors import ValidationError
+from waypost.history.attachments import to_builtins
 from waypost.history.checkpoint import RESERVED, WorkflowCheckpoint, WorkflowInterrupt, WorkflowNodeCheckpoint
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change, Event, Snapshot, StoredRun
@@ -88,7 +89,7 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
     rest.header = replace(header, metadata={})
     rest.nodes = {path: extra for path, node in run.nodes.items() if (extra := _unlisted(node)) != PENDING}
     reserved = _Reserved(_without_values(rest), list(run.outputs), interrupts[1:])
-    metadata = copy(header.metadata) | {RESERVED: msgspec.json.decode(msgspec.json.encode(reserved))}
+    metadata = copy(header.metadata) | {RESERVED: to_builtins(reserved)}
     if run.owner:
         metadata[LEASE] = msgspec.structs.asdict(run.owner)
     if transition := run.transition:
@@ -122,7 +123,7 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
 
 
 def copy_interrupt(interrupt: WorkflowInterrupt) -> WorkflowInterrupt:
-    return msgspec.json.decode(msgspec.json.encode(interrupt), type=WorkflowInterrupt)
+    return msgspec.convert(to_builtins(interrupt), WorkflowInterrupt)
 
 
 def _unlisted(node: Node) -> Node:

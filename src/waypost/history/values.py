@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 
 from waypost.errors import ValidationError
+from waypost.history.attachments import KEY, Attachment, as_attachment
 from waypost.history.libraries import SECRET, is_secret, model_as_json, standard_scalar, with_input_keys
 from waypost.history.unfit import Unfit
 
@@ -28,7 +29,7 @@ _SPELLED_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID,
 _ADVICE = {
     "set": "Use a sorted list.",
     "frozenset": "Use a sorted list.",
-    "bytes": "Decode it, or use base64.",
+    "bytes": "Decode it, or make it an Attachment.",
     "ndarray": "Use its tolist().",
     "Series": "Use its tolist().",
     "DataFrame": "Use its to_dict('records').",
@@ -65,7 +66,7 @@ def is_json(value: object) -> bool:
 
 def to_json_object(value: object, what: str) -> JsonObject:
     converted = to_json(value, what)
-    if not isinstance(converted, dict):
+    if type(converted) is not dict:
         raise ValidationError(f"{what} must be a mapping with string keys, not {type(value).__name__}.")
     return converted
 
@@ -78,7 +79,7 @@ class _Converter:
     def too_large(self) -> Unfit:
         return Unfit(
             f"it is over the limit of {self.max_bytes / 2**20:g} MiB. "
-            "Keep large data in a file or a bucket, and store where it is."
+            "Make large data an Attachment, or keep it in a bucket and store where it is."
         )
 
     def convert(self, value: Any, depth: int) -> JsonValue:
@@ -89,6 +90,11 @@ class _Converter:
                 _check_unicode(value)
         elif kind is dict:
             value = self._object(value, depth + 1)
+            if KEY in value:
+                value = as_attachment(value) or value
+        elif kind is Attachment:
+            self._object(value, depth + 1)  # For its size.
+            value = as_attachment(value)
         elif kind is list or kind is tuple:
             value = self._array(value, depth + 1)
         elif kind is int:
@@ -157,6 +163,8 @@ def _plain(value: Any) -> object:
         return standard
     if isinstance(value, _SPELLED_AS_TEXT):
         return _spelled(value)
+    if attachment := as_attachment(value):
+        return attachment
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):

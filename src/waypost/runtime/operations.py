@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from waypost import clock
 from waypost.definition.agents import AgentSession, new_session_id
 from waypost.definition.plan import Plan
+from waypost.definition.prompts import Prompt, stored_prompt
 from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import differences
 from waypost.errors import (
@@ -97,7 +98,7 @@ def new_run(
     setup: Setup,
     *,
     session: AgentSession | None,
-    prompt: str | None,
+    prompt: Prompt | None,
     parent_run_id: str | None,
     idempotency_key: str | None,
     metadata: Mapping[str, object] | None,
@@ -125,7 +126,7 @@ def new_run(
         plan.digest,
         now_ms,
         plan.names,
-        optional_text(prompt, "prompt"),
+        stored_prompt(prompt),
         fingerprint(given) if given and idempotency_key is not None else None,
         check_name(session.id, "session.id") if session else new_session_id(),
         _optional_name(parent_run_id, "parent_run_id"),

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from waypost.definition.shape import Shape
 from waypost.history import children
+from waypost.history.attachments import MARK, Attachment, revive
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.format import Change, encode_changes
 from waypost.history.records import Header
@@ -115,6 +116,7 @@ class Commit(Struct):
     usage: WorkflowUsage | None = None
     lease: WorkflowExecutionLease | None = None  # It must still be held; a new run takes it.
     releases: bool = False
+    attachments: Sequence[Attachment] = ()  # All that are in its changes.
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
     awaits: Sequence[str] = ()  # The children whose end is to wake the run, which this commit suspends.
 
@@ -129,6 +131,8 @@ class Commit(Struct):
         previous = changes[0].sequence - 1 if previous is None else previous
         commit = cls(run.header, changes, data, previous, run.sequence, run.status, updated_at_ms, due_at_ms)
         commit.usage = usage_in(changes)
+        if MARK in data:
+            commit.attachments = revive(changes)
         for change in changes:
             if change.interrupts:
                 commit.interrupts = commit.interrupts or {}
@@ -181,7 +185,7 @@ class Commit(Struct):
             frees_thread = header.thread_id is not None and self.status in FINISHED
             unusual = self.rebased or self.definition is not None or frees_thread
             unusual = unusual or self.cancels_children or bool(self.awaits)
-        large = len(self.data) > GROUP_BYTES
+        large = len(self.data) > GROUP_BYTES or self.attachments
         return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
 
     def as_row(self, namespace: str) -> CommitRow:

@@ -4,6 +4,7 @@ That SQL is Postgres's, with tables named `waypost_...` and two functions that e
 `now_ms()`, its clock, and `owner_is_gone(owner_id)`, true only if it can prove that.
 """
 
+import asyncio
 import os
 import secrets
 from abc import ABC, abstractmethod
@@ -99,6 +100,11 @@ class Database(ABC):
         found = await self.read(_format_version)
         await self.write(_format_version)
         return found
+
+    @property
+    def home_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The event loop that its connections belong to, if that is the application's."""
+        return None
 
     @property
     def owner_id(self) -> str:

@@ -61,6 +61,8 @@ class ForeignJournal:
         run_id, key = commit.run_id, commit.header.idempotency_key
         if commit.header.thread_id is not None:
             await self.thread_state(commit.header)
+        if brought := next((each for each in commit.attachments if each.content is not None), None):
+            raise ValidationError(f"{brought!r} needs a built-in store; {self._label} has no place for its bytes.")
         replay = Replay(await self.load(run_id) if commit.previous >= 0 else None)
         if replay.sequence != commit.previous:
             raise Outdated(f"Run {run_id} has moved on from sequence {commit.previous}.", run_id=run_id)

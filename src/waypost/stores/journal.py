@@ -6,10 +6,11 @@ import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
+from waypost.history.attachments import revive
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.records import Header
 from waypost.history.usage import WorkflowUsage
-from waypost.stores import family
+from waypost.stores import attachments, family
 from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
 from waypost.stores.database import Transaction
 
@@ -71,6 +72,7 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
         return False
     if commit.inherits:
         await _hold_predecessor(tx, namespace, commit)
+    held = await _hold_attachments(tx, namespace, commit) if commit.attachments else set()
     if commit.previous < 0:
         await _create(tx, commit, row)
     else:
@@ -91,6 +93,8 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
         await write_labels(tx, namespace, run_id, row.labels)
     if commit.usage:
         await write_spending(tx, namespace, run_id, row.updated_at_ms, commit.usage)
+    if commit.attachments:
+        await attachments.link(tx, namespace, run_id, commit.attachments, held)
     if row.releases:
         await tx.execute(
             "UPDATE waypost_leases SET token = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id
@@ -253,6 +257,21 @@ async def _hold_predecessor(tx: Transaction, namespace: str, commit: Commit) -> 
     sql = "SELECT 1 FROM waypost_runs WHERE namespace = $1 AND run_id = $2 FOR SHARE"
     if not await tx.rows(sql, namespace, commit.inherits):
         raise Outdated(f"Run {commit.inherits} was deleted.", run_id=commit.run_id)
+
+
+async def _hold_attachments(tx: Transaction, namespace: str, commit: Commit) -> set[str]:
+    """A caller cannot start a run with a file that is gone.
+
+    Anywhere else, a reference to nothing is stored as it is, and reading it raises. It may be a model's invention, and
+    refusing it would stop its run, and every later turn of its thread, for good.
+    """
+    held = await attachments.hold(tx, namespace, commit.attachments)
+    if commit.previous < 0 and not commit.copied:
+        source, first = commit.header.forked_from_run_id, revive(commit.changes[0])
+        lacking = [each for each in first if each.digest not in held and each.content is None]
+        if lacking and not (source and await lock_head(tx, namespace, source)):
+            raise WorkflowConflictError(str(attachments.gone(lacking[0])), run_id=commit.run_id)
+    return held
 
 
 async def _refusal(tx: Transaction, namespace: str, commit: Commit) -> WorkflowConflictError:

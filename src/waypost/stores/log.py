@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from waypost.errors import ValidationError, WorkflowStoreError
+from waypost.history.attachments import Source
 from waypost.history.format import Change, UnknownFormat, decode_changes
 from waypost.history.replay import Replay
 from waypost.history.run import Run
@@ -35,6 +36,7 @@ class Log:
     start: int = -1
     snapshot: Entry | None = None
     ancestors: "list[Log]" = field(default_factory=list)  # The runs whose state it inherits, oldest first.
+    source: Source | None = None  # Of its attachments. Give it wherever the run's values reach user code.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -54,7 +56,7 @@ class Log:
         for entry in self.entries:
             if entry.previous != sequence:
                 raise LookupError(f"the record after sequence {sequence} is missing")
-            yield entry, _decoded(entry)
+            yield entry, _decoded(entry, self.source)
             sequence = entry.sequence
         if sequence != self.head:
             raise LookupError(f"the record after sequence {sequence} is missing")
@@ -62,6 +64,7 @@ class Log:
     def inherited(self) -> JsonObject | None:
         state = None
         for ancestor in self.ancestors:
+            ancestor.source = self.source
             state = ancestor.replay(Replay(inherited=state)).run().state
         return state
 
@@ -70,7 +73,7 @@ class Log:
         replay = replay or Replay(inherited=self.inherited())
         with self.reading():
             if self.snapshot:
-                replay.apply(*_decoded(self.snapshot))
+                replay.apply(*_decoded(self.snapshot, self.source))
             for entry, changes in self.changes():
                 for change in changes:
                     replay.apply(change)
@@ -97,28 +100,34 @@ class Log:
         return sum(len(entry.data) for entry in self.entries)
 
 
-def _decoded(entry: Entry) -> list[Change]:
+def _decoded(entry: Entry, source: Source | None) -> list[Change]:
     if not isinstance(entry.data, bytes) or checksum(entry.data) != entry.checksum:
         raise ValueError(f"the record at sequence {entry.sequence} does not match its checksum")
-    return decode_changes(entry.data)
+    return decode_changes(entry.data, source)
 
 
 async def fetch_log(
-    tx: Transaction, namespace: str, run_id: str, *, after: Run | None = None, whole: bool = False
+    tx: Transaction,
+    namespace: str,
+    run_id: str,
+    *,
+    after: Run | None = None,
+    whole: bool = False,
+    source: Source | None = None,
 ) -> Log | None:
     """From the latest snapshot; or from the run `after`; or the `whole` history."""
     sql = "SELECT sequence, inherits FROM waypost_runs WHERE namespace = $1 AND run_id = $2"
     heads = await tx.rows(sql, namespace, run_id)
     if not heads:
         return None
-    log = Log(run_id, heads[0][0], [], after.sequence if after else -1)
+    log = Log(run_id, heads[0][0], [], after.sequence if after else -1, source=source)
     if not after and not whole:
         sql = "SELECT sequence, checksum, changes FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
         for row in await tx.rows(sql, namespace, run_id):
             log.start, log.snapshot = row[0], Entry(-1, *row)
     log.entries = await fetch_entries(tx, namespace, run_id, log.start)
     if after and log.entries and log.entries[0].previous != log.start:
-        return await fetch_log(tx, namespace, run_id)  # It was compacted meanwhile.
+        return await fetch_log(tx, namespace, run_id, source=source)  # It was compacted meanwhile.
     if heads[0][1] is not None and not (after and after.joined_thread):
         log.ancestors = await _fetch_ancestors(tx, namespace, heads[0][1])
     return log

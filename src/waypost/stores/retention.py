@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from waypost.errors import WorkflowConflictError, WorkflowStoreError
+from waypost.history.attachments import revive
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes
 from waypost.history.replay import Replay
-from waypost.stores import family, leases
+from waypost.stores import attachments, family, leases
 from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
 from waypost.stores.journal import lock_head, pass_thread_on, write_with_consequences
@@ -80,11 +81,12 @@ async def prune(
 
 async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: bool) -> Removal:
     doomed = tx.array(run_ids)
-    removal = Removal(run_ids, await _size(tx, namespace, doomed), dry_run)
+    size, handed_over = await _size(tx, namespace, doomed), set()
+    sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND inherits = ANY($2) FOR UPDATE"
+    for heir in sorted({row[0] for row in await tx.rows(sql, namespace, doomed)}.difference(run_ids)):
+        handed_over |= await _hand_over_state(tx, namespace, heir, dry_run)
+    size += await attachments.release(tx, namespace, run_ids, keep=handed_over if dry_run else (), dry_run=dry_run)
     if not dry_run:
-        sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND inherits = ANY($2) FOR UPDATE"
-        for heir in sorted({row[0] for row in await tx.rows(sql, namespace, doomed)}.difference(run_ids)):
-            await _hand_over_state(tx, namespace, heir)
         await _cancel_orphans(tx, namespace, run_ids)
         sql = """SELECT DISTINCT thread_id FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2)
                  AND thread_id IS NOT NULL AND status IN ('running', 'suspended') ORDER BY thread_id"""
@@ -96,7 +98,7 @@ async def _remove(tx: Transaction, namespace: str, run_ids: list[str], dry_run: 
         for (thread_id,) in freed:
             await pass_thread_on(tx, namespace, thread_id)
         await family.wake_waiters(tx, namespace, run_ids)
-    return removal
+    return Removal(run_ids, size, dry_run)
 
 
 async def _cancel_orphans(tx: Transaction, namespace: str, run_ids: list[str]) -> None:
@@ -116,8 +118,8 @@ async def _size(tx: Transaction, namespace: str, run_ids: object) -> int:
     return size
 
 
-async def _hand_over_state(tx: Transaction, namespace: str, run_id: str) -> None:
-    """Write into a run the state that it has so far read from its thread's previous one.
+async def _hand_over_state(tx: Transaction, namespace: str, run_id: str, dry_run: bool) -> set[str]:
+    """Write into a run the state that it has so far read from its thread's previous one. Return its attachments.
 
     If damage, to it or to an earlier run, makes that impossible, it is left as it is and goes on reading as damaged.
     """
@@ -130,12 +132,27 @@ async def _hand_over_state(tx: Transaction, namespace: str, run_id: str) -> None
     except WorkflowStoreError as error:
         if isinstance(error.__cause__, UnknownFormat):  # It is sound, and a newer Waypost can keep it so.
             raise
-        return
-    if state is None:  # The previous run is gone.
-        return
+        return set()
+    digests = _attachments_in(state)
+    if state is None or dry_run:  # None: the previous run is gone.
+        return digests
+    await attachments.add_uses(tx, namespace, run_id, digests)
     for entry, changes in joins:
         await _rewrite(tx, entry, [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes])
     await _stand_alone(tx, namespace, run_id)
+    return digests
+
+
+def _attachments_in(value: object) -> set[str]:
+    return {each.digest for each in revive(value)}
+
+
+async def _keep_attachments(tx: Transaction, namespace: str, run_id: str, changes: list[Change], dry_run: bool) -> int:
+    """For a run whose log is now these changes, which may hold what it had inherited. Return the bytes that go."""
+    digests = _attachments_in(changes)
+    if not dry_run:
+        await attachments.add_uses(tx, namespace, run_id, await attachments.lock_stored(tx, namespace, digests))
+    return await attachments.release(tx, namespace, [run_id], keep=digests, dry_run=dry_run)
 
 
 async def _stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
@@ -172,7 +189,7 @@ async def compact(tx: Transaction, namespace: str, run_id: str, *, force: bool, 
         await _rewrite(tx, log.entries[-1], whole, previous=-1)
         await _drop_snapshot(tx, namespace, run_id)
         await _stand_alone(tx, namespace, run_id)
-    return Removal([run_id], max(saved, 0), dry_run)
+    return Removal([run_id], max(saved, 0) + await _keep_attachments(tx, namespace, run_id, whole, dry_run), dry_run)
 
 
 async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str) -> bool:
@@ -217,4 +234,6 @@ async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str)
             await tx.execute("DELETE FROM waypost_entries WHERE position = $1", entry.position)
         await _rewrite(tx, next_entry, later, previous=before.sequence)
     await _drop_snapshot(tx, namespace, run_id)
+    untouched = (each for other, changes in log.changes() if other not in (entry, next_entry) for each in changes)
+    await _keep_attachments(tx, namespace, run_id, [*untouched, *earlier, *later], dry_run=False)
     return True

@@ -12,6 +12,7 @@ from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_name
 from waypost.stores import family, journal
+from waypost.stores.attachments import StoredAttachments
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Transaction
 from waypost.stores.log import Log, fetch_log, locate
@@ -66,11 +67,14 @@ class SqlJournal:
     def __init__(self, database: Database, namespace: str) -> None:
         self.database = database
         self.namespace = namespace
+        self.attachments = StoredAttachments(database, namespace)
         self._stored_shapes: set[str] = set()
 
     async def log(self, run_id: str, *, after: Run | None = None, whole: bool = False) -> Log:
         check_name(run_id, "run_id")
-        log = await self.database.read(lambda tx: fetch_log(tx, self.namespace, run_id, after=after, whole=whole))
+        log = await self.database.read(
+            lambda tx: fetch_log(tx, self.namespace, run_id, after=after, whole=whole, source=self.attachments)
+        )
         if log is None:
             raise no_such_run(run_id, self.database.label)
         return log
@@ -93,11 +97,15 @@ class SqlJournal:
     def commit(self, commit: Commit) -> Awaitable[None]:
         if commit.definition and commit.definition[0] in self._stored_shapes:
             commit.definition = None
-        return self._commit_with_shape(commit) if commit.definition else self.database.commit(self.namespace, commit)
+        if commit.definition or commit.attachments:
+            return self._commit_with_extras(commit)
+        return self.database.commit(self.namespace, commit)
 
-    async def _commit_with_shape(self, commit: Commit) -> None:
-        await self.database.commit(self.namespace, commit)
-        self._stored_shapes.add(commit.header.definition_digest)
+    async def _commit_with_extras(self, commit: Commit) -> None:
+        await self.attachments.storing(lambda: self.database.commit(self.namespace, commit))
+        self.attachments.adopt(commit.attachments)
+        if commit.definition:
+            self._stored_shapes.add(commit.header.definition_digest)
 
     async def amend(self, run: Run, decide: Decision) -> Run:
         tried: list[tuple[Run, Commit]] = []
@@ -111,7 +119,7 @@ class SqlJournal:
                 if await journal.has_landed(tx, self.namespace, commit):
                     return after
             await journal.lock_head(tx, self.namespace, run.run_id)
-            log = await fetch_log(tx, self.namespace, run.run_id, after=run)
+            log = await fetch_log(tx, self.namespace, run.run_id, after=run, source=self.attachments)
             if log is None:
                 raise no_such_run(run.run_id, self.database.label)
             latest = log.run(run)
@@ -120,7 +128,11 @@ class SqlJournal:
                 await journal.write_commit(tx, self.namespace, tried[-1][1])
             return latest
 
-        return await self.database.write(amend)
+        latest = await self.attachments.storing(lambda: self.database.write(amend))
+        for after, commit in tried:
+            if after is latest:
+                self.attachments.adopt(commit.attachments)
+        return latest
 
     async def sequences(self, run_ids: Collection[str]) -> dict[str, int]:
         sql = "SELECT run_id, sequence FROM waypost_runs WHERE namespace = $1 AND run_id = ANY($2)"
@@ -156,7 +168,7 @@ class SqlJournal:
             if first not in (None, header.run_id):
                 raise journal.thread_is_busy(header, first or "")
             last = await last_completed(tx, self.namespace, thread_id)
-            return await fetch_log(tx, self.namespace, last, whole=True) if last else None
+            return await fetch_log(tx, self.namespace, last, whole=True, source=self.attachments) if last else None
 
         log = await self.database.read(fetch)
         if log is None:

@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError
+from waypost.history.attachments import Source
 from waypost.history.checkpoint import (
     FINISHED,
     WorkflowCheckpoint,
@@ -48,7 +49,7 @@ class Store(OnDatabase):
                 )
             await write_document(tx, self.namespace, document)
 
-        await self.database.write(append)
+        await self.journal.attachments.storing(lambda: self.database.write(append))
         return deserialize_workflow_checkpoint(document)
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:
@@ -64,7 +65,7 @@ class Store(OnDatabase):
                 raise _conflict(document, "the run has a live owner")
             await write_document(tx, self.namespace, document)
 
-        await self.database.write(save)
+        await self.journal.attachments.storing(lambda: self.database.write(save))
         return checkpoint.checkpoint_id
 
     async def _holds(self, tx: Transaction, document: JsonObject) -> bool:
@@ -78,7 +79,9 @@ class Store(OnDatabase):
 
     async def load_checkpoint(self, checkpoint_id: str) -> WorkflowCheckpoint | None:
         check_name(checkpoint_id, "checkpoint_id")
-        return await self.database.read(lambda tx: _read_checkpoint(tx, self.namespace, checkpoint_id))
+        return await self.database.read(
+            lambda tx: _read_checkpoint(tx, self.namespace, checkpoint_id, self.journal.attachments)
+        )
 
     load = load_checkpoint
 
@@ -162,9 +165,11 @@ async def write_document(tx: Transaction, namespace: str, document: JsonObject) 
         await journal.remember_retry(tx, namespace, run.run_id, retry)  # The retry was copied here first.
 
 
-async def _read_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str) -> WorkflowCheckpoint | None:
+async def _read_checkpoint(
+    tx: Transaction, namespace: str, checkpoint_id: str, source: Source | None = None
+) -> WorkflowCheckpoint | None:
     found = await locate(tx, namespace, checkpoint_id)
-    if found and (log := await fetch_log(tx, namespace, found[0], whole=True)):
+    if found and (log := await fetch_log(tx, namespace, found[0], whole=True, source=source)):
         for _, change, replay in log.steps():
             if change.sequence == found[1]:
                 return replay.checkpoint()

@@ -6,6 +6,7 @@ from typing import Any
 
 from waypost import clock
 from waypost.definition.agents import AgentSession
+from waypost.definition.prompts import Prompt
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history import transitions
@@ -35,7 +36,7 @@ async def run_workflow(
     workflow: WorkflowAgent,
     *,
     session: AgentSession | None = None,
-    prompt: str | None = None,
+    prompt: Prompt | None = None,
     parent_run_id: str | None = None,
 ) -> WorkflowRunResult:
     return await workflow.run(session=session, prompt=prompt, parent_run_id=parent_run_id)
@@ -46,7 +47,7 @@ async def start_workflow(
     *,
     start_at_ms: int | None = None,
     session: AgentSession | None = None,
-    prompt: str | None = None,
+    prompt: Prompt | None = None,
     parent_run_id: str | None = None,
     idempotency_key: str | None = None,
     metadata: Mapping[str, object] | None = None,

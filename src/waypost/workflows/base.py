@@ -11,6 +11,7 @@ from waypost.blocking import run_sync
 from waypost.definition.agents import AgentObserver, AgentRunStore, AgentSession
 from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
+from waypost.definition.prompts import Prompt
 from waypost.definition.results import WorkflowRunResult
 from waypost.definition.steps import Nestable, WorkflowEdge, WorkflowStep
 from waypost.errors import ValidationError
@@ -33,13 +34,13 @@ class WorkflowAgent(Protocol):
     def name(self) -> str: ...
 
     async def run(
-        self, *, session: AgentSession | None = None, prompt: str | None = None, parent_run_id: str | None = None
+        self, *, session: AgentSession | None = None, prompt: Any = None, parent_run_id: str | None = None
     ) -> WorkflowRunResult: ...
 
 
 class RunInputs(TypedDict, total=False):
     session: AgentSession | None
-    prompt: str | None
+    prompt: Prompt | None
     parent_run_id: str | None
     deps: Any
     idempotency_key: str | None
@@ -187,7 +188,7 @@ class Workflow(Nestable):
         self,
         *,
         session: AgentSession | None = None,
-        prompt: str | None = None,
+        prompt: Prompt | None = None,
         parent_run_id: str | None = None,
         deps: Any = None,
         idempotency_key: str | None = None,

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from waypost.history.attachments import Attachment
 from waypost.history.codecs.form import Form
 from waypost.history.codecs.scalars import Choice, Primitive
 from waypost.history.libraries import in_order
@@ -92,7 +93,7 @@ class Table(Form):
         self.is_plain = cls is dict and key.name == "str" and key.is_plain and member.is_plain
 
     def dump(self, value: Any) -> JsonValue:
-        if not isinstance(value, Mapping):
+        if not isinstance(value, Mapping) or isinstance(value, Attachment):
             raise self.mismatch(value)
         try:
             keys = self._key.dump_all(value.keys())

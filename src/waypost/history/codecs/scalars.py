@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from waypost.history.attachments import Attachment, as_attachment
 from waypost.history.codecs.form import Form
 from waypost.history.libraries import standard_scalar
 from waypost.history.unfit import Unfit
@@ -68,6 +69,24 @@ class Unsupported(Form):
 
     def resembles(self, stored: JsonValue) -> bool:
         return False
+
+
+class Attached(Form):
+    name = "Attachment"
+
+    def dump(self, value: Any) -> JsonValue:
+        if attachment := as_attachment(value):
+            return attachment
+        raise self.mismatch(value)
+
+    def load(self, stored: JsonValue, lax: bool) -> Any:
+        return self.dump(stored)
+
+    def is_native(self, stored: JsonValue) -> bool:
+        return type(stored) is Attachment
+
+    def resembles(self, stored: JsonValue) -> bool:
+        return isinstance(stored, dict)
 
 
 class Primitive(Form):
@@ -299,6 +318,7 @@ SCALARS: dict[object, Form] = {
     **{cls: Primitive(cls) for cls in (type(None), bool, int, str)},
     **{cls: Spelled(cls) for cls in _AS_THEY_PRINT},
     float: Float(),
+    Attachment: Attached(),
     bytes: Bytes(bytes),
     bytearray: Bytes(bytearray),
     datetime.datetime: Spelled(datetime.datetime, _read_datetime, _write_time),

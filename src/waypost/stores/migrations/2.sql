@@ -82,3 +82,19 @@ CREATE TABLE waypost_unindexed (
     PRIMARY KEY (namespace, run_id)
 );
 INSERT INTO waypost_unindexed SELECT namespace, run_id, sequence FROM waypost_runs;
+
+-- The bytes of attachments, by their SHA-256, and the runs that refer to them; see attachments.py.
+CREATE TABLE waypost_attachment_chunks (
+    namespace TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    data BYTEA NOT NULL,
+    PRIMARY KEY (namespace, digest, number)
+);
+CREATE TABLE waypost_attachment_uses (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    PRIMARY KEY (namespace, run_id, digest)
+);
+CREATE INDEX waypost_attachment_uses_digest ON waypost_attachment_uses (namespace, digest) WHERE digest IS NOT NULL;

@@ -60,6 +60,10 @@ class PostgresDatabase(Database):
         self._lock = threading.Lock()
         weakref.finalize(self, _abandon, self._own_dispatchers).atexit = False
 
+    @property
+    def home_loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._given_dispatcher.loop if self._given_dispatcher else None
+
     def _dispatcher(self) -> "Dispatcher":
         with self._lock:
             if self._given is None or (self.any_loop and asyncio.get_running_loop() is background_loop()):

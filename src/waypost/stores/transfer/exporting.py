@@ -1,18 +1,28 @@
 """Writing a store's runs to a file."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import IO
 
 import msgspec
 
 from waypost.definition.shape import Shape
+from waypost.stores import attachments
 from waypost.stores.database import Row, Transaction
 from waypost.stores.journal import retry_of
 from waypost.stores.log import Log, fetch_entries
 from waypost.stores.runs import no_such_run
 from waypost.stores.store import Store
-from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, HeadingLine, Line, RunLine, encode_line
+from waypost.stores.transfer.lines import (
+    FORMAT,
+    ChunkLine,
+    DefinitionLine,
+    EntryLine,
+    HeadingLine,
+    Line,
+    RunLine,
+    encode_line,
+)
 
 
 async def export_runs(
@@ -49,6 +59,7 @@ async def export_runs(
         shapes = {row[0]: row[1] for row in await tx.rows(sql, namespace)}
 
         write(HeadingLine(FORMAT, len(rows)))
+        exported: set[str] = set()
         for run_id, _, status, _, digest, sequence, inherits, *_ in rows:
             log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
             given_ids = await _checkpoint_ids(tx, namespace, run_id)
@@ -61,7 +72,11 @@ async def export_runs(
                     if each in shapes:
                         write(DefinitionLine(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
             retry = await retry_of(tx, namespace, run_id) if status in ("failed", "cancelled") else None
-            for line in [RunLine(run_id, sequence, inherits, retry), *entries]:
+            used = await attachments.used_by(tx, namespace, [run_id])
+            for each in sorted(used - exported):
+                await _write_attachment(tx, namespace, each, write)
+            exported |= used
+            for line in [RunLine(run_id, sequence, inherits, retry, sorted(used)), *entries]:
                 write(line)
         return [row[0] for row in rows]
 
@@ -93,3 +108,12 @@ def _with_relatives(rows: Sequence[Row], chosen: set[str]) -> list[Row]:
 async def _checkpoint_ids(tx: Transaction, namespace: str, run_id: str) -> dict[int, str | None]:
     sql = "SELECT sequence, checkpoint_id FROM waypost_entries WHERE namespace = $1 AND run_id = $2"
     return {row[0]: row[1] for row in await tx.rows(sql, namespace, run_id)}
+
+
+async def _write_attachment(tx: Transaction, namespace: str, digest: str, write: Callable[[Line], None]) -> None:
+    number, chunk = 0, await attachments.get_chunk(tx, namespace, digest, 0)
+    while chunk is not None:
+        number += 1
+        following = await attachments.get_chunk(tx, namespace, digest, number)
+        write(ChunkLine(digest, chunk, last=following is None))
+        chunk = following

@@ -11,6 +11,7 @@ from msgspec import Struct
 from waypost.definition.shape import Shape
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history import children
+from waypost.history.attachments import MAX_ATTACHMENT_BYTES, digest_of
 from waypost.history.checkpoint import (
     FINISHED,
     WorkflowCheckpoint,
@@ -22,12 +23,20 @@ from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
-from waypost.stores import family, journal, leases
+from waypost.stores import attachments, family, journal, leases
 from waypost.stores.commit import Commit
 from waypost.stores.database import Transaction
 from waypost.stores.log import fetch_entries, fetch_log, locate
 from waypost.stores.store import Store, as_document, write_document
-from waypost.stores.transfer.lines import FORMAT, DefinitionLine, EntryLine, HeadingLine, RunLine, decode_line
+from waypost.stores.transfer.lines import (
+    FORMAT,
+    ChunkLine,
+    DefinitionLine,
+    EntryLine,
+    HeadingLine,
+    RunLine,
+    decode_line,
+)
 
 _NOT_UTF8 = "it is not UTF-8. Windows PowerShell's > writes UTF-16, so export with --output FILE, or save it as UTF-8"
 
@@ -109,6 +118,8 @@ class _Reader:
         self._threads: set[str] = set()
         self._states: dict[str, JsonObject] = {}  # Of each thread's last completed run, so that none is read again.
         self._questions: list[tuple[str, WorkflowInterrupt]] = []
+        self._attachment = bytearray()  # The one whose chunks are being read.
+        self._attachments: set[str] = set()
         self._awaits: dict[str, list[str]] = {}  # By suspended run. Its children come after it in the file.
 
     async def take(self, text: str) -> None:
@@ -134,8 +145,21 @@ class _Reader:
         elif isinstance(line, DefinitionLine):
             _check_shape(line.shape)
             await journal.write_definition(self._tx, self._namespace, check_name(line.digest, "A digest"), line.shape)
+        elif isinstance(line, ChunkLine):
+            await self._take_chunk(line)
         else:
             await self._begin_run(line)
+
+    async def _take_chunk(self, line: ChunkLine) -> None:
+        self._attachment += line.data
+        if len(self._attachment) > MAX_ATTACHMENT_BYTES:
+            raise ValidationError(f"an attachment is over the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB")
+        if line.last:
+            data, self._attachment = bytes(self._attachment), bytearray()
+            if digest_of(data) != line.digest:
+                raise ValidationError("an attachment's bytes do not match its digest. Export it again")
+            await attachments.put(self._tx, self._namespace, line.digest, data)
+            self._attachments.add(line.digest)
 
     async def finish(self) -> Imported:
         self._require_whole_run()
@@ -150,6 +174,7 @@ class _Reader:
         for run_id, child_ids in self._awaits.items():
             if child_ids:
                 await family.await_children(self._tx, self._namespace, run_id, child_ids)
+        await attachments.drop_unused(self._tx, self._namespace, self._attachments)
         await self._tx.notify()
         imported = Imported()
         for run_id, added in self._added.items():
@@ -189,6 +214,8 @@ class _Reader:
         if not self._runs_due:
             raise ValidationError(f"no heading announces run {line.run_id}")
         self._runs_due -= 1
+        if not self._attachments.issuperset(line.attachments):
+            raise ValidationError(f"the file lacks an attachment of run {line.run_id}. Export it again")
         stored = None
         if await journal.lock_head(self._tx, self._namespace, line.run_id):
             stored = {

@@ -1,7 +1,7 @@
 """The lines of an export.
 
 It holds the journal's own entries, so it is as large as what is stored. A heading comes first, and then for each
-run in the order of creation: any definition that is new, the run, and its entries.
+run in the order of creation: any definition and attachment that is new, the run, and its entries.
 """
 
 import re
@@ -32,11 +32,20 @@ class DefinitionLine(Line, tag="definition"):
     shape: Shape
 
 
+class ChunkLine(Line, tag="chunk"):
+    """A part of an attachment, in base64. The parts of one follow each other."""
+
+    digest: str
+    data: bytes
+    last: bool = False
+
+
 class RunLine(Line, tag="run"):
     run_id: str
     sequence: int
     inherits: str | None = None
     retried_as: str | None = None
+    attachments: list[str] = []  # Their digests, so that a file which lacks one is noticed.
 
 
 class EntryLine(Line, tag="entry"):
@@ -49,4 +58,4 @@ def encode_line(line: Line) -> bytes:
     return _CONTROLS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(line)) + b"\n"
 
 
-decode_line = msgspec.json.Decoder(HeadingLine | DefinitionLine | RunLine | EntryLine).decode
+decode_line = msgspec.json.Decoder(HeadingLine | DefinitionLine | ChunkLine | RunLine | EntryLine).decode
