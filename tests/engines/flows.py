@@ -1,6 +1,8 @@
 """The workflows of the engine tests. Their steps leave notes in the folder that the run's state names."""
 
 import asyncio
+import dataclasses
+import datetime
 import json
 import os
 import pickle
@@ -62,6 +64,18 @@ async def broken(ctx):
 
 
 define("failing", broken)
+
+
+@dataclasses.dataclass
+class Diary:
+    days: list[datetime.date]
+
+
+def next_day(ctx):
+    return ctx.input + datetime.timedelta(days=len(ctx.state.days))
+
+
+define("typed", WorkflowStep("step", next_day, for_each="days", output_key="days"), state_type=Diary)
 
 
 @alone()

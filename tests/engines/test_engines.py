@@ -230,6 +230,10 @@ async def test_a_retried_run_is_not_given_the_outcome_that_the_engine_remembers(
     assert [note["event"] for note in notes(tmp_path)] == ["start", "charge", "start", "start"]
 
 
+async def test_a_worker_sees_the_state_as_its_type(flow):
+    assert (await flow("typed").run(state={"days": ["2030-01-31"]})).state == {"days": ["2030-02-01"]}
+
+
 async def test_a_worker_with_another_definition_refuses(flow, state, tmp_path):
     step = WorkflowStep("step", executor=flows.broken, output_key="out", retry_policy=flows.THRICE)
     newer = SequentialAgent(name="broken", steps=[step], definition_version="2")

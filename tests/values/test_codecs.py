@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import datetime as dt
 import enum
+import functools
 import json
 import math
 import pathlib
@@ -113,6 +114,27 @@ class Csv(BaseModel):
         return ",".join(words)
 
 
+class Priced(BaseModel):
+    price: Decimal
+    at: dt.datetime
+
+    @pydantic.field_serializer("price")
+    def rounded(self, price):
+        return f"{price:.2f}"
+
+
+@dataclasses.dataclass
+class Left:
+    inner: "Left | Right | None"
+    label: int
+
+
+@dataclasses.dataclass
+class Right:
+    inner: "Left | Right | None"
+    label: str
+
+
 class Loose(BaseModel, extra="allow", use_enum_values=True):
     colour: Colour = Colour.RED.value
 
@@ -125,6 +147,7 @@ class Open(BaseModel, extra="allow", strict=True):
 
 
 class Counted(BaseModel):
+    key: str = Field("", exclude=True)
     _count: int = 0
 
 
@@ -183,6 +206,10 @@ STORED = [
     (Parcel, Parcel(DAY), {"sentAt": "2030-01-31"}),
     (Bill, Bill(totalCents=5, by="Ann", address=["Ulm"]), {"totalCents": 5, "who": "Ann", "city": "Ulm"}),
     (Csv, Csv(words="a,b"), {"words": "a,b"}),
+    (Priced, Priced(price="1.005", at=NINE), {"price": "1.005", "at": NINE_TEXT}),
+    (float | Point, Point(1), {"x": 1, "y": 0.0}),
+    (pydantic.Base64Bytes, b"hi", "aGk="),
+    (Counted, Counted(), {}),
     (Loose, Loose(colour="red", more=1), {"colour": "red", "more": 1}),
     (
         Open,
@@ -206,6 +233,18 @@ def test_a_value_is_stored_readably_and_comes_back_the_same(annotation, value, s
 def test_an_agents_messages_come_back_equal():
     messages = [ModelRequest([UserPromptPart("Hi")]), ModelResponse([TextPart("So"), ToolCallPart("f", {"a": 1})])]
     assert through_json(codec_for(list[ModelMessage]), messages) == messages
+
+
+def test_a_deep_tree_of_classes_that_look_alike_comes_back_equal():
+    tree = functools.reduce(lambda inner, _: Right(inner, "a"), range(60), None)
+    assert through_json(codec_for(Left | Right), tree) == tree
+
+
+def test_a_generic_model_need_not_be_made_with_its_argument():
+    class Box(BaseModel, Generic[T]):
+        content: T
+
+    assert through_json(codec_for(Box[dt.date]), Box(content=DAY)) == Box(content=DAY)
 
 
 def circular():
@@ -235,6 +274,7 @@ def circular():
         (Bill, Bill.model_construct(totalCents=-1), r"It\['totalCents'\] .* greater than or equal to 0"),
         (Annotated[int, msgspec.Meta(gt=0)], 0, ">= 1"),
         (list[Login], [Login(token="made-up")], r"It\[0\]\['token'\] .* secret"),
+        (Counted, Counted(key="made-up"), r"It\['key'\] .* exclude=True"),
         (Counted, counted(), "private attributes"),
         (dict[str, Any], {"a": [DAY]}, r"It\['a'\]\[0\] .* no type is declared for this date"),
         (random.Random | None, random.Random(), "Random has no stored form.* deps"),

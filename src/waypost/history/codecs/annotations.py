@@ -14,7 +14,7 @@ from typing import Annotated, Any, ForwardRef, Literal, NewType, TypeVar, get_ar
 import msgspec
 
 from waypost.errors import ValidationError
-from waypost.history.codecs.classes import ByPydantic, Constrained, Field, Fields, Instance, Model, Root
+from waypost.history.codecs.classes import ByPydantic, Constrained, Either, Field, Fields, Instance, Model, Root
 from waypost.history.codecs.containers import AnyCollection, Items, Row, Set, Table, Union
 from waypost.history.codecs.form import Form
 from waypost.history.codecs.scalars import SCALARS, Choice, Flags, Json, Unsupported
@@ -25,6 +25,7 @@ _SEQUENCES = {list: list, abc.MutableSequence: list, collections.deque: collecti
 _SETS = {set: set, abc.MutableSet: set, frozenset: frozenset, abc.Set: frozenset}
 _MAPPINGS = {dict: dict, abc.Mapping: dict, abc.MutableMapping: dict, collections.OrderedDict: collections.OrderedDict}
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")  # By name: typing_extensions has its own.
+_SERIALIZERS = ("PlainSerializer", "WrapSerializer", "Json", "EncodedBytes", "EncodedStr")  # Pydantic's.
 
 TypeArguments = abc.Mapping[Any, Form]  # What the type variables of the enclosing generic class stand for.
 
@@ -168,8 +169,8 @@ class Compiler:
         if not getattr(cls, "__pydantic_complete__", True) and hasattr(cls, "model_rebuild"):
             cls.model_rebuild(raise_errors=False)
         fields, decorators = cls.__pydantic_fields__, cls.__pydantic_decorators__
-        if decorators.model_serializers or decorators.field_serializers or config_of(cls).get("use_enum_values"):
-            return _by_pydantic(cls.__name__, cls)
+        has_own_form = decorators.model_serializers or decorators.field_serializers
+        own = _by_pydantic(cls.__name__, cls) if has_own_form or config_of(cls).get("use_enum_values") else None
         self.runs_user_code = True
 
         def form_of(field: Any) -> Form:
@@ -178,14 +179,16 @@ class Compiler:
             return self.form(field.annotation, bound)  # The model checks the constraints.
 
         if getattr(cls, "__pydantic_root_model__", False):
-            self._made[key] = root = Root(cls)
+            root = Root(cls)
+            self._made[key] = Either(own, root) if own else root
             root.root = form_of(fields["root"])
-            return root
+            return self._made[key]
         paths = {name: min(input_paths(cls, name, field), key=len) for name, field in fields.items()}
-        self._made[key] = model = Model(cls, by_name=any(len(path) > 1 for path in paths.values()))
+        model = Model(cls, by_name=any(len(path) > 1 for path in paths.values()))
+        self._made[key] = Either(own, model) if own else model
         keys = {name: path[0] if len(path) == 1 else name for name, path in paths.items()}
         model.define([Field(name, keys[name], form_of(field), field.is_required()) for name, field in fields.items()])
-        return model
+        return self._made[key]
 
 
 def _field(name: str, key: str, hint: Any, required: bool, compiler: Compiler, bound: TypeArguments) -> Field:
@@ -235,7 +238,7 @@ def _union(members: list[Form]) -> Form:
 
 
 def _has_serializer(notes: abc.Sequence[object]) -> bool:
-    return any(type(each).__name__ in ("PlainSerializer", "WrapSerializer", "Json") for each in notes)
+    return any(type(each).__name__ in _SERIALIZERS for each in notes)
 
 
 def _by_pydantic(name: str, annotation: Any) -> Form:

@@ -30,16 +30,19 @@ def no_such(noun: str, name: object, known: Collection[str], owner: str) -> str:
 class Fields(Form):
     """An object with a member for each field. This base class is a TypedDict, whose values are plain dicts."""
 
+    has_fields = True
     ignores_unknown = False
 
     def __init__(self, cls: Any) -> None:
         self.cls, self.name = cls, cls.__name__
         self.fields: list[Field] = []
+        self._choices: list[Field] = []
         self._by_key: dict[str, Field] = {}
 
     def define(self, fields: list[Field]) -> None:
         """Apart from the constructor, since a field's type may refer to this very class."""
         self.fields = fields
+        self._choices = [each for each in fields if isinstance(each.form, Choice)]
         self._by_key = {each.name: each for each in fields} | {each.key: each for each in fields}
         self.is_plain = type(self) is Fields and all(each.form.is_plain for each in fields)
 
@@ -47,6 +50,9 @@ class Fields(Form):
         if not isinstance(value, Mapping):
             raise self.mismatch(value)
         self._check_required(value)
+        for field in self._choices:  # First, so that a union does not dump all the rest for the wrong member.
+            if field.name in value:
+                field.form.dump_at(field.name, value[field.name])
         return {key: self._field(key).form.dump_at(key, member) for key, member in value.items()}
 
     def load(self, stored: JsonValue, lax: bool) -> Any:
@@ -73,8 +79,9 @@ class Fields(Form):
     def resembles(self, stored: JsonValue) -> bool:
         if type(stored) is not dict or not stored.keys() <= self._by_key.keys():
             return False
-        choices = (each for each in self.fields if isinstance(each.form, Choice) and each.key in stored)
-        return all(each.form.resembles(stored[each.key]) for each in choices)
+        if any(each.required and each.key not in stored and each.name not in stored for each in self.fields):
+            return False
+        return all(each.form.resembles(stored[each.key]) for each in self._choices if each.key in stored)
 
 
 class Instance(Fields):
@@ -123,14 +130,29 @@ class Model(Instance):
         extra = config_of(cls).get("extra")
         super().__init__(cls, ignores_unknown=extra != "forbid")
         self._keeps_extras = extra == "allow"
+        self._excluded = {name for name, field in cls.__pydantic_fields__.items() if field.exclude}
         self._options = {"by_name": True} if by_name else {}
 
+    def check_class(self, value: object) -> None:
+        if _generic_origin(value.__class__) is not _generic_origin(self.cls):  # `Page(...)` equals `Page[int](...)`.
+            super().check_class(value)
+
     def dump(self, value: Any) -> JsonValue:
-        stored: JsonObject = super().dump(value) | Json().dump(getattr(value, "__pydantic_extra__", None) or {})
-        private = getattr(value, "__pydantic_private__", None)
-        if private and private != self.load(stored, False).__pydantic_private__:
-            raise Unfit(f"the private attributes of this {self.name} would be lost. Make them fields.")
+        self.check_class(value)
+        kept = (each for each in self.fields if each.name not in self._excluded)
+        stored = {each.key: each.form.dump_at(each.key, getattr(value, each.name, None)) for each in kept}
+        stored |= Json().dump(getattr(value, "__pydantic_extra__", None) or {})
+        if self._excluded or getattr(value, "__pydantic_private__", None):
+            self._check_nothing_is_lost(value, self.load(stored, False))
         return stored
+
+    def _check_nothing_is_lost(self, value: Any, again: Any) -> None:
+        """What a model keeps out of its JSON is never stored, since it may be a key."""
+        for name in self._excluded:
+            if getattr(value, name) != getattr(again, name):
+                raise Unfit("the field has exclude=True, so it would be lost. Pass it through deps.").at(name)
+        if getattr(value, "__pydantic_private__", None) != getattr(again, "__pydantic_private__", None):
+            raise Unfit(f"the private attributes of this {self.name} would be lost. Make them fields.")
 
     def load(self, stored: JsonValue, lax: bool) -> Any:
         try:
@@ -153,6 +175,10 @@ class Model(Instance):
         if self._keeps_extras and type(stored) is dict:
             stored = {key: each for key, each in stored.items() if key in self._by_key}
         return super().resembles(stored)
+
+
+def _generic_origin(cls: type) -> object:
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
 
 
 class Root(Form):
@@ -206,6 +232,24 @@ def _zones(value: Any) -> list[str]:
         value = getattr(value, "__dict__", {})
     members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [name for each in members for name in _zones(each)]
+
+
+class Either(Form):
+    """A model with serializers of its own: stored as those write it if that reads back equal, and else by field."""
+
+    def __init__(self, own: Form, by_field: Form) -> None:
+        self._own, self._by_field, self.name = own, by_field, own.name
+        self.has_fields = by_field.has_fields
+
+    def dump(self, value: Any) -> JsonValue:
+        with contextlib.suppress(Unfit):
+            return self._own.dump(value)
+        return self._by_field.dump(value)
+
+    def load(self, stored: JsonValue, lax: bool) -> Any:
+        with contextlib.suppress(Unfit):
+            return self._own.load(stored, lax)
+        return self._by_field.load(stored, lax)
 
 
 class Constrained(Form):

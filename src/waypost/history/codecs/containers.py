@@ -182,6 +182,8 @@ class Union(Form):
         rivals = [each for each in self.members if each is not member and each.resembles(stored)]
         if not rivals or member.is_native(stored):
             return True
+        if any(each.has_fields for each in rivals):  # Loading those would take exponential time in a tree of them.
+            return False
         for rival in rivals:
             with contextlib.suppress(Unfit):
                 rival.load(stored, False)
@@ -201,7 +203,9 @@ class Union(Form):
             if type(stored) is dict and not lax and not likely[0].is_native(stored):
                 self._check_one_fits(likely, stored)
         faults = []
-        for member in likely + [each for each in self.members if lax and each not in likely]:
+        # A person's "5" resembles no member of `int | None`, and their object may have a key that none knows.
+        is_loose = lax and not (likely and type(stored) is dict)
+        for member in likely + [each for each in self.members if is_loose and each not in likely]:
             try:
                 return member.load(stored, lax and not member.is_native(stored))
             except Unfit as unfit:

@@ -12,6 +12,7 @@ class Form(abc.ABC):
 
     name: str  # The type, as messages and a union's tags call it.
     is_plain = False  # Whether each of its values is its own stored form.
+    has_fields = False
 
     @abc.abstractmethod
     def dump(self, value: Any) -> JsonValue: ...
