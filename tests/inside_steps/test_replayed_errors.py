@@ -152,6 +152,7 @@ def test_numbers_codes_and_the_messages_own_text_are_kept():
     assert (error.tries, error.slot, error.http, error.args) == (2, 3, 410, original.args)
     assert isinstance(error, Declined) and not isinstance(error, WaypostError) and not hasattr(error, "traceback")
     assert SECRET.encode() not in stored(original)
+    assert getattr(error, "_token", None) is None  # As a library looks for a mark of its own.
     for name in ("api_key", "body"):
         with pytest.raises(ValidationError, match=f"Declined.{name} was not kept"):
             getattr(error, name)

@@ -4,6 +4,8 @@ No constructor runs, since its arguments are not known.
 """
 
 import contextlib
+import inspect
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from waypost.calls.failures.http import RETRY_HEADERS
@@ -47,7 +49,7 @@ def _rebuilt(
     error = _instance(stored, classes, namespace, members)
     # On the class too, where they hide its defaults, properties and slots.
     hidden = () if isinstance(error, _READ_BY_TRACEBACKS) else stored.withheld
-    for name, value in (values | {name: _Withheld(f"{stored.type}.{name}") for name in hidden}).items():
+    for name, value in (_stand_ins(type(error), hidden) | values).items():
         setattr(type(error), name, value)
     vars(error).update(values)
     if not members:
@@ -85,6 +87,21 @@ def _blank(kind: Any, stored: StoredError, members: list[BaseException]) -> Base
     return error
 
 
+def _stand_ins(kind: type, withheld: Collection[str]) -> dict[str, object]:
+    """Libraries probe an error for private marks of their own, so a private attribute is simply absent.
+
+    A public property that reads one must still say that it was not kept.
+    """
+    found: dict[str, object] = {}
+    if any(name.startswith("_") for name in withheld):
+        for name, member in inspect.getmembers_static(kind, lambda member: isinstance(member, property)):
+            if not name.startswith("_"):
+                found[name] = _Withheld(f"{kind.__name__}.{name}", member)
+    return found | {
+        name: _Absent() if name.startswith("_") else _Withheld(f"{kind.__name__}.{name}") for name in withheld
+    }
+
+
 def _not_kept(what: str) -> NoReturn:
     # No AttributeError, which `getattr(error, name, None)` would turn into another branch than the first pass took.
     raise ValidationError(
@@ -100,12 +117,24 @@ def _missing(self: object, name: str) -> NoReturn:
     _not_kept(f"{vars(self).get('_what', type(self).__name__)}.{name}")
 
 
-class _Withheld:
-    def __init__(self, what: str) -> None:
-        self._what = what
+class _Absent:
+    def __get__(self, error: object, kind: type | None = None) -> NoReturn:
+        raise AttributeError("A replayed error lacks this private attribute.")
 
-    def __get__(self, error: object, kind: type | None = None) -> "_Withheld":
-        return self if error is None else _not_kept(self._what)
+
+class _Withheld:
+    """With `inherited`, a property is withheld only if it needs something that is absent."""
+
+    def __init__(self, what: str, inherited: property | None = None) -> None:
+        self._what, self._inherited = what, inherited
+
+    def __get__(self, error: object, kind: type | None = None) -> object:
+        if error is None:
+            return self
+        if self._inherited:
+            with contextlib.suppress(AttributeError):
+                return self._inherited.__get__(error, kind)
+        _not_kept(self._what)
 
 
 class _Headers:
