@@ -87,6 +87,7 @@ from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
 from waypost.runtime.client import WorkflowClient
 from waypost.runtime.events import WorkflowEvent, WorkflowStream, stream_events
+from waypost.runtime.schedules.schedule import Schedule
 from waypost.runtime.workers.worker import Worker
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.memory import (
@@ -159,6 +160,7 @@ __all__ = [
     "RunSummary",
     "SQLiteWorkflowCheckpointStore",
     "SQLiteWorkflowLeaseManager",
+    "Schedule",
     "SequentialAgent",
     "Spending",
     "ValidationError",

@@ -18,6 +18,7 @@ from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult
+from waypost.runtime.schedules.controls import Schedules
 from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
 from waypost.stores import backfill, leases, listing, presence, retention, spending
@@ -73,6 +74,10 @@ class WorkflowClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.store.close()
+
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self.store)
 
     # Seeing
 

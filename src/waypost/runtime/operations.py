@@ -176,6 +176,17 @@ class Operations:
     async def enqueue(
         self, new: Run, kind: str = transitions.START, start_at_ms: int | None = None, if_busy: IfBusy = "queue"
     ) -> Run:
+        commit = self.queueing(new, kind, start_at_ms, if_busy)
+        try:
+            await self.setup.storage.journal.commit(commit)
+        except KeyTaken as taken:
+            return await self._same_run(taken.run_id or "", new.header)
+        return new
+
+    def queueing(
+        self, new: Run, kind: str = transitions.START, start_at_ms: int | None = None, if_busy: IfBusy = "queue"
+    ) -> Commit:
+        """The commit that stores a new run for a worker."""
         if if_busy not in get_args(IfBusy):
             raise ValidationError(f"if_busy is 'queue', 'reject' or 'supersede'; got {if_busy!r}.")
         if if_busy != "queue" and new.header.thread_id is None:
@@ -189,11 +200,7 @@ class Operations:
         commit = Commit.of(new, ledger.changes)
         commit.definition = self.setup.plan.digest, self.setup.plan.shape
         commit.queues, commit.supersedes = if_busy != "reject" and not new.joined_thread, if_busy == "supersede"
-        try:
-            await self.setup.storage.journal.commit(commit)
-        except KeyTaken as taken:
-            return await self._same_run(taken.run_id or "", new.header)
-        return new
+        return commit
 
     async def _same_run(self, run_id: str, wanted: Header) -> Run:
         """What a repeated call leaves out, it does not contradict."""

@@ -1,21 +1,48 @@
 """Where workers say that they are alive, and leave what their steps emit for followers."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import msgspec
 
 from waypost.stores import queue
 from waypost.stores.database import Transaction
 
 _EMISSIONS_KEPT_MS = 60_000
+IS_ALIVE = "alive_until_ms > now_ms() AND NOT owner_is_gone(owner_id)"
+
+
+@dataclass(frozen=True, slots=True)
+class ServedWorkflow:
+    name: str
+    version: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSummary:
+    """As the worker last announced it, a few seconds ago at most."""
+
+    worker_id: str
+    host: str
+    pid: int
+    started_at_ms: int
+    running: int
+    concurrency: int
+    workflows: list[ServedWorkflow]
+    schedules: list[str]
 
 
 async def announce(
-    tx: Transaction, namespace: str, worker_id: str, owner_id: str, digests: Collection[str], ttl_ms: int
+    tx: Transaction, namespace: str, worker: WorkerSummary, owner_id: str, digests: Collection[str], ttl_ms: int
 ) -> None:
     """Replace what a worker is known to serve, and clear out what has expired, unless another is doing so."""
+    worker_id = worker.worker_id
     await tx.execute("DELETE FROM waypost_workers WHERE namespace = $1 AND worker_id = $2", namespace, worker_id)
-    for digest in digests:
-        sql = "INSERT INTO waypost_workers VALUES ($1, $2, $3, $4, now_ms() + $5)"
-        await tx.execute(sql, namespace, digest, worker_id, owner_id, ttl_ms)
+    rows = {**dict.fromkeys(digests), "": msgspec.json.encode(worker).decode()} if digests else {}
+    for digest, about in rows.items():
+        sql = "INSERT INTO waypost_workers VALUES ($1, $2, $3, $4, now_ms() + $5, $6)"
+        await tx.execute(sql, namespace, digest, worker_id, owner_id, ttl_ms, about)
     sql = """DELETE FROM waypost_workers WHERE namespace = $1 AND (digest, worker_id) IN (
                  SELECT digest, worker_id FROM waypost_workers
                  WHERE namespace = $1 AND alive_until_ms < now_ms() FOR UPDATE SKIP LOCKED)"""
@@ -27,9 +54,14 @@ async def announce(
     await queue.forget_old_turns(tx, namespace)
 
 
+async def live_workers(tx: Transaction, namespace: str) -> list[WorkerSummary]:
+    sql = f"SELECT about FROM waypost_workers WHERE namespace = $1 AND digest = '' AND {IS_ALIVE}"
+    workers = [msgspec.json.decode(about, type=WorkerSummary) for (about,) in await tx.rows(sql, namespace)]
+    return sorted(workers, key=lambda worker: worker.started_at_ms)
+
+
 async def is_served(tx: Transaction, namespace: str, digest: str) -> bool:
-    sql = """SELECT 1 FROM waypost_workers WHERE namespace = $1 AND digest = $2
-             AND alive_until_ms > now_ms() AND NOT owner_is_gone(owner_id) LIMIT 1"""
+    sql = f"SELECT 1 FROM waypost_workers WHERE namespace = $1 AND digest = $2 AND {IS_ALIVE} LIMIT 1"
     return bool(await tx.rows(sql, namespace, digest))
 
 

@@ -1,6 +1,7 @@
 """A plan, with everything that running it takes."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import AgentObserver, AgentRunStore
@@ -42,3 +43,8 @@ class Setup:
                 f"Run {run_id} sends its steps to {run.backend}, and here they would {here}. "
                 f"Give the workflow its {run.backend} adapter, or fork the run to take it elsewhere."
             )
+
+
+class Runnable(Protocol):
+    @property
+    def setup(self) -> Setup: ...

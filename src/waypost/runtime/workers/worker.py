@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import secrets
+import socket
 from collections.abc import Collection, Iterable
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from waypost import clock
 from waypost.errors import (
@@ -20,8 +22,10 @@ from waypost.history.run import Run
 from waypost.history.values import check_count
 from waypost.runtime.client import served_as
 from waypost.runtime.driving.driver import Driver
-from waypost.runtime.driving.setup import OtherBackendError, Setup
+from waypost.runtime.driving.setup import OtherBackendError, Runnable, Setup
 from waypost.runtime.operations import Operations
+from waypost.runtime.schedules.schedule import Schedule
+from waypost.runtime.schedules.ticker import Ticker
 from waypost.runtime.workers.relay import Relay
 from waypost.runtime.workers.sigterm import on_unhandled_sigterm
 from waypost.stores import presence, queue
@@ -42,11 +46,6 @@ _SILENCE = "it does not answer, or an async step is blocking the event loop."
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500, 30_000
 
 
-class Runnable(Protocol):
-    @property
-    def setup(self) -> Setup: ...
-
-
 class Worker:
     """`await worker.run()` serves as a program of its own; `async with worker:` serves beside an application."""
 
@@ -55,12 +54,17 @@ class Worker:
         workflows: Iterable[Runnable] | Runnable,
         *,
         deps: Any = None,
+        schedules: Iterable[Schedule] | Schedule = (),
         concurrency: int = 100,
         grace_ms: int = 25_000,
     ) -> None:
         check_count(concurrency, "concurrency")
         check_count(grace_ms, "grace_ms", least=0)
         self._workflows = list(workflows) if isinstance(workflows, Iterable) else [workflows]
+        self._schedules = list(schedules) if isinstance(schedules, Iterable) else [schedules]
+        if not all(isinstance(schedule, Schedule) for schedule in self._schedules):
+            raise ValidationError("schedules takes a list of Schedule(name, workflow, cron).")
+        self._workflows += [schedule.workflow for schedule in self._schedules]
         if not self._workflows or not all(hasattr(type(workflow), "setup") for workflow in self._workflows):
             raise ValidationError("A worker needs one or more built workflows: Worker([workflow, ...]).")
         self.deps = deps
@@ -112,9 +116,12 @@ class Worker:
         self._setups = _by_digest(workflow.setup for workflow in self._workflows)
         self._store = _shared_store(self._setups.values())
         self._relay = Relay(self._store)
+        self._ticker = Ticker(self._store, self._schedules)
+        self._started_at_ms = clock.now_ms()
         self._wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         try:
+            await self._ticker.register()
             await self._announce(self._setups.values())
         except BaseException:
             self._loop = None
@@ -127,11 +134,14 @@ class Worker:
         stop_listening = self._store.database.listen(wake)
         clock.on_jump.add(wake)
         chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._relay.keep_sending())]
+        ticking = asyncio.create_task(self._ticker.keep_ticking())
+        chores.append(ticking)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._claiming:
                     await self._keep_claiming()
             self._claiming = None
+            ticking.cancel()
             if self._drivers:
                 logger.info("Stopping: %d runs are handed back as their steps end.", len(self._drivers))
                 await asyncio.wait(self._drivers)
@@ -261,7 +271,13 @@ class Worker:
         database, namespace, ttl_ms = self._store.database, self._store.namespace, _ANNOUNCE_SECONDS * 3000
         owner_id = database.owner_id
         served = {served_as(setup.plan.digest, backend) for setup in setups for backend in (None, setup.backend)}
-        await database.write(lambda tx: presence.announce(tx, namespace, self._id, owner_id, served, ttl_ms))
+        workflows = [presence.ServedWorkflow(each.plan.name, each.plan.version, each.plan.digest) for each in setups]
+        about = presence.WorkerSummary(
+            *(self._id, socket.gethostname(), os.getpid(), self._started_at_ms, len(self._drivers), self.concurrency),
+            workflows,
+            [schedule.name for schedule in self._schedules],
+        )
+        await database.write(lambda tx: presence.announce(tx, namespace, about, owner_id, served, ttl_ms))
 
     async def _keep_announcing(self) -> None:
         while True:

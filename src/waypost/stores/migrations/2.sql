@@ -98,3 +98,32 @@ CREATE TABLE waypost_attachment_uses (
     PRIMARY KEY (namespace, run_id, digest)
 );
 CREATE INDEX waypost_attachment_uses_digest ON waypost_attachment_uses (namespace, digest) WHERE digest IS NOT NULL;
+
+-- Schedules; see schedules.py.
+CREATE TABLE waypost_schedules (
+    namespace TEXT NOT NULL,
+    name TEXT NOT NULL,
+    workflow_name TEXT NOT NULL,
+    cron TEXT NOT NULL,
+    timezone TEXT NOT NULL,
+    reached_ms BIGINT NOT NULL,
+    paused BIGINT NOT NULL DEFAULT 0,
+    triggered_at_ms BIGINT,
+    last_run TEXT,
+    recorded BIGINT NOT NULL DEFAULT 0,    -- the number of its latest row of waypost_ticks
+    revision BIGINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (namespace, name)
+);
+CREATE TABLE waypost_ticks (
+    namespace TEXT NOT NULL,
+    name TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    at_ms BIGINT NOT NULL,
+    outcome TEXT NOT NULL,
+    run TEXT,
+    count BIGINT NOT NULL,
+    PRIMARY KEY (namespace, name, number)
+);
+
+-- What a worker says of itself, as JSON, in a row of its own with the empty digest.
+ALTER TABLE waypost_workers ADD COLUMN about TEXT;

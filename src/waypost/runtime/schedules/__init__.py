@@ -1,0 +1,1 @@
+"""Runs that start at the ticks of a cron line."""
