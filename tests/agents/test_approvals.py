@@ -90,7 +90,9 @@ async def test_a_client_without_the_code_refuses_a_misfit_and_the_question_stays
 async def test_a_correction_that_only_the_tools_validator_refuses_is_asked_for_again(server, credit):
     workflow, waiting, paid = credit
     again = await answer(workflow, waiting, {"money": {"currency": "chf"}})
-    assert ("use capitals" in again.interrupts[0].reason, paid, len(server.requests)) == (True, [], 1)
+    (problem,) = again.interrupts[0].metadata["refused"]["problems"]
+    assert (problem["path"], "use capitals" in problem["message"]) == (["money", "currency"], True)
+    assert (paid, len(server.requests)) == ([], 1)
     output(await answer(workflow, again, {"money": {"currency": "CHF"}}))
     assert paid == [(7, 180, "CHF", {"a": 1})]
 

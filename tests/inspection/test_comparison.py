@@ -1,8 +1,8 @@
 import pytest
 
 from waypost import WorkflowBuilder
-from waypost.inspection.changes import Difference
-from waypost.inspection.comparison import Outcome, StepPair, compare
+from waypost.inspection.changes import MarkedDifference as Difference
+from waypost.inspection.comparison import StepPair, compare
 
 
 async def greet(ctx):
@@ -25,7 +25,9 @@ def compared(store):
     workflow = builder.build(checkpoint_store=store)
 
     async def run_both(*states):
-        return compare(*[await store.journal.load((await workflow.run(state=each)).run_id) for each in states])
+        return compare(
+            *[await store.journal.log((await workflow.run(state=each)).run_id, whole=True) for each in states]
+        )
 
     return run_both
 
@@ -33,7 +35,7 @@ def compared(store):
 async def test_only_what_differs_is_listed(compared):
     found = await compared({"amount": 1}, {"amount": 2})
     assert found.state == [Difference("amount", "changed", 1, 2), Difference("price", "changed", 1, 2)]
-    assert found.steps == [StepPair("price", Outcome("completed", 1, None), Outcome("completed", 2, None))]
+    assert found.steps == [StepPair("price", "completed", "completed", [Difference("output", "changed", 1, 2)])]
     assert found.steps_alike == 2
 
 
@@ -49,7 +51,5 @@ async def test_the_order_of_the_states_keys_is_no_difference(compared):
 async def test_a_failure_shows_with_the_steps_that_it_kept_from_running(compared):
     found = await compared({"amount": None}, {"amount": 2})
     assert (found.left.status, found.right.status) == ("failed", "completed")
-    assert {pair.path: pair.left for pair in found.steps} == {
-        "price": Outcome("failed", None, "no amount"),
-        "send": Outcome("pending", None, None),
-    }
+    assert {pair.path: pair.left for pair in found.steps} == {"price": "failed", "send": "pending"}
+    assert found.steps[0].differences[0] == Difference("error", "removed", "no amount")

@@ -38,7 +38,7 @@ def chain(store, *steps):
 
 
 def outline(story):
-    return [(span.path, span.attempt, span.status) for span in story.spans]
+    return [(span.path, span.attempt, span.status or span.kind) for span in story.spans.all]
 
 
 async def echo(ctx):
@@ -54,9 +54,9 @@ async def flaky(ctx):
 async def test_each_attempt_is_a_span_with_its_own_failure(store):
     result = await chain(store, WorkflowStep("call", executor=flaky, retry_policy=WorkflowRetryPolicy(3, 1))).run()
     story = await told(store, result.run_id)
-    assert outline(story) == [("call", 1, "failed"), ("call", 2, "failed"), ("call", 3, "completed")]
-    assert [span.failure and span.failure.message for span in story.spans] == ["down 1", "down 2", None]
-    assert "in flaky" in story.spans[0].failure.traceback
+    assert [status for _, _, status in outline(story)] == ["failed", "backoff", "failed", "backoff", "completed"]
+    assert [span.failure.message for span in story.spans.all if span.failure] == ["down 1", "down 2"]
+    assert "in flaky" in story.spans.all[0].failure.traceback
     assert run_report(story).progress.attempts == {"call": 3}
 
 
@@ -66,26 +66,26 @@ async def test_a_question_splits_its_attempt_into_work_and_waiting(store):
 
     workflow = chain(store, WorkflowStep("ask", executor=ask))
     waiting = await workflow.run()
-    assert (await told(store, waiting.run_id)).spans[-1].end_ms is None
+    assert (await told(store, waiting.run_id)).spans.all[-1].end_ms is None
     await resume_workflow(workflow, waiting.run_id, interrupt_id=waiting.interrupts[0].interrupt_id, resume_value="red")
     story = await told(store, waiting.run_id)
-    assert [span.status for span in story.spans] == ["running", "suspended", "completed"]
-    assert all(span.end_ms is not None for span in story.spans)
-    assert [answer.value for answer in step_report(story, "ask").answers] == ["red"]
+    assert [span.kind for span in story.spans.all] == ["work", "wait", "work"]
+    assert all(span.end_ms is not None for span in story.spans.all)
+    assert [answer.value for answer in step_report(story, "ask").decisions] == ["red"]
 
 
-@pytest.mark.parametrize(("approved", "shown"), [(True, "completed"), (False, "cancelled")])
+@pytest.mark.parametrize(("approved", "shown"), [(True, "approved"), (False, "rejected")])
 async def test_a_gate_is_a_wait_that_ends_with_its_answer(store, approved, shown):
     workflow = WorkflowBuilder("gated").add_step(echo).interrupt_before("echo").build(checkpoint_store=store)
     waiting = await workflow.run()
     story = await told(store, waiting.run_id)
-    assert (outline(story), story.spans[0].end_ms) == ([("echo", 0, "suspended")], None)
-    assert run_report(story).progress.gates == {"before:echo": "suspended"}
+    assert (outline(story), story.spans.all[0].end_ms) == ([("echo", 0, "wait")], None)
+    assert run_report(story).progress.gates == {"before:echo": "open"}
 
     await resume_workflow(workflow, waiting.run_id, interrupt_id=waiting.interrupts[0].interrupt_id, approved=approved)
     story = await told(store, waiting.run_id)
-    assert story.spans[0].end_ms is not None
-    assert len(story.spans) == 1 + approved
+    assert story.spans.all[0].end_ms is not None
+    assert len(story.spans.all) == 1 + approved
     assert run_report(story).progress.gates == {"before:echo": shown}
 
 
@@ -205,6 +205,6 @@ async def test_an_imported_run_has_a_story(store):
         await store.save(checkpoint)
     story = await told(store, checkpoints[0].run_id)
     assert [each.type for each in story.moments] == [each.transition.type for each in checkpoints]
-    assert {span.path for span in story.spans if span.status == "completed"} == {
+    assert {span.path for span in story.spans.all if span.status == "completed"} == {
         name for name, node in checkpoints[-1].nodes.items() if node.status == "completed"
     }

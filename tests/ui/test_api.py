@@ -50,7 +50,7 @@ async def test_runs_are_filtered_searched_and_paged(store):
     assert await found() == await found(search="") == await found(since_ms=1) == [second, first]
     assert await found(workflow="payment") == await found(search="order") == await found(search=first[3:15]) == [first]
     assert await found(status="suspended") == await found(search="100%") == await found(search=second) == [second]
-    assert await found(until_ms=1) == await found(search="%") == []
+    assert await found(until_ms=1) == await found(search="0%0") == []
     assert await found(after=(await api.get("runs?limit=1")).json()["next"]) == [first]
 
 
@@ -177,7 +177,7 @@ async def test_the_openapi_description_fits_every_answer(memory):
     described = (await api.get("../openapi.json")).json()
     OpenAPI.model_validate(described)
     query = {"path": "quote", "left": waiting.run_id, "right": failed.run_id}
-    bodies = {"answer": approval(waiting)}
+    bodies = {"answer": approval(waiting), "signal": {"name": "paid"}}
     for path, methods in described["paths"].items():
         for method, operation in methods.items():
             name = operation["operationId"]
@@ -196,9 +196,9 @@ async def test_the_store_is_named_without_its_password_or_the_working_directory(
     monkeypatch.chdir(tmp_path)
     async with open_store("runs.db") as store:
         assert (await api_of(store).get("about")).json()["store"] == "runs.db"
-    async with open_store(f"{postgres.dsn}?password=not-for-pages") as store:
+    async with open_store(postgres.dsn) as store:
         about = await api_of(store).get("about")
-        assert (about.status_code, "not-for-pages" in about.text) == (200, False)
+        assert (about.status_code, postgres.password in about.text) == (200, False)
 
 
 def test_a_builder_in_place_of_a_workflow_is_refused():
@@ -211,5 +211,5 @@ async def test_a_checkpoint_with_an_id_of_its_own_can_be_forked(store, memory):
     for checkpoint in await memory.list_checkpoints(done.run_id):
         given = dataclasses.replace(checkpoint, checkpoint_id=f"theirs-{checkpoint.sequence}")
         await store.append(given, expected_sequence=given.sequence - 1 if given.sequence else None)
-    fork = await Inspector(store, payment).fork(done.run_id, 1, None)
+    fork = await Inspector(store, payment).fork(done.run_id, 1)
     assert (await store.load_latest(fork)).forked_from_checkpoint_id == "theirs-1"

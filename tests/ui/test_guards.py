@@ -87,7 +87,7 @@ async def test_read_only_mode_refuses_every_change(store, waiting):
     app = create_app(store, workflows=gated, token=TOKEN, read_only=True)
     api = caller(app)
     changes = [path for method, path in operations(app, waiting.run_id) if method != "get"]
-    assert [(await api.post(path, json={})).status_code for path in changes] == [403] * 4
+    assert [(await api.post(path, json={})).status_code for path in changes] == [403] * 5
     assert (await api.get(f"runs/{waiting.run_id}")).json()["status"] == "suspended"
     assert await is_untouched(store, waiting)
 
@@ -122,4 +122,4 @@ async def test_a_signed_in_user_needs_no_token_and_cannot_answer_under_another_n
     api.headers["x-user"] = "finance"
     await api.post(f"runs/{waiting.run_id}/answer", json=approval(waiting, by="legal"))
     step = (await api.get(f"runs/{waiting.run_id}/step?path=pay")).json()
-    assert [answer["by"] for answer in step["answers"]] == ["finance"]
+    assert [answer["by"] for answer in step["decisions"]] == ["finance"]

@@ -22,7 +22,7 @@ from waypost.stores.urls import without_passwords
 # By the heading that they have in the help: each module, and its commands.
 _COMMANDS = {
     "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui"},
-    "See": {"overviews": "runs inbox show graph", "timeline": "history diff follow"},
+    "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
     "Steer": {"controls": "approve reject answer signal cancel"},
     "Keep": {"maintenance": "export import migrate delete prune"},
 }

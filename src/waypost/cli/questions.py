@@ -2,6 +2,7 @@
 
 import getpass
 import json
+from collections.abc import Sequence
 
 from waypost.cli.schemas import Schema
 from waypost.cli.session import Session
@@ -9,7 +10,7 @@ from waypost.cli.terminal import Terminal, relative, short
 from waypost.errors import WorkflowInterruptError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.run import Run
-from waypost.inspection.questions import title_of
+from waypost.inspection.questions import Subject, form_of, title_of
 
 
 def user_name() -> str | None:
@@ -19,9 +20,9 @@ def user_name() -> str | None:
         return None
 
 
-def show_question(terminal: Terminal, interrupt: WorkflowInterrupt) -> None:
+def show_question(terminal: Terminal, interrupt: WorkflowInterrupt, subjects: Sequence[Subject] = ()) -> None:
     """All of the payload, since an approval covers what was shown."""
-    payload = interrupt.payload
+    payload = {each.label: each.value for each in subjects} or interrupt.payload
     terminal.say()
     terminal.say(("? ", "bold yellow"), (title_of(interrupt), "bold"), (f"  {place_of(interrupt)}", "dim"))
     shown = payload if isinstance(payload, dict) else {} if payload is None else {"about": payload}
@@ -34,6 +35,8 @@ def show_question(terminal: Terminal, interrupt: WorkflowInterrupt) -> None:
             terminal.block(text, indent="  │ ")
         else:
             terminal.say((f"  {key}: ", "dim"), text)
+    for problem in form.problems if (form := form_of(interrupt)) else ():
+        terminal.say((f"  The last answer was not accepted. {problem}", "red"))
     if interrupt.deadline_ms is not None:
         terminal.say((f"  The deadline is {relative(interrupt.deadline_ms)}.", "yellow"))
 

@@ -2,11 +2,11 @@
 
 from waypost.cli.session import Session
 from waypost.cli.terminal import Part, consumed, moment, relative, short, status
-from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
+from waypost.inspection.standing import awaited_in, ending_of
 from waypost.runtime.driving.driver import can_move
 from waypost.runtime.results import LazyResult
 
@@ -35,6 +35,7 @@ def run_as_json(run: Run) -> JsonObject:
         "idempotency_key": header.idempotency_key,
         "thread_id": header.thread_id,
         "forked_from_run_id": header.forked_from_run_id,
+        "parent_run_id": header.parent_run_id,
         "text": LazyResult(run).text,
         "error": _failure_as_json(run.failure),
         "interrupts": list(run.interrupts.values()),
@@ -53,26 +54,18 @@ def _failure_as_json(failure: WorkflowFailure | None) -> dict[str, str | None] |
 
 def why(run: Run) -> str:
     """Why a run failed or was cancelled, or what it waits for."""
-    refusal = next((answer for answer in reversed(run.answers.values()) if not answer.approved), None)
-    if run.status == "failed" and run.failure:
-        culprits = (path for path, node in run.nodes.items() if node.failure == run.failure and not node.handled)
-        culprit = max(culprits, key=len, default=None)
-        return f"{f'step {culprit} raised ' if culprit else ''}{run.failure.type}: {run.failure.message}"
-    if run.status == "cancelled" and refusal and not (run.last and run.last.type == transitions.CANCELLED):
-        by, reason = f" by {refusal.by}" if refusal.by else "", f" ({refusal.reason})" if refusal.reason else ""
-        return f"the question at {refusal.path} {'expired' if refusal.expired else f'was rejected{by}{reason}'}"
     if run.status in FINISHED:
-        return run.failure.message if run.failure else ""
+        return ending.summary if (ending := ending_of(run)) else ""
     waits = ["an answer"] * bool(run.interrupts)
-    waits += [f"the signal {name!r}" for name in _awaited_signals(run)]
-    if run.status == "suspended" and run.due_at_ms is not None:
-        waits.append(f"{moment(run.due_at_ms)} ({relative(run.due_at_ms)})")
-    return f"it waits for {', or '.join(waits)}" if waits else ""
-
-
-def _awaited_signals(run: Run) -> list[str]:
-    awaited = {wait.signal for node in run.nodes.values() if node.status == "suspended" for wait in node.waits}
-    return sorted(name for name in awaited if name and not run.signals.get(name))
+    awaited = awaited_in(run)
+    if children := {each.child for each in awaited if each.child}:
+        waits.append(f"{len(children):,} child runs" if len(children) > 1 else "a child run")
+    for each in (each for each in awaited if not each.child):
+        until = f"{moment(each.at_ms)} ({relative(each.at_ms)})" if each.at_ms else None
+        waits.append(f"{each.what} {'until' if each.signal else 'at'} {until}" if until else each.what)
+    first, *more = list(dict.fromkeys(waits)) or [""]
+    rest = [f"{len(more) - 2} other things"] if len(more) > 3 else more[2:]
+    return first and f"it waits for {', or '.join([first, *more[:2], *rest])}"
 
 
 def headline(run: Run) -> list[Part]:
@@ -101,7 +94,7 @@ async def say_what_continues(session: Session, run: Run) -> None:
         suggest("Once the cause is mended, retry it", "retry", run_id, *session.code_of(run))
     if run.status in FINISHED:
         return
-    for name in _awaited_signals(run):
+    for name in sorted({each.signal for each in awaited_in(run) if each.signal}):
         suggest("To send the signal", "signal", run_id, name, "VALUE")
     if not can_move(run) and (run.due_at_ms is None or run.interrupts):
         return

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import os
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
@@ -73,6 +74,7 @@ class _Graph:
             for step in shape.steps
             if step.workflow and self.prefix + step.name not in folded
         }
+        self.names = _told_apart([step.name for step in shape.steps])
         self.cells = {step.name: self._measure(step) for step in shape.steps}
         self.labels = [
             _shortened(edge.name or ("on error" if edge.on_error else "if" if edge.conditional else ""))
@@ -87,7 +89,7 @@ class _Graph:
         self.width += 2 * self.indent
 
     def _measure(self, step: StepShape) -> Cell:
-        columns = max(_columns(_shortened(step.name)), _columns(_note(step.for_each, False)) * 0.8)
+        columns = max(_columns(self.names[step.name]), _columns(_note(step.for_each, False)) * 0.8)
         cell = Cell(max(_MIN_STEP_WIDTH, columns * 8 + (88 if step.workflow else 56)), _STEP_HEIGHT)
         if inner := self.inner.get(step.name):
             cell = Cell(max(cell.width + 40, inner.width + 2 * _MARGIN), _HEADER_HEIGHT + inner.height + _MARGIN)
@@ -115,7 +117,7 @@ class _Graph:
         box = Box(
             path,
             "group" if inner else "folded" if step.workflow else "step",
-            _shortened(step.name),
+            self.names[step.name],
             round(middle - cell.width / 2),
             head + step.gate_before * gate_room,
             round(cell.width),
@@ -156,7 +158,23 @@ def _shortened(text: str) -> str:
     """Also without the control characters that XML cannot hold."""
     if not text.isprintable():
         text = "".join(each if each.isprintable() else "\ufffd" for each in text)
-    return text if len(text) <= _MAX_COLUMNS else text[: _MAX_COLUMNS - 1] + "…"
+    return text if len(text) <= _MAX_COLUMNS else f"{text[: _MAX_COLUMNS // 2 - 1]}…{text[-_MAX_COLUMNS // 2 :]}"
+
+
+def _told_apart(names: list[str]) -> dict[str, str]:
+    """Each name shortened. Those that would then read alike show the place where they first differ."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(_shortened(name), []).append(name)
+    labels = {}
+    for label, group in alike.items():
+        if len(group) == 1:
+            labels[group[0]] = label
+            continue
+        shared = len(os.path.commonprefix(group))  # noqa: RUF071
+        rests = _told_apart([name[shared:] for name in group]) if shared else {}
+        labels |= {name: f"{label[:8]}…{rests.get(name[shared:], label)}" for name in group}
+    return labels
 
 
 def _columns(text: str) -> int:

@@ -1,20 +1,29 @@
 """What there is to show of a run, a checkpoint and a step."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct
 
+from waypost.definition.shape import Shape
 from waypost.history import transitions
-from waypost.history.checkpoint import WorkflowRunStatus
-from waypost.history.failure import WorkflowFailure
-from waypost.history.paths import inside, is_indexed, parent
-from waypost.history.records import PENDING, Answer, Node
+from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.paths import around, inside, is_indexed, parent
+from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
-from waypost.inspection.changes import Difference
-from waypost.inspection.questions import Question
-from waypost.inspection.story import Moment, Recorded, Span, Story
+from waypost.inspection.calls import Call, calls_in
+from waypost.inspection.changes import MarkedDifference, marked
+from waypost.inspection.conversations import Conversation, conversations_in
+from waypost.inspection.questions import Decision, Question
+from waypost.inspection.spans import Span
+from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of
+from waypost.inspection.story import Moment, Story
+from waypost.inspection.subjects import subjects_of
+from waypost.inspection.timeline import timeline_of
+
+_MOST_QUESTIONS = 20
 
 
 class Progress(Struct):
@@ -23,17 +32,22 @@ class Progress(Struct):
     steps: dict[str, str]
     attempts: dict[str, int]  # Of the steps that have had more than one.
     durations_ms: dict[str, int]
+    waits: dict[str, str]  # What a step waits for, other than an answer.
+    failed: dict[str, list[str]]  # The laps, items or steps directly inside it that failed or hold a failure.
     edges: dict[str, bool]
-    gates: dict[str, str]  # From `before:pay` to suspended, completed or cancelled.
+    gates: dict[str, str]  # From `before:pay` to open, approved, rejected or expired.
     laps: dict[str, int]
     items: dict[str, int]
 
 
 class RunReport(Struct):
+    """It is `interrupted` if its process has died, and no other has taken it over."""
+
     run_id: str
     workflow_name: str
     definition_digest: str
     status: WorkflowRunStatus
+    interrupted: bool
     moment: Moment
     created_at_ms: int | None
     due_at_ms: int | None
@@ -41,37 +55,47 @@ class RunReport(Struct):
     thread_id: str | None
     forked_from_run_id: str | None
     forked_from_checkpoint_id: str | None
+    parent_run_id: str | None  # Of a run that another started as its child.
     first_sequence: int
     failure: WorkflowFailure | None
+    ending: Ending | None
     usage: WorkflowUsage
     progress: Progress
 
 
-class CheckpointReport(Struct):
+class _Waiting(Struct, kw_only=True):
+    """`interrupts` are the oldest of the `open_questions`."""
+
+    interrupts: list[Question]
+    open_questions: int
+    decisions: list[Decision]
+    awaited: list[Awaited]
+
+
+class CheckpointReport(_Waiting):
     moment: Moment
     detail: JsonObject | None
     space: str  # The item whose own state `changes` are of, if not the run's.
-    changes: list[Difference]
+    changes: list[MarkedDifference]
     state: JsonObject
-    prompt: str | None
+    prompt: JsonValue
     metadata: JsonObject
-    interrupts: list[Question]
 
 
-class StepReport(Struct):
+class StepReport(_Waiting):
     path: str
     node: Node
     input: JsonValue
     output: JsonValue
     usage: WorkflowUsage | None  # With that of all inside it.
+    worked_ms: int | None
     spans: list[Span]
-    effects: list[Recorded]
-    interrupts: list[Question]
-    answers: list[Answer]
+    conversations: list[Conversation]
+    calls: list[Call]
     finish: Moment | None
 
 
-def run_report(story: Story) -> RunReport:
+def run_report(story: Story, *, stranded: bool = False) -> RunReport:
     run = story.run
     header = run.header
     return RunReport(
@@ -79,6 +103,7 @@ def run_report(story: Story) -> RunReport:
         header.workflow_name,
         header.definition_digest,
         run.status,
+        stranded and run.status == "running" and run.owned,
         story.moments[-1],
         header.created_at_ms,
         run.due_at_ms,
@@ -86,30 +111,35 @@ def run_report(story: Story) -> RunReport:
         header.thread_id,
         header.forked_from_run_id,
         header.forked_from_checkpoint_id,
+        header.parent_run_id if header.tie else None,
         story.moments[0].sequence,
         run.failure,
+        ending_of(run),
         run.usage,
-        _progress(run),
+        progress_of(run, stranded=stranded),
     )
 
 
-def _progress(run: Run) -> Progress:
+def progress_of(run: Run, *, stranded: bool = False) -> Progress:
+    """In a run that is `stranded` nothing is running, so a step that was is `interrupted`."""
     nodes = run.nodes.items()
     gates = {
-        gate: "suspended" if answer is None else "completed" if answer.approved else "cancelled"
+        gate: _gate_standing(answer)
         for gate, key in run.gates.items()
         if (answer := run.answers.get(key)) or key in run.interrupts
     }
     # A finished map no longer has its list, but each of its items has a node.
     items = Counter(parent(path) for path in run.nodes if is_indexed(path))
     return Progress(
-        {path: node.status for path, node in nodes},
+        {path: "interrupted" if stranded and node.status == "running" else node.status for path, node in nodes},
         {path: node.attempt for path, node in nodes if node.attempt > 1},
         {
             path: node.finished_at_ms - node.started_at_ms
             for path, node in nodes
             if node.started_at_ms and node.finished_at_ms
         },
+        {each.path: f"awaits {each.what}" for each in awaited_in(run)},
+        _failed_inside(path for path, node in nodes if node.status == "failed"),
         run.edges,
         gates,
         run.laps,
@@ -117,33 +147,58 @@ def _progress(run: Run) -> Progress:
     )
 
 
-def checkpoint_report(story: Story) -> CheckpointReport:
+def _gate_standing(answer: Answer | None) -> str:
+    return "open" if answer is None else "approved" if answer.approved else "expired" if answer.expired else "rejected"
+
+
+def _failed_inside(failed: Iterable[str]) -> dict[str, list[str]]:
+    inner: dict[str, dict[str, None]] = defaultdict(dict)
+    for path in failed:
+        for each in filter(None, (*around(path), path)):
+            inner[parent(each)][each] = None
+    return {holder: list(paths) for holder, paths in inner.items()}
+
+
+def _questions(interrupts: Iterable[WorkflowInterrupt], run: Run, shape: Shape | None) -> list[Question]:
+    return [Question.of(each, subjects_of(each, run, shape)) for each in list(interrupts)[:_MOST_QUESTIONS]]
+
+
+def checkpoint_report(story: Story, shape: Shape | None = None) -> CheckpointReport:
     run = story.run
     return CheckpointReport(
         story.moments[-1],
         run.transition.detail if run.transition else None,
         story.space,
-        story.changed(),
+        marked(story.changed()),
         run.state,
         run.header.prompt,
         run.header.metadata,
-        [Question.of(each) for each in run.interrupts.values()],
+        interrupts=_questions(run.interrupts.values(), run, shape),
+        open_questions=len(run.interrupts),
+        decisions=list(story.decisions.values()),
+        awaited=awaited_in(run),
     )
 
 
-def step_report(story: Story, path: str) -> StepReport:
+def step_report(story: Story, path: str, shape: Shape | None = None, *, stranded: bool = False) -> StepReport:
     run = story.run
     used = [usage for each, usage in run.step_usage.items() if each == path or inside(each, path)]
     finishes = [each for each in story.moments if each.path == path and each.type == transitions.STEP_FINISH]
+    lane = next((each for each in timeline_of(story, stranded=stranded, within=path).lanes if each.path == path), None)
+    asking = [each for each in run.interrupts.values() if each.node_name == path]
     return StepReport(
         path,
         run.nodes.get(path, PENDING),
         story.inputs.get(path),
         run.outputs.get(path),
         sum(used[1:], used[0]) if used else None,
-        [span for span in story.spans if span.path == path],
-        story.effects.get(path, []),
-        [Question.of(each) for each in run.interrupts.values() if each.node_name == path],
-        [answer for answer in run.answers.values() if answer.path == path],
+        lane.worked_ms if lane else None,
+        lane.spans if lane else [],
+        conversations_in(story, path),
+        calls_in(story, path),
         finishes[-1] if finishes else None,
+        interrupts=_questions(asking, run, shape),
+        open_questions=len(asking),
+        decisions=[each for each in story.decisions.values() if each.path == path],
+        awaited=[each for each in awaited_in(run) if each.path == path],
     )

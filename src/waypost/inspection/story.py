@@ -1,20 +1,21 @@
-"""A run's log, read for what a folded run forgets: each attempt, each effect, and what the last change did."""
-
-from collections.abc import Mapping
+"""A run's log, read for what a folded run forgets: each attempt, call and question, and what the last change did."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost.errors import WorkflowRunNotFoundError
-from waypost.history.checkpoint import WorkflowNodeStatus
-from waypost.history.failure import WorkflowFailure
+from waypost.history import transitions
+from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.format import Change
-from waypost.history.paths import is_indexed, parent, split_index
-from waypost.history.records import Effect, Node, Record
+from waypost.history.paths import is_indexed, parent, split_index, split_number
+from waypost.history.records import Effect, Record
 from waypost.history.replay import Replay
 from waypost.history.run import Run
+from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 from waypost.inspection.changes import Difference, differences
+from waypost.inspection.questions import Decision, Question, title_of
+from waypost.inspection.spans import Spans
 from waypost.stores.log import Log
 
 
@@ -29,42 +30,43 @@ class Moment(Struct, omit_defaults=True, gc=False):
     keys: tuple[str, ...] = ()
 
 
-class Span(Struct, omit_defaults=True, gc=False):
-    """A stretch of work, with how it ended, or of waiting, which is `suspended`. At a gate, `attempt` is 0."""
-
-    path: str
-    attempt: int
-    status: WorkflowNodeStatus
-    sequence: int
-    start_ms: int
-    end_ms: int | None = None
-    failure: WorkflowFailure | None = None
-
-
 class Recorded(Struct, gc=False):
-    """An effect. `at_ms` is None if it came with the run, as it does in a retry."""
+    """An effect or an answer. `at_ms` is None if it came with the run, as it does in a retry."""
 
     effect: Effect
     attempt: int
     at_ms: int | None
 
 
+class LastWords(Struct):
+    """An agent's last request and response, where they went straight into its history and have no record."""
+
+    request: JsonObject
+    response: JsonObject
+    usage: WorkflowUsage
+
+
 class Story:
     """A run up to the checkpoint `at`, by default its latest. The log must be a whole one."""
 
     def __init__(self, log: Log, at: int | None = None) -> None:
+        self.is_latest = at in (None, log.head)
         self.moments: list[Moment] = []
-        self.spans: list[Span] = []
+        self.spans = Spans()
         self.effects: dict[str, list[Recorded]] = {}
+        self.last_words: dict[str, LastWords] = {}
         self.inputs: dict[str, JsonValue] = {}
-        self._open: dict[str, Span] = {}  # By path.
-        self._gates: dict[str, Span] = {}  # By interrupt.
-        self._seen: dict[str, tuple[str, int]] = {}
+        self.decisions: dict[str, Decision] = {}  # By interrupt, in the order that they were made.
+        self._asked: dict[str, WorkflowInterrupt] = {}  # Those that are open.
+        self._answered: dict[tuple[str, str], Decision] = {}  # By step and name, the latest to a step's own question.
         self._records: dict[tuple[str, str], Record] = {}
         with log.reading():
             run = self._read(log, log.head if at is None else at)
         if run is None:
-            raise WorkflowRunNotFoundError(f"Run {log.run_id} has no checkpoint {at}. Its latest is {log.head}.")
+            compacted = " Its history was compacted." if at is not None and 0 <= at < log.head else ""
+            raise WorkflowRunNotFoundError(
+                f"Run {log.run_id} has no checkpoint {at}.{compacted} Its latest is {log.head}."
+            )
         self.run = run
 
     def changed(self) -> list[Difference]:
@@ -88,68 +90,73 @@ class Story:
     def _note(self, change: Change, run: Run) -> None:
         path, node = change.path or "", change.node
         status: str | None = node.status if node else change.status
+        self.spans.note(change, run)
         if change.base or change.document:
             status = run.nodes[path].status if path in run.nodes else run.status
             self._note_whole(change, run)
-        if node:
-            self._move(path, node, change)
-            if node.status == "running" and (change.view or path not in self.inputs):
-                told = change.detail or {}
-                self.inputs[path] = told["input"] if "input" in told else _input_of(run, path)
-        if change.nodes:
-            self._move_all(change.nodes, change)
-        if change.interrupts or change.base or change.document:
-            self._note_gates(change, run)
-        if change.effect and not change.answer:
+        if node and node.status == "running" and (change.view or path not in self.inputs):
+            told = change.detail or {}
+            self.inputs[path] = told["input"] if "input" in told else _input_of(run, path)
+        if change.interrupts:
+            self._note_questions(change, run, list(change.interrupts))
+        if change.effect:
             self._note_effect(path, Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
+        if change.usage and change.state and change.type == transitions.STEP_FINISH:
+            self._note_last_words(path, change.usage, [run.space(change.space)[key] for key in change.state])
         keys = tuple(change.state) if change.state else ()
         self.moments.append(Moment(change.sequence, change.type, change.at_ms, change.path, status, keys))
 
     def _note_effect(self, path: str, recorded: Recorded) -> None:
         """A record is stored again when it is settled whether a retry keeps it. That is no second call."""
         key, record = (path, recorded.effect.name), recorded.effect.record
-        if self._records.get(key) != replace(record, per_attempt=not record.per_attempt):
+        earlier = self._records.get(key)
+        is_amended = earlier and earlier != record == replace(
+            earlier, per_attempt=record.per_attempt, caught=record.caught
+        )
+        if not is_amended:
             self.effects.setdefault(path, []).append(recorded)
         self._records[key] = record
 
+    def _note_last_words(self, path: str, usage: WorkflowUsage, written: list[JsonValue]) -> None:
+        for value in written:
+            match value:
+                case [*_, {"kind": "request"} as request, {"kind": "response"} as response]:
+                    self.last_words[path] = LastWords(request, response, usage)
+
     def _note_whole(self, change: Change, run: Run) -> None:
-        """A first, imported or upgraded checkpoint tells only where each step stands."""
-        if not self.moments and run.header.forked_from_run_id and change.sequence == 0:
-            self._seen = {path: (node.status, node.attempt) for path, node in run.nodes.items()}
-        self._move_all({path: node for path, node in run.nodes.items() if node.attempt}, change)
+        """A first, imported or upgraded checkpoint has records and answers, but not when they came."""
         for path, records in run.records.items():
             known = self.effects.setdefault(path, [])
             names = {each.effect.name for each in known}
             known += [Recorded(Effect(name, each), 0, None) for name, each in records.items() if name not in names]
+        self._note_questions(change, run, [*self._asked, *run.interrupts])
+        for key, answer in run.answers.items():
+            self.decisions.setdefault(key, Decision.of(answer, None, None))
 
-    def _move_all(self, nodes: Mapping[str, Node], change: Change) -> None:
-        for path, node in nodes.items():
-            if self._seen.get(path) != (node.status, node.attempt):
-                self._move(path, node, change)
+    def _note_questions(self, change: Change, run: Run, ids: list[str]) -> None:
+        for key in ids:
+            if interrupt := run.interrupts.get(key):
+                self._asked[key] = interrupt
+                if "refused" in interrupt.metadata and (last := self._answered.pop(_topic(interrupt), None)):
+                    last.verdict, last.asked_again = "not accepted", Question.of(interrupt)
+            elif interrupt := self._asked.pop(key, None):
+                if answer := run.answers.get(key):
+                    self.decisions[key] = self._answered[_topic(interrupt)] = Decision.of(
+                        answer, interrupt, change.at_ms
+                    )
+                else:
+                    reason = f"The run {_ENDED[run.status]}." if run.status in _ENDED else None
+                    self.decisions[key] = Decision(
+                        key, interrupt.node_name, title_of(interrupt), "withdrawn", reason=reason, at_ms=change.at_ms
+                    )
 
-    def _move(self, path: str, node: Node, change: Change) -> None:
-        goes_on, unseen = node.status in ("running", "suspended"), path not in self._seen
-        self._seen[path] = node.status, node.attempt
-        span = self._open.pop(path, None)
-        if span:
-            span.end_ms = change.at_ms
-        elif unseen and node.attempt and not goes_on:  # Its start is not in the log.
-            start_ms, end_ms = node.started_at_ms or change.at_ms, node.finished_at_ms or change.at_ms
-            self.spans.append(span := Span(path, node.attempt, "running", change.sequence, start_ms, end_ms))
-        if goes_on:
-            self.spans.append(Span(path, node.attempt, node.status, change.sequence, change.at_ms))
-            self._open[path] = self.spans[-1]
-        elif span and span.status == "running":
-            span.status, span.failure = "failed" if node.status == "pending" else node.status, node.failure
 
-    def _note_gates(self, change: Change, run: Run) -> None:
-        for key in change.interrupts or [*self._gates, *run.interrupts]:
-            interrupt = run.interrupts.get(key)
-            if interrupt and interrupt.kind == "gate" and key not in self._gates:
-                self._gates[key] = Span(interrupt.node_name, 0, "suspended", change.sequence, change.at_ms)
-                self.spans.append(self._gates[key])
-            elif not interrupt and key in self._gates:
-                self._gates.pop(key).end_ms = change.at_ms
+_ENDED = {"completed": "completed", "failed": "failed", "cancelled": "was cancelled"}
+
+
+def _topic(interrupt: WorkflowInterrupt) -> tuple[str, str]:
+    """What a question has in common with itself, asked anew."""
+    return interrupt.node_name, split_number(interrupt.metadata.get("record", ""))[0]
 
 
 def _input_of(run: Run, path: str) -> JsonValue:

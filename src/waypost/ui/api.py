@@ -1,7 +1,7 @@
 """The JSON API. Its docstrings are its OpenAPI description."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Query, Request, params
 from msgspec import Struct
@@ -10,25 +10,34 @@ from pydantic import BaseModel, ConfigDict
 from waypost.definition.shape import Shape, StepShape
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.inspection import reports
+from waypost.inspection.changes import MarkedDifference
 from waypost.inspection.comparison import Comparison, compare
 from waypost.inspection.diagram import Diagram, layout
-from waypost.inspection.questions import Question
-from waypost.inspection.story import Moment, Span
+from waypost.inspection.forecast import Forecast
+from waypost.inspection.questions import Decision
+from waypost.inspection.story import Moment
+from waypost.inspection.timeline import Timeline, timeline_of
 from waypost.stores.listing import RunSummary
+from waypost.ui.answers import give_answer
+from waypost.ui.inbox import InboxPage
 from waypost.ui.inspector import Inspector, worked_out
 from waypost.ui.routing import Routes
 
 _RUN = "/runs/{run_id:path}"  # An imported run's id may hold a slash.
+_MOST_RELATIVES = 200
 
 At = Annotated[int | None, Query(ge=0, description="A checkpoint's sequence; by default the latest.")]
+Stranded = Annotated[bool, Query(description="As its head says. Steps that were running then show as interrupted.")]
 
 
 class About(Struct):
     store: str
+    store_option: str
     read_only: bool
     user: str | None
     workflows: list[str]
     loaded_digests: list[str]
+    open_questions: int
 
 
 class RunPage(Struct):
@@ -36,17 +45,18 @@ class RunPage(Struct):
     next: int | None
 
 
-class InboxEntry(Struct):
-    run_id: str
-    workflow_name: str
-    definition_digest: str
-    interrupt: Question
+class Family(Struct):
+    """The runs that a run has led to: its retry and forks, and its newest children."""
+
+    offspring: list[RunSummary]
+    children: list[RunSummary]
+    has_more_children: bool
 
 
-class InboxPage(Struct):
-    items: list[InboxEntry]
-    stranded_run_ids: list[str]
-    next: int | None
+class Edits(Struct):
+    """What a fork changed in its source's state. It is null if the history of either is gone."""
+
+    changes: list[MarkedDifference] | None
 
 
 class Head(Struct):
@@ -76,10 +86,21 @@ class CancelBody(_Body):
 
 
 class ForkBody(_Body):
-    """`state` is the whole state at that checkpoint, as edited."""
+    """`state` is the whole state at that checkpoint, as edited, and `updates` are new values for some keys.
+
+    A request that is repeated with its `idempotency_key` gives the same fork.
+    """
 
     at: int | None = None
     state: dict[str, Any] | None = None
+    updates: dict[str, Any] | None = None
+    idempotency_key: str | None = None
+
+
+class SignalBody(_Body):
+    name: str
+    value: Any = None
+    idempotency_key: str | None = None
 
 
 async def _head(inspector: Inspector, run_id: str) -> Head:
@@ -100,23 +121,26 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     async def about(request: Request) -> About:
         """The store, the workflows that have runs in it, and the definitions that can be forked and retried."""
         user = request.state.waypost_user
-        return About(inspector.store_name, read_only, user, await client.workflows(), list(inspector.workflows))
+        names, digests, asking = await client.workflows(), list(inspector.workflows), await client.count_questions()
+        return About(inspector.store_name, inspector.store_option, read_only, user, names, digests, asking)
 
     @routes.add("GET", "/runs")
     async def runs(
         workflow: str | None = None,
         status: WorkflowRunStatus | None = None,
+        parent: str | None = None,
         search: str | None = None,
         since_ms: int | None = None,
         until_ms: int | None = None,
         after: int | None = None,
         limit: int = 50,
     ) -> RunPage:
-        """Newest first. `search` begins an id, with or without its `wf_`, or a key. `after` is a page's `next`."""
+        """Newest first. `search` is the beginning of an id or any part of a key. `after` is a page's `next`."""
         page = await client.runs(
             workflow=workflow,
             status=status,
-            search=search or None,
+            parent=parent,
+            containing=search or None,
             since_ms=since_ms,
             until_ms=until_ms,
             after=after,
@@ -125,22 +149,20 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
         return RunPage(list(page), page.next)
 
     @routes.add("GET", "/inbox")
-    async def inbox(workflow: str | None = None, after: int | None = None, limit: int = 50) -> InboxPage:
-        """The open questions, oldest first, and those of their runs that nothing would continue."""
-        page = await client.inbox(workflow=workflow, after=after, limit=limit)
-        served = {digest for digest in {item.definition_digest for item in page} if await client.is_served(digest)}
-        unserved = dict.fromkeys(item.run_id for item in page if item.definition_digest not in served)
-        items = [
-            InboxEntry(item.run_id, item.workflow_name, item.definition_digest, Question.of(item.interrupt))
-            for item in page
-        ]
-        return InboxPage(items, [run_id for run_id in unserved if await client.is_stranded(run_id)], page.next)
+    async def inbox(
+        workflow: str | None = None, search: str | None = None, after: int | None = None, limit: int = 50
+    ) -> InboxPage:
+        """The open questions, oldest first, and those of their runs that nothing would continue.
+
+        Each word of `search` must be in what a question shows, in any case, or begin its run's id.
+        """
+        return await inspector.inbox.page(workflow, search, after, limit)
 
     @routes.add("GET", "/comparison")
     async def comparison(left: str, right: str) -> Comparison:
         """How two runs differ, at their latest checkpoints."""
-        logs = [await client.store.journal.log(run_id) for run_id in (left, right)]
-        return await worked_out(lambda: compare(*(log.run() for log in logs)))
+        logs = [await client.store.journal.log(run_id, whole=True) for run_id in (left, right)]
+        return await worked_out(lambda: compare(*logs))
 
 
 def add_views(routes: Routes, inspector: Inspector) -> None:
@@ -162,9 +184,33 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
         return await worked_out(lambda: layout(shape, folded or ())) if shape.steps else Diagram(0, 0, [], [])
 
     @routes.add("GET", f"{_RUN}/timeline")
-    async def timeline(run_id: str, at: At = None) -> list[Span]:
-        """Every attempt and every wait, in the order that they began."""
-        return (await inspector.story(run_id, at)).spans
+    async def timeline(run_id: str, at: At = None, stranded: Stranded = False) -> Timeline:
+        """For each step, its stretches of work, waiting, backoff and outage."""
+        story = await inspector.story(run_id, at)
+        return await worked_out(lambda: timeline_of(story, stranded=stranded))
+
+    @routes.add("GET", f"{_RUN}/family")
+    async def family(run_id: str) -> Family:
+        """The runs that this one has led to."""
+        offspring = await inspector.client.runs(forked_from=run_id, limit=_MOST_RELATIVES)
+        children = await inspector.client.runs(parent=run_id, limit=_MOST_RELATIVES)
+        return Family(list(offspring), list(children), children.next is not None)
+
+    @routes.add("GET", f"{_RUN}/edits")
+    async def edits(run_id: str) -> Edits:
+        """What was edited when this run was forked."""
+        return Edits(await inspector.edits(run_id))
+
+    @routes.add("GET", f"{_RUN}/decisions")
+    async def decisions(run_id: str, ids: Annotated[list[str] | None, Query(alias="id")] = None) -> list[Decision]:
+        """How the run's questions were closed: all of them, or those with an `id` that is given."""
+        made = (await inspector.story(run_id)).decisions
+        return [made[each] for each in ids or made if each in made]
+
+    @routes.add("GET", f"{_RUN}/forecast")
+    async def forecast(run_id: str, action: Literal["fork", "retry"] = "fork", at: At = None) -> Forecast:
+        """What a fork or a retry would run and pay again. If it cannot be made, the error says why."""
+        return await inspector.forecast(run_id, action, at)
 
     @routes.add("GET", f"{_RUN}/checkpoints")
     async def checkpoints(run_id: str, at: At = None) -> list[Moment]:
@@ -174,17 +220,21 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
     @routes.add("GET", f"{_RUN}/checkpoint")
     async def checkpoint(run_id: str, at: At = None) -> reports.CheckpointReport:
         """The state and the open questions at one checkpoint, and what it changed."""
-        return reports.checkpoint_report(await inspector.story(run_id, at))
+        story = await inspector.story(run_id, at)
+        shape = await inspector.shape(story.run)
+        return await worked_out(lambda: reports.checkpoint_report(story, shape))
 
     @routes.add("GET", f"{_RUN}/step")
-    async def step(run_id: str, path: str, at: At = None) -> reports.StepReport:
-        """The step at a path such as `review[2]/draft`: its input, output, attempts, effects and usage."""
-        return reports.step_report(await inspector.story(run_id, at), path)
+    async def step(run_id: str, path: str, at: At = None, stranded: Stranded = False) -> reports.StepReport:
+        """The step at a path such as `review[2]/draft`: its input, output, attempts, calls and usage."""
+        story = await inspector.story(run_id, at)
+        shape = await inspector.shape(story.run)
+        return await worked_out(lambda: reports.step_report(story, path, shape, stranded=stranded))
 
     @routes.add("GET", _RUN)  # Last, since it matches all the others' paths too.
-    async def run(run_id: str, at: At = None) -> reports.RunReport:
+    async def run(run_id: str, at: At = None, stranded: Stranded = False) -> reports.RunReport:
         """A run, and where each of its steps, edges and gates stands."""
-        return reports.run_report(await inspector.story(run_id, at))
+        return reports.run_report(await inspector.story(run_id, at), stranded=stranded)
 
 
 def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.Depends]) -> None:
@@ -194,7 +244,13 @@ def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.De
     async def answer(request: Request, run_id: str, body: AnswerBody) -> Head:
         """Approve or reject an open question. A signed-in user's name takes the place of `by`."""
         by = request.state.waypost_user or body.by
-        await client.answer(run_id, body.interrupt_id, body.value, approved=body.approved, reason=body.reason, by=by)
+        await give_answer(client, run_id, body.interrupt_id, body.value, body.approved, body.reason, by)
+        return await _head(inspector, run_id)
+
+    @routes.add("POST", f"{_RUN}/signal", guards)
+    async def signal(run_id: str, body: SignalBody) -> Head:
+        """Send a signal. One that is repeated with its `idempotency_key` counts once."""
+        await client.signal(run_id, body.name, body.value, idempotency_key=body.idempotency_key)
         return await _head(inspector, run_id)
 
     @routes.add("POST", f"{_RUN}/cancel", guards)
@@ -211,4 +267,7 @@ def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.De
     @routes.add("POST", f"{_RUN}/fork", guards)
     async def fork(run_id: str, body: ForkBody) -> Head:
         """Queue a fork for a worker, and return the new run's head."""
-        return await _head(inspector, await inspector.fork(run_id, body.at, body.state))
+        fork_id = await inspector.fork(
+            run_id, body.at, state=body.state, updates=body.updates, idempotency_key=body.idempotency_key
+        )
+        return await _head(inspector, fork_id)

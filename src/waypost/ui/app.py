@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -14,6 +15,7 @@ from fastapi.staticfiles import StaticFiles
 
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.ui import api
+from waypost.ui.answers import UnfitAnswerError
 from waypost.ui.guards import Identify, SameSiteOnly, admission, refuse_changes
 from waypost.ui.inspector import Inspector, StoreOrUrl
 from waypost.ui.routing import Routes
@@ -60,7 +62,8 @@ def create_app(
 
 async def _refused(_: Request, error: Exception) -> JSONResponse:
     code = next((code for kind, code in _STATUS_CODES if isinstance(error, kind)), 503)
-    return JSONResponse({"detail": str(error)}, code)
+    problems = {"problems": msgspec.to_builtins(error.problems)} if isinstance(error, UnfitAnswerError) else {}
+    return JSONResponse({"detail": str(error), **problems}, code)
 
 
 async def _malformed(_: Request, error: Exception) -> JSONResponse:

@@ -3,17 +3,26 @@
 import asyncio
 import gc
 import os
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
-from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
+from waypost.definition.shape import Shape
+from waypost.errors import ValidationError, WorkflowDefinitionMismatchError, WorkflowRunNotFoundError
 from waypost.history.records import Header
+from waypost.history.run import Run
 from waypost.history.snapshot import latest_id
 from waypost.history.values import JsonObject, same
+from waypost.inspection.changes import MarkedDifference, differences, marked
+from waypost.inspection.forecast import Forecast, forecast
 from waypost.inspection.story import Story
+from waypost.inspection.subjects import lacks_subject
 from waypost.runtime.client import WorkflowClient
+from waypost.runtime.operations import Operations
+from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.store import Store
+from waypost.ui.inbox import Inbox
 from waypost.workflows.actions import fork_workflow, retry_workflow
 from waypost.workflows.base import Workflow
 
@@ -46,6 +55,7 @@ class Inspector:
         if not all(isinstance(workflow, Workflow) for workflow in given):
             raise ValidationError("workflows must be built workflows. For a builder, pass builder.build().")
         self.workflows = {each.definition_digest: each.with_store(self.client.store) for each in given}
+        self.inbox = Inbox(self.client)
         self._stories: dict[object, Story] = {}
 
     @property
@@ -53,27 +63,75 @@ class Inspector:
         """A file below the working directory goes by its path from there."""
         return self.client.store.database.label.removeprefix(f"{Path.cwd()}{os.sep}")
 
+    @property
+    def store_option(self) -> str:
+        """What a command needs to reach this store. A server's URL may hold a password, so it stays a placeholder."""
+        store = self.client.store
+        is_path = isinstance(store.database, SQLiteDatabase) and store.namespace == "default"
+        return shlex.join(["--store", store.database.label if is_path else "URL"])
+
     async def story(self, run_id: str, at: int | None = None) -> Story:
         """One page asks for several parts of the same story, so the last few are kept."""
         log = await self.client.store.journal.log(run_id, whole=True)
         at = log.head if at is None else at
-        key = run_id, at, tuple(entry.checksum for entry in log.entries if entry.previous < at)
+        key = run_id, at, at == log.head, tuple(entry.checksum for entry in log.entries if entry.previous < at)
         story = self._stories.pop(key, None) or await worked_out(lambda: Story(log, at))
         self._stories[key] = story
         if len(self._stories) > _KEPT_STORIES:
             del self._stories[next(iter(self._stories))]
         return story
 
-    async def fork(self, run_id: str, at: int | None, edited: JsonObject | None) -> str:
+    async def shape(self, run: Run) -> Shape | None:
+        """A definition is large, and is needed only to find what a gate is about."""
+        if any(map(lacks_subject, run.interrupts.values())):
+            return await self.client.shape(run.header.definition_digest)
+        return None
+
+    async def fork(
+        self,
+        run_id: str,
+        at: int | None,
+        *,
+        state: JsonObject | None = None,
+        updates: JsonObject | None = None,
+        idempotency_key: str | None = None,
+    ) -> str:
+        """It takes the whole edited `state`, or `updates` to some keys, or both."""
         source = (await self.story(run_id, at)).run
-        workflow = self._workflow_of(source.header)
-        updates = None if edited is None else _updates(source.state, edited)
-        fork = await fork_workflow(workflow, run_id, checkpoint_id=latest_id(source), state_updates=updates, queue=True)
+        fork = await fork_workflow(
+            self._workflow_of(source.header),
+            run_id,
+            checkpoint_id=latest_id(source),
+            state_updates=({} if state is None else _updates(source.state, state)) | (updates or {}),
+            idempotency_key=idempotency_key,
+            queue=True,
+        )
         return fork.run_id
 
     async def retry(self, run_id: str) -> str:
         workflow = self._workflow_of((await self.story(run_id)).run.header)
         return (await retry_workflow(workflow, run_id, queue=True)).run_id
+
+    async def forecast(self, run_id: str, action: Literal["fork", "retry"], at: int | None) -> Forecast:
+        """The new run is made as for the real thing, so it is refused for the same reasons, but it is not stored."""
+        source = (await self.story(run_id, at)).run
+        operations = Operations(self._workflow_of(source.header).setup)
+        if action == "retry":
+            new = await operations.retry(run_id)
+        else:
+            new = await operations.fork(run_id, latest_id(source), {}, None)
+        story = await self.story(run_id)
+        return await worked_out(lambda: forecast(story, new))
+
+    async def edits(self, run_id: str) -> list[MarkedDifference] | None:
+        """How a fork's first state differs from its source's, or None if either is gone."""
+        journal = self.client.store.journal
+        try:
+            first = (await self.story(run_id, 0)).run
+            source = await journal.load_at(first.header.forked_from_checkpoint_id or f"{run_id}@0")
+        except WorkflowRunNotFoundError:
+            return None
+        return await worked_out(lambda: marked(differences(source.state, first.state)))
 
     def _workflow_of(self, header: Header) -> Workflow:
         """Failing that, one of the same name, whose refusal will say what differs."""

@@ -7,13 +7,16 @@ from typing import Any, TypeAlias
 import msgspec
 from fastapi import APIRouter, Response, params
 
+from waypost.inspection.problems import FieldProblem
+
 Handler: TypeAlias = Callable[..., Awaitable[object]]
 
 
 class Problem(msgspec.Struct):
-    """Why a request was refused, in a sentence that can be shown."""
+    """Why a request was refused, in a sentence that can be shown. For an answer, `problems` has each field's."""
 
     detail: str
+    problems: list[FieldProblem] = []
 
 
 class Routes:

@@ -1,25 +1,18 @@
 """The commands that only read. They create no store, and need no workflow's code."""
 
-import collections
 import contextlib
-import json
 import re
 import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.questions import place_of, show_commands, show_question
-from waypost.cli.reports import run_as_json, say_what_continues, verdict, why
+from waypost.cli.questions import place_of
 from waypost.cli.session import Session
-from waypost.cli.terminal import Part, Terminal, brief, consumed, duration, moment, relative, short, status
+from waypost.cli.terminal import Part, Terminal, relative, short, status
 from waypost.definition.mermaid import to_mermaid
-from waypost.errors import ValidationError, WorkflowRunNotFoundError
-from waypost.history.paths import is_indexed, parent
-from waypost.history.records import PENDING
-from waypost.history.run import Run
+from waypost.errors import WorkflowRunNotFoundError
 from waypost.inspection.questions import title_of
 
 
@@ -27,6 +20,7 @@ async def runs(
     workflow: opt.WorkflowName = None,
     statuses: opt.Statuses = None,
     thread: Annotated[str | None, Option(metavar="ID", help="Only this thread's.")] = None,
+    parent: Annotated[str | None, Option(metavar="RUN", help="Only this run's children.")] = None,
     search: Annotated[str | None, Option(metavar="TEXT", help="The start of an id or of a key.")] = None,
     since: Annotated[str | None, Option(metavar="TIME", help="Started since this time, or this long ago.")] = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Started before it.")] = None,
@@ -41,6 +35,7 @@ async def runs(
             workflow=workflow,
             status=statuses or None,
             thread_id=thread,
+            parent=parent and await session.client.resolve(parent),
             search=search,
             since_ms=None if since is None else opt.read_time_ms(since, "--since"),
             until_ms=None if until is None else opt.read_time_ms(until, "--until"),
@@ -103,116 +98,6 @@ async def inbox(
     else:
         terminal.say("No question is open.")
     _say_more(terminal, page.next)
-
-
-async def show(
-    run: opt.Checkpoint,
-    step: Annotated[str | None, Option(metavar="PATH", help="All of one step: output, error and items.")] = None,
-    store: opt.StoreUrl = None,
-    as_json: opt.Json = False,
-) -> None:
-    """Show a run's steps, state and open questions, now or at a checkpoint."""
-    async with Session.open(store, as_json) as session:
-        run_id, sequence = await session.locate(run)
-        found, terminal = (await session.replay(run_id, sequence)).run(), session.terminal
-        if step is not None and step not in found.nodes:
-            raise ValidationError(f"Run {run_id} has not reached a step {step!r}. Leave out --step to see its steps.")
-        if as_json:
-            whole = run_as_json(found)
-            terminal.json(whole if step is None else whole["steps"][step])
-        elif step is not None:
-            _show_step(terminal, found, step)
-        else:
-            _show_run(terminal, found)
-            for interrupt in found.interrupts.values():
-                show_question(terminal, interrupt)
-                if sequence is None:
-                    terminal.say()
-                    show_commands(session, found, interrupt, continues=False)
-            if sequence is None:
-                if found.status not in ("completed", "cancelled") and not found.interrupts:
-                    terminal.say()
-                await say_what_continues(session, found)
-
-
-def _show_run(terminal: Terminal, run: Run) -> None:
-    header = run.header
-    terminal.say((header.workflow_name, "bold"), " ", status(run.status), f": {reason}" if (reason := why(run)) else "")
-    about = {
-        "run": run.run_id,
-        "checkpoint": str(run.sequence),
-        "started": header.created_at_ms and moment(header.created_at_ms),
-        "updated": run.updated_at_ms and f"{moment(run.updated_at_ms)} ({relative(run.updated_at_ms)})",
-        "key": header.idempotency_key,
-        "thread": header.thread_id,
-        "forked from": short(header.forked_from_checkpoint_id or header.forked_from_run_id or ""),
-        "prompt": header.prompt,
-        "used": consumed(run.usage),
-    }
-    terminal.table([[(name, "dim"), value] for name, value in about.items() if value], indent="  ")
-    answers: list[list[Part]] = [
-        [each.path, verdict(each.approved, each.expired, each.by, each.reason), _unless_none(each.value)]
-        for each in run.answers.values()
-    ]
-    state: list[list[Part]] = [[key, (brief(value), "dim")] for key, value in run.state.items()]
-    for title, rows in ("Steps", list(_step_rows(run, ""))), ("Answers", answers), ("State", state):
-        if rows:
-            terminal.say()
-            terminal.say((title, "bold"))
-            terminal.table(rows, indent="  ")
-
-
-def _unless_none(value: object) -> Part:
-    return "" if value is None else (brief(value), "dim")
-
-
-def _step_rows(run: Run, within: str) -> Iterator[list[Part]]:
-    """The items of a for_each are one count, apart from those that failed or wait, unless it is what was asked for."""
-    listed = list(dict.fromkeys([*(() if "" in run.laps else run.header.steps), *run.nodes]))
-    items: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    inner: dict[str, list[str]] = collections.defaultdict(list)
-    for path in listed:
-        holder = parent(path)
-        if is_indexed(path):
-            items[holder][run.nodes[path].status] += 1
-        elif holder not in run.nodes:  # A lap has no node of its own.
-            holder = parent(holder)
-        inner[holder].append(path)
-    asking = {interrupt.node_name for interrupt in run.interrupts.values()}
-
-    def walk(path: str) -> Iterator[list[Part]]:
-        node = run.nodes.get(path, PENDING)
-        took = duration(node.finished_at_ms - node.started_at_ms) if node.finished_at_ms and node.started_at_ms else ""
-        notes = [f"{node.attempt} attempts" * (node.attempt > 1), "waits for an answer" * (path in asking)]
-        if path in items:
-            total = len(run.items[path]) if path in run.items else items[path].total()
-            notes.append(f"{items[path]['completed']:,}/{total:,} items")
-        if path in run.step_usage:
-            notes.append(consumed(run.step_usage[path]))
-        result = (
-            (f"{node.failure.type}: {node.failure.message}", "red")
-            if node.failure
-            else _unless_none(run.outputs.get(path))
-        )
-        yield [path, status(node.status), took, ", ".join(filter(None, notes)), result]
-        for each in inner[path]:
-            if path == within or path not in items or run.nodes[each].status != "completed":
-                yield from walk(each)
-
-    for path in [within] if within else inner[""]:
-        yield from walk(path)
-
-
-def _show_step(terminal: Terminal, run: Run, path: str) -> None:
-    terminal.table(list(_step_rows(run, path)))
-    if failure := run.nodes[path].failure:
-        terminal.say()
-        terminal.block(failure.traceback or failure.message, indent="")
-    elif (output := run.outputs.get(path)) is not None:
-        terminal.say()
-        terminal.block(
-            output if isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False), indent=""
-        )
 
 
 async def graph(

@@ -19,7 +19,7 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from waypost.calls.context import current_step
 from waypost.errors import WorkflowRejectedError
-from waypost.history.values import JsonObject, JsonValue, copy, to_json_object
+from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json_object
 
 # Stored questions are matched by a hash that includes this. Were it changed, approved calls would be asked again.
 _APPROVAL_SCHEMA: JsonObject = {
@@ -55,15 +55,15 @@ async def ask(
         tool = None if is_fixed else tools.get(call.tool_name)
         schema = tool.tool_def.parameters_json_schema if tool else {"properties": {}}
         about = {"approval": True, "tool_schema": to_json_object(schema, f"The schema of tool {call.tool_name!r}")}
-        reason = request = f"May the agent call {call.tool_name}?"
+        reason = f"May the agent call {call.tool_name}?"
         try:
             while True:
                 # A correction was merged into the model's arguments when it was given, so the answer has them all.
                 answer = await question(call, reason, _APPROVAL_SCHEMA, about)
                 arguments = answer if isinstance(answer, dict) and answer else None
-                if arguments is None or not (fault := _fault(ctx, tool, arguments)):
+                if arguments is None or not (problems := _problems(ctx, tool, arguments)):
                     break
-                reason = f"{request} It did not take the last correction: {fault}"
+                about = {**about, "refused": {"value": arguments, "problems": problems}}
         except WorkflowRejectedError as refusal:
             results.approvals[call.tool_call_id] = ToolDenied(_told(refusal))
         else:
@@ -81,16 +81,15 @@ async def ask(
     return requests.build_results(approvals=results.approvals, calls=results.calls)
 
 
-def _fault(ctx: RunContext[Any], tool: ToolsetTool[Any] | None, arguments: JsonObject) -> str | None:
+def _problems(ctx: RunContext[Any], tool: ToolsetTool[Any] | None, arguments: JsonObject) -> list[JsonObject]:
     """The check that JSON Schema cannot express, such as that of a field's own validator."""
     if tool is None:
-        return "its arguments cannot be changed."
+        return [{"path": [], "message": "Its arguments cannot be changed."}]
     try:
         tool.args_validator.validate_python(copy(arguments), context=ctx.validation_context)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    return None
+        return [{"path": list(each["loc"]), "message": printable(each["msg"])} for each in error.errors()]
+    return []
 
 
 def _told(refusal: WorkflowRejectedError) -> str:

@@ -34,7 +34,7 @@ from waypost.calls.context import current_step
 from waypost.calls.execution import Appraisal, Execution
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import fingerprint
-from waypost.integrations.pydantic_ai import outputs
+from waypost.integrations.pydantic_ai import outputs, requests
 
 Operation = DurableOperation[Any, Any, Any]
 
@@ -100,7 +100,9 @@ class Recorder(DurableOperationBackend[None]):
             result = await operation.handler(params)
             if asks_model:
                 response = getattr(result, "response", result)
-            return operation.result_codec.dump(result)
+            stored: Any = operation.result_codec.dump(result)
+            told = requests.summary_of(params.messages) if isinstance(kind, ModelRequestId) else None
+            return {**stored, "request": told} if told else stored
 
         def appraise() -> Appraisal:
             if isinstance(kind, ToolsetCallToolId):

@@ -1,116 +1,67 @@
-// The frame around the pages: which one is shown, keeping it fresh, and what went wrong.
+// Which page is shown, and keeping it fresh.
+//
+// A page is `{ load(parameters, about), View }`. Each poll loads all that the page shows, `title` included, and then
+// draws `View` with it in one go. Preact changes only what differs, so whatever was typed or unfolded stays.
 
-import { get, keepToken } from "./lib/api.js";
-import { setText, spelled } from "./lib/dom.js";
+import { get, offerToken } from "./lib/api.js";
+import { h, render, spelled } from "./lib/dom.js";
 import { poll } from "./lib/polling.js";
 import { current, here } from "./lib/route.js";
+import { restoreScroll } from "./lib/scrolling.js";
 import { comparePage } from "./pages/compare.js";
+import { Frame } from "./pages/frame.js";
 import { inboxPage } from "./pages/inbox.js";
 import { runPage } from "./pages/run.js";
 import { runsPage } from "./pages/runs.js";
-import { empty, updateTimes } from "./parts/common.js";
-import { icon } from "./parts/icons.js";
 
-const THEME = "waypost-theme";
-const MOST_COUNTED = 20;
-const main = document.querySelector("main");
-const part = (id) => document.getElementById(id);
+let page, pagePath;
+let shown = {}; // The path, parameters, View and data that are on the screen.
 
-let shownPath, polling;
-
-/** A page is `{ element, update(parameters, about) }`; `update` returns its title. */
 function pageAt(path) {
-  const refresh = () => polling.now();
-  if (path === "/inbox") return inboxPage(refresh);
+  if (path === "/inbox") return inboxPage();
   if (path === "/compare") return comparePage();
-  if (path.startsWith("/runs/")) return runPage(decodeURIComponent(path.slice("/runs/".length)), refresh);
+  if (path.startsWith("/runs/")) return runPage(decodeURIComponent(path.slice("/runs/".length)));
   return runsPage();
 }
 
-function navigate() {
+async function update() {
+  if (current().parameters.has("token")) {
+    const token = current().parameters.get("token");
+    history.replaceState(history.state, "", here({ token: null }));
+    await offerToken(token);
+  }
   const { path, parameters } = current();
-  if (parameters.has("token")) {
-    keepToken(parameters.get("token"));
-    history.replaceState(null, "", here({ token: null }));
+  const before = shown;
+  try {
+    if (path !== pagePath) [page, pagePath] = [pageAt(path), path];
+    const about = await get("about");
+    const data = await page.load(parameters, about);
+    shown = { path, parameters, about, View: page.View, data };
+  } catch (problem) {
+    // Whatever went wrong, a page that is there stays, with what was typed into it.
+    shown = path === before.path ? { ...before, problem } : { path, parameters, about: before.about, problem };
   }
-  if (path === shownPath) return polling.now();
-  polling?.stop();
-  const arriving = shownPath !== undefined;
-  shownPath = path;
-  part("to-runs").ariaCurrent = path === "/inbox" ? null : "page";
-  part("to-inbox").ariaCurrent = path === "/inbox" ? "page" : null;
-
-  let page;
-  polling = poll(async (left) => {
-    try {
-      const about = await updateFrame();
-      if (left()) return;
-      page ??= pageAt(path);
-      if (!page.element.isConnected) show(page.element, arriving);
-      const title = await page.update(current().parameters, about);
-      if (left()) return;
-      document.title = `${spelled(title)} · Waypost`;
-      part("problem").hidden = true;
-    } catch (error) {
-      if (!left()) report(error);
-    }
-  });
-}
-
-function show(element, focus) {
-  main.replaceChildren(element);
-  if (focus) main.focus();
-}
-
-async function updateFrame() {
-  const [about, inbox] = await Promise.all([get("about"), get("inbox", { limit: MOST_COUNTED })]);
-  part("store").textContent = part("store").title = spelled(about.store);
-  part("read-only").hidden = !about.read_only;
-  part("waiting").hidden = !inbox.items.length;
-  part("waiting").textContent = inbox.items.length + (inbox.next ? "+" : "");
-  updateTimes();
-  return about;
-}
-
-/** Trouble that may pass leaves the page, and what was typed into it, in place. */
-function report(error) {
-  const lasting = error.status === 401 || error.status === 404;
-  if (lasting) {
-    const [symbol, title] = error.status === 401 ? ["lock", "This inspector is locked"] : ["search", "Not found"];
-    if (main.textContent !== title + spelled(error.message)) show(empty(symbol, title, error.message));
-    if (error.status === 404) {
-      polling.stop();
-      shownPath = null;
-    }
-  } else {
-    setText(part("problem"), error.message);
-  }
-  part("problem").hidden = lasting;
-}
-
-function setUpTheme() {
-  const root = document.documentElement;
-  root.dataset.theme = localStorage.getItem(THEME) ?? "";
-  part("theme").append(icon("theme"));
-  part("theme").addEventListener("click", () => {
-    const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-    const wanted = (root.dataset.theme || system) === "dark" ? "light" : "dark";
-    localStorage.setItem(THEME, (root.dataset.theme = wanted === system ? "" : wanted));
-  });
+  if (path !== current().path) return (shown = before);
+  render(h(Frame, { ...shown, refresh: () => polling.now() }), document.body);
+  if (shown.data) document.title = `${spelled(shown.data.title)} · Waypost`;
+  if (String(parameters) !== String(current().parameters)) return;
+  const arrived = before.path !== undefined && path !== before.path;
+  if (arrived && !parameters.has("step")) document.querySelector("main").focus({ preventScroll: true });
+  if (shown.data) restoreScroll(arrived || parameters.getAll("after").length !== before.parameters?.getAll("after").length);
 }
 
 /** A key presses, or for a field focuses, whatever names it in `aria-keyshortcuts`. */
 function pressShortcut(event) {
   const typing = event.target.closest("input:not([type=range]), textarea, select, dialog");
   const commanding = event.metaKey || (event.ctrlKey && !event.altKey); // Some layouts type brackets with AltGr.
-  const target = !typing && !commanding && main.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
+  const target = !typing && !commanding && document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
   if (!target) return;
   event.preventDefault();
   if (target.matches("input")) target.focus();
   else target.click();
 }
 
-setUpTheme();
+document.body.replaceChildren();
+const polling = poll(update);
 addEventListener("keydown", pressShortcut);
-addEventListener("hashchange", navigate);
-navigate();
+addEventListener("hashchange", polling.now);

@@ -5,7 +5,11 @@ import { query } from "./route.js";
 
 const TOKEN = `waypost-token:${location.pathname}`;
 
-export const keepToken = (token) => localStorage.setItem(TOKEN, token);
+/** A link from an earlier start of the inspector must not take the place of a token that works. */
+export async function offerToken(token) {
+  const refused = await call("about", {}, token).then(() => false, (error) => error.status === 401);
+  if (!refused) localStorage.setItem(TOKEN, token);
+}
 
 export const runPath = (id, part) => `runs/${encodeURIComponent(id)}${part ? `/${part}` : ""}`;
 
@@ -16,14 +20,26 @@ export const getPlain = async (path, parameters) => JSON.parse(await call(path +
 
 export const post = async (path, body = {}) => parse(await call(path, { method: "POST", body: stringify(body) }));
 
-async function call(path, options) {
+/** Sent with a request, it lets the request be repeated safely when its response is lost. */
+export const newKey = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(36)).join("");
+
+/** `load`, called again only when its arguments change. Each page keeps its own. */
+export function lastOf(load) {
+  let asked, answer;
+  return async (...given) => {
+    const wanted = JSON.stringify(given);
+    if (wanted !== asked) [answer, asked] = [await load(...given), wanted];
+    return answer;
+  };
+}
+
+async function call(path, options, token = localStorage.getItem(TOKEN)) {
   const headers = { "Content-Type": "application/json" };
-  const token = localStorage.getItem(TOKEN);
   if (token) headers.Authorization = `Bearer ${encodeURIComponent(token)}`;
   const response = await fetch(`api/${path}`, { headers, ...options }).catch(() => {
     throw new Error("The inspector cannot be reached. Is it still running?");
   });
   if (response.ok) return response.text();
-  const { detail } = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), { status: response.status });
+  const { detail, problems } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), { status: response.status, problems });
 }

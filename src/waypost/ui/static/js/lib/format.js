@@ -4,7 +4,7 @@ export const figure = (number) => number.toLocaleString("en");
 
 export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-export const shortId = (id) => (id.length > 20 ? id.slice(0, 11) : id);
+export const shortId = (id) => (/^wf_[0-9a-f]{32}$/.test(id) ? id.slice(0, 11) : id);
 
 export const sentence = (name) => name.replaceAll(/[_-]+/g, " ").replace(/^./, (first) => first.toUpperCase());
 
@@ -29,7 +29,9 @@ export function ago(ms) {
   return gap > 2000 ? "in under a minute" : "just now";
 }
 
-export const date = (ms) => new Date(ms).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const exact = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+export const date = (ms) => exact.format(Number(ms));
 
 export const tokens = (usage) => count(usage.input_tokens + usage.output_tokens, "token");
 
@@ -42,3 +44,5 @@ export const isUsed = (usage) => Boolean(usage?.requests || usage?.input_tokens 
 export const isFinished = (status) => ["completed", "failed", "cancelled"].includes(status);
 
 export const statusName = (status) => (status === "suspended" ? "waiting" : status);
+
+export const spending = (usage) => `${figure(usage.input_tokens)} in · ${figure(usage.output_tokens)} out · ${cost(usage)}`;

@@ -2,32 +2,33 @@ const REST_MS = 700;
 
 /** Run `task` now, whenever asked, and after each rest while the page is visible; never twice at once. */
 export function poll(task) {
-  let timer, busy, wanted, stopped;
+  let timer, running, wanted;
 
-  async function now() {
+  /** It resolves once a run of `task` that began after the call has ended. */
+  function now() {
     wanted = true;
-    if (busy) return;
-    busy = true;
+    return (running ??= catchUp());
+  }
+
+  async function catchUp() {
     clearTimeout(timer);
     let started;
-    while (wanted && !stopped) {
-      wanted = false;
-      started = performance.now();
-      await task(() => stopped);
+    try {
+      while (wanted) {
+        wanted = false;
+        started = performance.now();
+        await task();
+      }
+    } finally {
+      running = null;
+      rest(Math.max(REST_MS, 2 * (performance.now() - started))); // A slow store gets longer rests.
     }
-    busy = false;
-    if (!stopped) rest(Math.max(REST_MS, 2 * (performance.now() - started))); // A slow store gets longer rests.
   }
 
   function rest(ms) {
     timer = setTimeout(() => (document.hidden ? rest(ms) : now()), ms);
   }
 
-  function stop() {
-    stopped = true;
-    clearTimeout(timer);
-  }
-
   now();
-  return { now, stop };
+  return { now };
 }

@@ -23,3 +23,6 @@ export function here(changes) {
 
 /** Change parameters without adding to the browser's history. */
 export const adjust = (changes) => location.replace(here(changes));
+
+/** Another filter makes another list, which starts at its first page. */
+export const filterBy = (changes) => adjust({ ...changes, after: null });

@@ -1,79 +1,141 @@
-import { get, getPlain, runPath } from "../lib/api.js";
-import { h, reconcile } from "../lib/dom.js";
-import { isFinished, shortId } from "../lib/format.js";
+import { get, getPlain, post, runPath } from "../lib/api.js";
+import { h, useState } from "../lib/dom.js";
+import { count, figure, shortId } from "../lib/format.js";
 import { here, runLink } from "../lib/route.js";
-import { badge, empty, noWorker, when } from "../parts/common.js";
-import { question } from "../parts/question.js";
+import { isRevisit } from "../lib/scrolling.js";
+import { Dialog } from "../parts/actions.js";
+import { badge, empty, when } from "../parts/common.js";
+import { pageStart, pager, searchBox, workflowChoice } from "../parts/lists.js";
+import { valueView } from "../parts/value.js";
+import { Board, idOf } from "../questions/board.js";
+import { Question, Signature, signed } from "../questions/question.js";
 
-export function inboxPage(refresh) {
-  const list = h(".stack");
-  const pager = h("nav.buttons", { "aria-label": "Pages" });
-  const element = h(".page.narrow", h("h1", "Inbox"), list, pager);
-  // Cards keep their places while the page is open, so that no other question slides under a pointer.
-  let cards = new Map();
-  let position;
+const boards = new Map(); // By the URL's parameters, so that Back finds the cards where they were.
 
-  async function update(parameters, about) {
-    const after = parameters.get("after");
-    const { items, stranded_run_ids, next } = await get("inbox", { after, workflow: parameters.get("workflow") });
-    if (position !== String(parameters)) [position, cards] = [String(parameters), new Map()];
-    const open = new Map(items.map((item) => [`${item.run_id} ${item.interrupt.interrupt_id}`, item]));
-    for (const [key, item] of open) if (!cards.has(key)) cards.set(key, card(item, about, refresh));
-    await Promise.all([...cards].map(([key, each]) => each.update(open.has(key), stranded_run_ids)));
+export function inboxPage() {
+  let board, boardFor;
 
-    const shown = [...cards].map(([key, each]) => [[position, key], () => each.element]);
-    reconcile(list, [...shown, !open.size && ["empty", nothingOpen]]);
-    const link = (label, href) => [href, () => h("a.button", { href, "data-id": label }, label)];
-    reconcile(pager, [after && link("Oldest", here({ after: null })), next && link("Newer", here({ after: next }))]);
-    return "Inbox";
+  async function load(parameters) {
+    if (boardFor !== String(parameters)) {
+      boardFor = String(parameters);
+      board = (isRevisit() && boards.get(boardFor)) || new Board();
+      boards.set(boardFor, board);
+    }
+    const filters = { workflow: parameters.get("workflow"), search: parameters.get("search")?.trim() };
+    const page = await get("inbox", { ...filters, after: pageStart(parameters) });
+    const open = new Set(page.items.map(idOf));
+    const unsettled = board.cards.filter((card) => !open.has(idOf(card)) && !(card.decision && card.head?.status !== "running"));
+    await Promise.all([...Map.groupBy(unsettled, (card) => card.run_id)].map(([id, cards]) => learnOutcomes(id, cards)));
+    return { title: "Inbox", page, cards: board.update(page.items), filtered: Object.values(filters).some(Boolean) };
   }
 
-  return { element, update };
+  return { load, View: Inbox };
 }
 
-function card({ run_id: id, workflow_name: workflow, interrupt }, about, refresh) {
-  const body = h(".stack", { tabindex: -1 });
-  const origin = h(
+async function learnOutcomes(id, cards) {
+  try {
+    const head = await getPlain(runPath(id, "head"));
+    const stale = cards.filter((card) => card.head?.sequence !== head.sequence);
+    const decisions = stale.length ? await get(runPath(id, "decisions"), { id: stale.map((card) => card.interrupt.interrupt_id) }) : [];
+    for (const card of stale) card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    for (const card of cards) card.head = head;
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    for (const card of cards) Object.assign(card, { head: null, decision: card.decision ?? { verdict: "withdrawn", reason: "The run was deleted." } });
+  }
+}
+
+function Inbox({ page, cards, filtered, parameters, about, refresh }) {
+  const [picked, setPicked] = useState(new Set());
+  const [late, setLate] = useState(new Set());
+  const send = (card, answer) => post(runPath(card.run_id, "answer"), answer);
+  const pickable = about.read_only ? [] : cards.filter((card) => !card.decision && card.interrupt.wants === "approval");
+  const chosen = pickable.filter((card) => picked.has(card.key));
+  const pick = (some, on) => setPicked(new Set(on ? [...picked, ...some.map((card) => card.key)] : [...picked].filter((key) => !some.some((card) => card.key === key))));
+
+  async function answerAll(some, answer) {
+    try {
+      for (const card of some) {
+        await send(card, { interrupt_id: card.interrupt.interrupt_id, ...answer }).catch((error) => {
+          if (error.status !== 422) throw error;
+          setLate((keys) => new Set([...keys, card.key]));
+        });
+      }
+    } finally {
+      await refresh();
+    }
+  }
+
+  const drawCard = (card) =>
+    h(
+      "article.card.ask",
+      { key: card.key },
+      cardHeader(card, page, pickable.includes(card) && { checked: picked.has(card.key), onchange: (event) => pick([card], event.target.checked) }),
+      h(
+        Question,
+        {
+          question: card.interrupt,
+          decision: card.decision,
+          user: about.user,
+          late: late.has(card.key),
+          send: !about.read_only && ((answer) => send(card, answer).finally(refresh)),
+        },
+        card.head && h("p.outcome", "The run is", badge(card.head.status), h("a", { href: runLink(card.run_id) }, "Watch the run")),
+        card.head?.stranded && card.head.status === "running" && h("p.muted", "No worker is there to continue it."),
+      ),
+    );
+
+  return h(
+    ".page.narrow",
+    h(".title", h("h1", "Inbox"), h("p.muted.total", filtered ? `${figure(page.total)} of ${count(about.open_questions, "question")}` : `${count(page.total, "question")} waiting`)),
+    h(".filters", searchBox("Search the questions"), workflowChoice(about)),
+    cards.length > 0 && !about.read_only && h(Several, { pickable, chosen, pick, answerAll, user: about.user }),
+    h(".stack", cards.map(drawCard), !page.items.length && cards.every((card) => card.decision) && h(".card", nothingHere(page.total, filtered))),
+    pager(parameters, page.next, ["Oldest", "Older", "Newer"]),
+  );
+}
+
+function cardHeader({ run_id: id, workflow_name: workflow, interrupt, decision }, page, picking) {
+  return h(
     "header",
+    h("input", { type: "checkbox", "aria-label": `Select ${interrupt.title}`, class: picking ? null : "unseen", checked: false, ...picking }),
     h("strong", workflow),
     h("a", { href: runLink(id, { step: interrupt.node_name }) }, h("code", shortId(id)), " · ", interrupt.node_name),
-    interrupt.created_at_ms != null && when(interrupt.created_at_ms),
+    h("span.aside.clipped", !decision && page.stranded_run_ids.includes(id) && "No worker is there · ", interrupt.created_at_ms != null && when(interrupt.created_at_ms)),
   );
-  let verdict, head;
-
-  function onAnswer(given, latest) {
-    [verdict, head] = [given, latest];
-    drawClosed();
-    body.focus({ preventScroll: true });
-    refresh();
-  }
-
-  function drawClosed() {
-    const outcome = () =>
-      h(
-        "p.outcome",
-        { role: "status" },
-        h("strong", verdict ?? "This question is no longer open."),
-        head && ["The run is", badge(head.status), h("a", { href: runLink(id), "data-id": "watch" }, "Watch the run")],
-      );
-    reconcile(body, [
-      ["title", () => h("h2.muted", interrupt.title)],
-      [[verdict, head?.status], outcome],
-      head?.stranded && head.status === "running" && ["stranded", noWorker],
-    ]);
-  }
-
-  async function update(isOpen, stranded) {
-    if (isOpen && !verdict) {
-      const form = () => question(id, interrupt, about, onAnswer);
-      return reconcile(body, [["question", form], stranded.includes(id) && ["stranded", noWorker]]);
-    }
-    if (!isFinished(head?.status)) head = await getPlain(runPath(id, "head")).catch(() => null); // It may be deleted.
-    drawClosed();
-  }
-
-  return { element: h("article.card.ask", origin, body), update };
 }
 
-const nothingOpen = () =>
-  h(".card", empty("inbox", "Nothing is waiting for you", "When a run needs an approval or an answer, it asks here."));
+function nothingHere(total, filtered) {
+  if (total) return empty("inbox", "This page is done", h("a", { href: here({ after: null }) }, `${count(total, "question")} on earlier pages`));
+  if (filtered) return empty("search", "No questions match", h("a", { href: "#/inbox" }, "Clear the filters"));
+  return empty("inbox", "Nothing is waiting for you", "When a run needs an approval or an answer, it asks here.");
+}
+
+/** Answering the selected approvals at once. The dialog lists them as they were when it opened, and answers only those. */
+function Several({ pickable, chosen, pick, answerAll, user }) {
+  const [asked, setAsked] = useState();
+  const [reason, setReason] = useState("");
+  const all = chosen.length > 0 && chosen.length === pickable.length;
+  const button = (selector, verb, approved) =>
+    h(selector, { type: "button", disabled: !chosen.length, onclick: () => setAsked({ verb, approved, cards: chosen }) }, `${verb} selected`);
+  const line = ({ key, workflow_name, interrupt }) =>
+    h("li", { key }, h("strong", interrupt.title), h("span.muted", ` ${workflow_name} · ${interrupt.node_name}`), h("div", valueView(interrupt.payload ?? interrupt.subjects[0]?.value, 1)));
+  return h(
+    ".card.several",
+    h("label.check", h("input", { type: "checkbox", "aria-label": "Select all on this page", checked: all, onchange: () => pick(pickable, !all) }), chosen.length ? `${chosen.length} selected` : "Select all"),
+    button("button", "Approve", true),
+    button("button.danger", "Reject", false),
+    asked &&
+      h(
+        Dialog,
+        {
+          title: `${asked.verb} ${count(asked.cards.length, "question")}`,
+          button: h(asked.approved ? "button.primary" : "button.danger", `${asked.verb} ${asked.cards.length}`),
+          submit: () => answerAll(asked.cards, { approved: asked.approved, ...signed(reason) }).then(() => setReason("")),
+          close: () => setAsked(null),
+        },
+        h("ul.listed", asked.cards.map(line)),
+        h(Signature, { user, reason, setReason }),
+      ),
+  );
+}

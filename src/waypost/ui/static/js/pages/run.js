@@ -1,71 +1,75 @@
-// One run: its heading, one of three views, the slider through its checkpoints, and the panel beside them.
+// One run: its heading, one of its views, the slider through its checkpoints, and the panel beside them.
 
-import { getPlain, runPath } from "../lib/api.js";
-import { h, reconcile } from "../lib/dom.js";
+import { get, getPlain, lastOf, runPath } from "../lib/api.js";
+import { h } from "../lib/dom.js";
 import { sentence } from "../lib/format.js";
 import { here } from "../lib/route.js";
-import { checkpointsView } from "../run/checkpoints.js";
-import { graphView } from "../run/graph.js";
-import { heading } from "../run/heading.js";
-import { overviewSections } from "../run/overview.js";
-import { slider } from "../run/slider.js";
-import { stepSections } from "../run/step.js";
-import { timelineView } from "../run/timeline.js";
+import { Board } from "../questions/board.js";
+import { Checkpoints } from "../run/checkpoints.js";
+import { Graph } from "../run/graph.js";
+import { Heading } from "../run/heading.js";
+import { Overview } from "../run/overview.js";
+import { Slider } from "../run/slider.js";
+import { Step } from "../run/step.js";
+import { Timeline } from "../run/timeline.js";
 
-export function runPage(id, refresh) {
-  const views = new Map([
-    ["graph", graphView(id)],
-    ["timeline", timelineView(id)],
-    ["checkpoints", checkpointsView(id)],
-  ]);
-  const top = h(".stack");
-  const tabs = h("nav.tabs", { "aria-label": "Views" });
-  const stage = h(".stage");
-  const travel = slider();
-  const panel = h("aside.card.panel", { "aria-label": "Details" });
-  const body = h(".run-body", h(".card.views", tabs, stage, travel.element), panel);
-  const element = h(".run", { hidden: true }, top, body);
-  let run, shown, shownStep;
+const MOST_OPEN_QUESTIONS = 10;
 
-  async function update(parameters, about) {
-    const head = await getPlain(runPath(id, "head"));
-    const at = parameters.get("at") ?? String(head.sequence); // All parts show the same moment of a moving run.
+// Each view's component, its part of the API, and what that part depends on.
+const VIEWS = new Map([
+  ["graph", [Graph, "diagram", ({ run, parameters }) => ({ digest: run.definition_digest, folded: parameters.getAll("folded") })]],
+  ["timeline", [Timeline, "timeline", ({ head }) => ({ at: head.sequence, stranded: head.stranded })]],
+  ["checkpoints", [Checkpoints, "checkpoints", ({ head }) => ({ at: head.sequence })]],
+]);
+
+export function runPage(id) {
+  const loadRun = lastOf(async (at, stranded) => {
+    const run = await getPlain(runPath(id), { at, stranded });
+    for (const table of Object.values(run.progress)) Object.setPrototypeOf(table, null); // Its keys are users' names.
+    return run;
+  });
+  const loadView = lastOf((part, query) => getPlain(runPath(id, part), query));
+  const loadPanel = lastOf((part, query) => get(runPath(id, part), query));
+  const loadEdits = lastOf(() => get(runPath(id, "edits")));
+  let board, boardFor;
+
+  function cardsOf({ interrupts, decisions }, step) {
+    if (boardFor !== step) [board, boardFor] = [new Board(), step];
+    for (const card of board.cards) card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    return board.update(interrupts.map((interrupt) => ({ run_id: id, interrupt })), MOST_OPEN_QUESTIONS);
+  }
+
+  async function load(parameters) {
+    const [head, family] = await Promise.all([getPlain(runPath(id, "head")), getPlain(runPath(id, "family"))]);
+    const at = Number(parameters.get("at") ?? head.sequence); // All parts show the same moment of a moving run.
+    const past = at < head.sequence;
     const step = parameters.get("step");
-    const tab = views.has(parameters.get("tab")) ? parameters.get("tab") : "graph";
-    if (String(run?.moment.sequence) !== at) {
-      run = await getPlain(runPath(id), { at });
-      for (const table of Object.values(run.progress)) Object.setPrototypeOf(table, null); // Its keys are users' names.
-    }
-    const past = run.moment.sequence < head.sequence;
-    const context = { id, run, head, about, step, past, at: run.moment.sequence, parameters, refresh };
-
-    element.hidden = false;
-    reconcile(top, heading(context));
-    reconcile(tabs, [...views.keys()].map((name) => tabLink(name, name === tab)));
-    reconcile(stage, [[tab, () => views.get(tab).element]]);
-    travel.show(context);
-    const showing = `${head.sequence} ${context.at} ${parameters}`;
-    if (showing !== shown) {
-      await Promise.all([views.get(tab).show(context), showPanel(context)]);
-      shown = showing;
-    } else {
-      views.get(tab).tick?.();
-    }
-    return step ? `${step} · ${run.workflow_name}` : run.workflow_name;
+    const run = await loadRun(at, head.stranded && !past);
+    const tab = VIEWS.has(parameters.get("tab")) ? parameters.get("tab") : "graph";
+    const [, part, queryOf] = VIEWS.get(tab);
+    const [view, report, edits] = await Promise.all([
+      loadView(part, queryOf({ run, head, parameters })),
+      step ? loadPanel("step", { path: step, at, stranded: head.stranded && !past }) : loadPanel("checkpoint", { at }),
+      run.forked_from_run_id && !step && loadEdits(),
+    ]);
+    const cards = past ? report.interrupts.slice(0, MOST_OPEN_QUESTIONS).map((interrupt) => ({ key: interrupt.interrupt_id, interrupt })) : cardsOf(report, step);
+    const title = step ? `${step} · ${run.workflow_name}` : run.workflow_name;
+    return { title, id, head, family, run, at, past, step, tab, view, report, edits, cards };
   }
 
-  async function showPanel(context) {
-    reconcile(panel, await (context.step ? stepSections(context) : overviewSections(context)));
-    if (context.step === shownStep) return;
-    shownStep = context.step;
-    panel.scrollTop = 0;
-    if (context.step) panel.firstChild.scrollIntoView({ block: "nearest" }); // On a phone it lies below the graph.
-  }
-
-  return { element, update };
+  return { load, View: Run };
 }
 
-function tabLink(name, chosen) {
-  const href = here({ tab: name === "graph" ? null : name });
-  return [[href, chosen], () => h("a", { href, "aria-current": chosen && "page", "data-id": name }, sentence(name))];
+function Run(page) {
+  const tabLink = (name) =>
+    h("a", { key: name, href: here({ tab: name === "graph" ? null : name }), "aria-current": name === page.tab ? "page" : null }, sentence(name));
+  return h(
+    ".run",
+    h(Heading, page),
+    h(
+      ".run-body",
+      h(".card.views", h("nav.tabs", { "aria-label": "Views" }, [...VIEWS.keys()].map(tabLink)), h(".stage", h(VIEWS.get(page.tab)[0], page)), h(Slider, page)),
+      h("aside.card.panel", { key: page.step, "aria-label": "Details" }, h(page.step ? Step : Overview, page)),
+    ),
+  );
 }

@@ -1,60 +1,59 @@
 // Small pieces that every page uses.
 
-import { h, setText } from "../lib/dom.js";
-import { ago, date, statusName } from "../lib/format.js";
+import { h, useState } from "../lib/dom.js";
+import { ago, date, figure, shortId, statusName } from "../lib/format.js";
+import { runLink } from "../lib/route.js";
 import { icon } from "./icons.js";
-import { folded } from "./value.js";
+
+const KEPT_ENDING = 14;
 
 export const badge = (status) => h("span.badge", { "data-status": status }, icon(status), statusName(status));
 
-export const when = (ms) => h("time", { title: date(ms), "data-ms": ms }, ago(ms));
+export const when = (ms) => h("time", { title: date(ms) }, ago(ms));
 
-export function updateTimes() {
-  for (const time of document.querySelectorAll("time")) setText(time, ago(Number(time.dataset.ms)));
-}
+export const exactly = (ms) => h("time", { title: ago(ms) }, date(ms));
+
+export const toRun = (id, parameters) => h("a", { href: runLink(id, parameters) }, h("code", shortId(id)));
 
 export const empty = (symbol, title, ...advice) => h(".empty", icon(symbol), h("h2", title), h("p", advice));
 
-export const section = (title, ...content) => h("section", h("h3", title), content);
+export const section = (title, ...content) => h("section", { key: title }, h("h3", title), ...content);
 
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+
+/** A name on one line. Names often share their beginning, so where room is short it is the middle that gives way. */
+export function elided(name) {
+  const letters = [...name];
+  const ending = letters.splice(-KEPT_ENDING).join("");
+  return h("span.elided", { title: name }, h("span.clipped", letters.join("")), h("span", ending));
+}
+
+/** A command as it must be typed to reach this store. */
+export const command = (words, about) => h("code", [`waypost ${words}`, about.store_option].filter(Boolean).join(" "));
+
+export const noWorker = (about) =>
+  h("p.notice.suspended", h("strong", "No worker is there to continue this run. "), "It goes on once one starts: ", command("worker FILE.py", about));
+
+/** The first `size` items, each drawn by `draw`, and a button for more. */
+export function Some({ items, size, draw }) {
+  const [shown, setShown] = useState(size);
+  const onclick = () => setShown(shown + Math.min(shown * 3, 500));
+  const left = items.length - shown;
+  return [items.slice(0, shown).map(draw), left > 0 && h("button.more", { type: "button", onclick }, `Show more (${figure(left)} left)`)];
+}
+
+export const some = (items, size, draw) => h(Some, { items, size, draw });
+
+function Folded({ summary, draw }) {
+  const [open, setOpen] = useState(false);
+  return h("details", { ontoggle: (event) => setOpen(event.target.open) }, h("summary", summary), open && draw());
+}
+
+/** Its content is drawn only once it is asked for. */
+export const folded = (summary, draw) => h(Folded, { summary, draw });
 
 export function failureView({ type = "Exception", message, traceback }, open) {
   const trace = () => h("pre.traceback", { tabindex: 0 }, traceback);
   return h(".failure", h("p", h("strong", `${type}: `), message), traceback && (open ? trace() : folded("Traceback", trace)));
-}
-
-export const noWorker = () =>
-  h(
-    "p.notice.suspended",
-    h("strong", "No worker is there to continue this run. "),
-    "It goes on once one starts: ",
-    h("code", "waypost worker FILE.py"),
-    " or ",
-    h("code", "waypost ui FILE.py"),
-  );
-
-/** A form whose controls rest while `submit(button)` runs, and which shows what that throws in its `alert`. */
-export function actionForm(submit, fields, buttons) {
-  const alert = h("p.notice.failed", { role: "alert", hidden: true });
-  let busy = false;
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (busy) return;
-    form.ariaBusy = busy = alert.hidden = true;
-    try {
-      await submit(event.submitter);
-    } catch (error) {
-      setText(alert, error.message);
-      alert.hidden = false;
-    }
-    form.ariaBusy = busy = false;
-  }
-
-  // By the second click of a double one, another question's button may lie under the pointer.
-  const onclick = (event) => event.detail > 1 && event.preventDefault();
-  const form = h("form", { onsubmit }, fields, alert, h(".buttons", { onclick }, buttons));
-  return form;
 }

@@ -1,4 +1,4 @@
-import { svg } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 
 const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5 6.25 6.25 0 0 0 0-12.5";
 
@@ -10,6 +10,8 @@ const PATHS = {
   suspended: `${RING}M6.5 5.8v4.4m3-4.4v4.4`,
   cancelled: `${RING}M3.7 12.3l8.6-8.6`,
   skipped: `${RING}M5.5 8h5`,
+  interrupted: `${RING}M8 4.8v3.7m0 2.5v.2`,
+  undone: "M5.5 2.5l-3 3 3 3M2.5 5.5H9a4 4 0 0 1 0 8H6",
   left: "M10 3.5L5.5 8l4.5 4.5",
   right: "M6 3.5L10.5 8 6 12.5",
   down: "M3.5 6L8 10.5 12.5 6",
@@ -27,4 +29,4 @@ const PATHS = {
 };
 
 export const icon = (name) =>
-  svg("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true, "data-icon": name }, svg("path", { d: PATHS[name] }));
+  h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true, "data-icon": name }, h("path", { d: PATHS[name] }));

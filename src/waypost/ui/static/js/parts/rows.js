@@ -1,37 +1,37 @@
-// A scrolling list that builds only the rows in sight, so that its length costs nothing.
+// A scrolling list that draws only the rows in sight, so that its length costs nothing.
 
-import { h, reconcile } from "../lib/dom.js";
+import { h, useLayoutEffect, useRef, useState } from "../lib/dom.js";
 
 const ROW_HEIGHT = 32; // As in run.css.
 const SPARE_ROWS = 15;
 
-export function virtualRows(label) {
-  const body = h("div");
-  const element = h(".virtual", { onscroll: draw, role: "group", "aria-label": label }, body);
-  let items = [];
-  let describe;
-  new ResizeObserver(draw).observe(element);
+/** A hook: a ref for an element, and a function for its `onscroll`. The component is drawn again when it moves or resizes. */
+export function useViewport() {
+  const element = useRef();
+  const [, setSight] = useState();
+  const look = () => element.current && setSight(["scrollLeft", "scrollTop", "offsetWidth", "offsetHeight"].map((name) => element.current[name]).join());
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(look);
+    observer.observe(element.current);
+    look();
+    return () => observer.disconnect();
+  }, []);
+  return [element, look];
+}
 
-  function draw() {
-    const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - SPARE_ROWS);
-    const size = Math.ceil(element.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
-    body.style.height = `${items.length * ROW_HEIGHT}px`;
-    body.style.paddingTop = `${first * ROW_HEIGHT}px`;
-    reconcile(body, items.slice(first, first + size).map((item) => describe(item)));
-  }
+/** The row at the index `chosen` is brought into sight whenever that changes. */
+export function VirtualRows({ label, items, draw, chosen }) {
+  const [list, look] = useViewport();
+  useLayoutEffect(() => {
+    const { scrollTop, clientHeight } = list.current;
+    const top = chosen * ROW_HEIGHT;
+    if (chosen >= 0 && (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight)) list.current.scrollTop = top - clientHeight / 2;
+    look();
+  }, [chosen]);
 
-  return {
-    element,
-    /** `row(item)` gives a `[key, build]` pair. */
-    show(all, row) {
-      [items, describe] = [all, row];
-      draw();
-    },
-    reveal(index) {
-      const top = index * ROW_HEIGHT;
-      if (index >= 0 && (top < element.scrollTop || top + ROW_HEIGHT > element.scrollTop + element.clientHeight)) {
-        element.scrollTop = top - element.clientHeight / 2;
-      }
-    },
-  };
+  const { scrollTop = 0, clientHeight = 0 } = list.current ?? {};
+  const first = Math.max(0, Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS);
+  const size = Math.ceil(clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
+  const style = { height: `${items.length * ROW_HEIGHT}px`, paddingTop: `${first * ROW_HEIGHT}px` };
+  return h(".virtual", { ref: list, onscroll: look, role: "group", "aria-label": label }, h("div", { style }, items.slice(first, first + size).map(draw)));
 }

@@ -1,11 +1,11 @@
 // Every checkpoint of a run, to pick one from.
 
-import { getPlain, runPath } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { duration, sentence } from "../lib/format.js";
 import { here } from "../lib/route.js";
-import { virtualRows } from "../parts/rows.js";
+import { VirtualRows } from "../parts/rows.js";
 
+const SHOWN_KEYS = 5; // The panel has them all.
 const PHRASES = new Map([
   ["start", "Run started"],
   ["fork", "Run forked"],
@@ -38,31 +38,22 @@ export function describe({ type, path, status }) {
   return [ending || phrase, path && [" ", h("strong", path)]];
 }
 
-export function checkpointsView(id) {
-  const list = virtualRows("Checkpoints");
-  let moments, loaded, revealed;
-
-  async function show({ head, at }) {
-    const last = head.sequence;
-    if (last !== loaded) [moments, loaded] = [await getPlain(runPath(id, "checkpoints"), { at: last }), last];
-    list.show(moments, (moment) => {
-      const { sequence, status, keys = [] } = moment;
-      const href = here({ at: sequence, step: null });
-      const attributes = { href, "aria-current": sequence === at, "data-id": String(sequence) };
-      const build = () =>
-        h(
-          "a.moment",
-          attributes,
-          h("span.muted", String(sequence)),
-          h("i.dot", { "data-status": status ?? "pending" }),
-          h("span.clipped", describe(moment), keys.slice(0, 5).map((key) => h("code.tag", key))),
-          h("span.muted", `+${duration(moment.at_ms - moments[0].at_ms)}`),
-        );
-      return [attributes, build];
-    });
-    if (at !== revealed) list.reveal(moments.findIndex((moment) => moment.sequence === at));
-    revealed = at;
+export function Checkpoints({ view: moments, at }) {
+  function draw(moment) {
+    const { sequence, status, keys = [] } = moment;
+    return h(
+      "a.moment",
+      { key: sequence, href: here({ at: sequence, step: null }), "aria-current": sequence === at || null },
+      h("span.muted", String(sequence)),
+      h("i.dot", { "data-status": status ?? "pending" }),
+      h(
+        "span.told",
+        { title: keys.join(", ") },
+        h("span.clipped", describe(moment), keys.slice(0, SHOWN_KEYS).map((key) => h("code.tag", key))),
+        keys.length > SHOWN_KEYS && h("span.tag", `${keys.length} keys`),
+      ),
+      h("span.muted", `+${duration(moment.at_ms - moments[0].at_ms)}`),
+    );
   }
-
-  return { element: list.element, show };
+  return h(VirtualRows, { label: "Checkpoints", items: moments, draw, chosen: moments.findIndex((moment) => moment.sequence === at) });
 }

@@ -1,71 +1,63 @@
-// Forking, retrying and cancelling. Each asks first.
+// Retrying and cancelling. Each says first what it will do.
 
+import { bound, labelled, optional } from "../forms/fields.js";
 import { get, post, runPath } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { stringify } from "../lib/json.js";
+import { h, useEffect, useState } from "../lib/dom.js";
+import { cost, count, isUsed, tokens } from "../lib/format.js";
 import { runLink } from "../lib/route.js";
-import { actionForm } from "../parts/common.js";
-import { json, labelled } from "../parts/fields.js";
+import { Dialog } from "../parts/actions.js";
+import { some } from "../parts/common.js";
 
-function open(title, explanation, fields, button, submit) {
-  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Close");
-  const form = actionForm(() => submit().then(() => dialog.close()), fields, [button, back]);
-  const onclose = () => dialog.remove();
-  const dialog = h("dialog.card", { "aria-label": title, onclose }, h("h2", title), h("p.muted", explanation), form);
-  document.querySelector("main").append(dialog);
-  dialog.showModal();
+/** A hook: `{ value }` or `{ error }` once the request is answered. It is made once. */
+export function useAnswer(request) {
+  const [answer, setAnswer] = useState({});
+  useEffect(() => void request().then((value) => setAnswer({ value }), (error) => setAnswer({ error })), []);
+  return answer;
 }
 
-/** Says so, and returns true, if the code that the run began with is not at hand. */
-function lacksCode({ run, about }, title) {
-  if (about.loaded_digests.includes(run.definition_digest)) return false;
-  const advice = [
-    `This needs the code of ${run.workflow_name}, as it was defined when the run began, and that is not loaded. `,
-    "Start the inspector as ",
-    h("code", "waypost ui FILE.py"),
-  ];
-  open(title, advice);
-  return true;
-}
+export const unready = ({ error }) => (error ? h("p.notice.failed", { role: "alert" }, error.message) : h("p.muted", "Looking at the run…"));
 
-async function begin(path, body) {
-  location.assign(runLink((await post(path, body)).run_id));
-}
-
-export async function forkDialog(context) {
-  const { id, at } = context;
-  const title = `Fork from checkpoint ${at}`;
-  if (lacksCode(context, title)) return;
-  const report = await get(runPath(id, "checkpoint"), { at }).catch((error) => open(title, error.message));
-  if (!report) return;
-  const editor = h("textarea.code.editor", { spellcheck: "false" }, stringify(report.state, "  "));
-  open(
-    title,
-    "A new run starts with this state. Steps that had completed stay done, the others run afresh, and gates ask again.",
-    labelled("State", editor),
-    h("button.primary", "Start the fork"),
-    async () => begin(runPath(id, "fork"), { at, state: json(editor.value, "The state") }),
+/** What a fork or a retry would do. */
+export function forecastView({ again, fresh, kept, usage, nothing_runs }) {
+  if (nothing_runs) {
+    return h("p.notice.suspended", h("strong", "Nothing will run, and nothing is paid again. "), "Every step has finished here. To run one again, fork from a checkpoint before it.");
+  }
+  const line = ({ path, times, calls, usage: used }) =>
+    h("li", h("strong", path), times > 1 && ` ${times} times`, calls.length > 0 && [" with ", calls.join(", ")], isUsed(used) && h("span.muted", ` · ${tokens(used)} · ${cost(used)}`));
+  const calls = again.some((step) => step.calls.length);
+  return h(
+    ".forecast",
+    h(
+      isUsed(usage) || calls ? "p.notice.suspended" : "p.muted",
+      isUsed(usage) && h("strong", `Paid again: ${count(usage.requests, "model request")}, which took ${tokens(usage)} (${cost(usage)}). `),
+      calls && h("strong", "The calls named below are made again. "),
+      !isUsed(usage) && !calls && "No recorded call or model request is paid again. ",
+      again.length > 0 && "Whatever a step does outside its recorded calls, it does again. ",
+      kept > 0 && `${count(kept, "finished step")} ${kept === 1 ? "stays" : "stay"} done.`,
+    ),
+    again.length ? [h("h3", "Runs again"), h("ul.listed", some(again, 8, line))] : h("p", "No step that has run will run again."),
+    fresh.length > 0 && [h("h3", "Has not run yet"), h("p", fresh.slice(0, 12).join(", "), fresh.length > 12 && ` and ${fresh.length - 12} more`)],
   );
 }
 
-export function retryDialog(context) {
-  if (lacksCode(context, "Retry this run")) return;
-  open(
-    "Retry this run",
-    "A new run goes on from the failure. Finished steps, recorded effects and approvals are kept.",
-    null,
-    h("button.primary", "Start the retry"),
-    () => begin(runPath(context.id, "retry")),
+export function RetryDialog({ id, close }) {
+  const forecast = useAnswer(() => get(runPath(id, "forecast"), { action: "retry" }));
+  const submit = async () => location.assign(runLink((await post(runPath(id, "retry"))).run_id));
+  return h(
+    Dialog,
+    { title: "Retry this run", button: forecast.value && h("button.primary", "Start the retry"), submit, close },
+    forecast.value ? [h("p.muted", "A new run goes on from the failure, with the recorded calls and approvals of this one."), forecastView(forecast.value)] : unready(forecast),
   );
 }
 
-export function cancelDialog({ id, refresh }) {
-  const reason = h("textarea", { rows: 1 });
-  open(
-    "Cancel this run",
-    "Its running steps are stopped and its questions withdrawn. This cannot be undone.",
-    labelled(["Reason", h("i", " optional")], reason),
-    h("button.danger", "Cancel the run"),
-    () => post(runPath(id, "cancel"), { reason: reason.value || null }).then(refresh),
+export function CancelDialog({ id, refresh, close }) {
+  const [reason, setReason] = useState("");
+  const submit = () => post(runPath(id, "cancel"), { reason: reason || null }).then(refresh);
+  return h(
+    Dialog,
+    { title: "Cancel this run", button: h("button.danger", "Cancel the run"), submit, close },
+    h("p.muted", "No further step starts, and its questions are withdrawn. A cancelled run cannot be continued."),
+    h("p.muted", "An async step is interrupted where it awaits. A plain function that is running cannot be stopped: it runs to its end, and its result is dropped."),
+    labelled(optional("Reason"), h("textarea", { rows: 1, ...bound(reason, setReason) })),
   );
 }

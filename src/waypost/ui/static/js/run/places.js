@@ -1,7 +1,7 @@
 // A diagram shows each step once, but in a run it has a path for every lap and item, such as `review[2]/draft`.
 // The lap or item on show is the one that holds the selected step, else the one most worth seeing.
 
-const URGENT = ["failed", "suspended", "running"];
+export const URGENT = ["failed", "suspended", "interrupted", "running"];
 
 export function places(boxes, progress, selected) {
   const groups = new Map(boxes.filter((box) => box.kind === "group").map((box) => [box.path, box]));
@@ -10,7 +10,7 @@ export function places(boxes, progress, selected) {
 
   function pager(noun, path, first, last, fallback) {
     const index = selected?.startsWith(`${path}[`) ? parseInt(selected.slice(path.length + 1)) : fallback;
-    return { noun, path, first, last, index };
+    return { noun, path, first, last, index, failed: progress.failed[path] ?? [] };
   }
 
   /** What the paths inside a group begin with, and the choices of item and lap that led there. */

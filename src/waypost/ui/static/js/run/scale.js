@@ -2,7 +2,7 @@
 
 const LEAST_GAP_MS = 1000;
 const MOST_GAPS = 6;
-const GAP_SHARE = 0.1; // Of the time that is drawn to scale.
+const GAP_SHARE = 0.25; // Of the time that is drawn to scale.
 
 export function timeScale(spans, now) {
   const endOf = (span) => span.end_ms ?? Math.max(now, span.start_ms);
@@ -11,7 +11,7 @@ export function timeScale(spans, now) {
 
   let idle = [];
   let reached = start;
-  for (const span of spans.filter((each) => each.status !== "suspended")) {
+  for (const span of spans.filter((each) => each.kind === "work").sort((a, b) => a.start_ms - b.start_ms)) {
     if (span.start_ms > reached) idle.push([reached, span.start_ms]);
     reached = Math.max(reached, endOf(span));
   }

@@ -1,47 +1,52 @@
 // The panel for one step, lap or item.
 
-import { get, runPath } from "../lib/api.js";
-import { h, some } from "../lib/dom.js";
+import { h, useLayoutEffect, useMemo, useRef } from "../lib/dom.js";
 import { cost, duration, figure, isUsed, statusName } from "../lib/format.js";
-import { stringify } from "../lib/json.js";
 import { here, runLink } from "../lib/route.js";
-import { badge, facts, failureView, section } from "../parts/common.js";
+import { badge, facts, failureView, section, some } from "../parts/common.js";
 import { icon } from "../parts/icons.js";
 import { valueBlock } from "../parts/value.js";
 import { callsSection } from "./calls.js";
-import { questionSections, valueSection } from "./overview.js";
+import { conversationSection } from "./conversation.js";
+import { decisionsSection, questionSections, waitsSection } from "./waiting.js";
 
-export async function stepSections(context) {
-  const { id, run, at, step: path } = context;
-  const step = await get(runPath(id, "step"), { path, at });
-  const { node, spans, effects, answers } = step;
-  const parts = partsOf(path, run.progress);
-  const attempts = spans.filter((span) => span.attempt && !["suspended", "running"].includes(span.status));
-  const waits = (node.waits ?? []).filter((wait) => !wait.interrupt_id);
-  const keyed = (value, build) => [[path, here({}), stringify(value)], build];
+export function Step(page) {
+  const { run, report } = page;
+  const { path, node, spans, conversations } = report;
+  const parts = useMemo(() => partsOf(path, run.progress), [path, run]);
+  const retried = node.attempt > 1;
+  const failure = node.failure ?? (run.ending?.path === path && run.failure);
   return [
-    keyed([node, step.usage, parts.length], () => summary(step, context, parts)),
-    ...questionSections(step.interrupts, context),
-    waits.length > 0 && keyed(waits, () => section("Waiting for", waits.map(waitLine))),
-    node.failure && keyed(node.failure, () => section("Error", failureView(node.failure, true))),
-    parts.length > 0 && keyed(parts, () => section("Inside", h(".parts", some(parts, 60, partLink)))),
-    step.input != null && valueSection("Input", step.input),
-    node.status === "completed" && valueSection("Output", step.output),
-    effects.length > 0 && callsSection(path, effects),
-    answers.length > 0 && keyed(answers, () => section("Answers", answers.map(answerView))),
-    node.attempt > 1 && keyed(attempts, () => section("Attempts", some(attempts, 20, attemptView))),
-    node.metadata && valueSection("Metadata", node.metadata),
-    node.key && keyed(["trail", spans.length, step.finish], () => trail(step, context)),
+    h(Summary, { ...page, isLap: !node.status && parts.length > 0 }),
+    questionSections(page),
+    waitsSection(page),
+    failure && section("Error", !node.failure && h("p", "A condition failed, and not the step itself."), failureView(failure, true)),
+    parts.length > 0 && section("Inside", h(".parts", some(parts, 60, partLink))),
+    report.input != null && section("Input", valueBlock(report.input)),
+    node.status === "completed" && section("Output", valueBlock(report.output)),
+    conversations.map((each) => conversationSection(each, conversations.length > 1, retried)),
+    callsSection(report.calls, retried),
+    decisionsSection(page),
+    spans.length > 1 && section("Attempts and waits", some(spans, 20, spanView)),
+    node.metadata && section("Metadata", valueBlock(node.metadata)),
+    node.key && trail(report, run),
   ];
 }
 
-function summary({ path, node, usage }, { run }, parts) {
+function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
+  const name = useRef();
+  useLayoutEffect(() => {
+    const opener = document.activeElement;
+    name.current.focus(); // On a phone that also scrolls to it, since it lies below the graph.
+    return () => opener.closest(".stage") && opener.focus({ preventScroll: true });
+  }, []);
+
   const outer = path.replace(/(\/[^/[]*|\[\d+\])$/, "");
   const close = { href: here({ step: null }), "aria-label": "Close the step", "aria-keyshortcuts": "Escape" };
-  const isLap = !node.status && parts.length > 0;
-  const gated = ["before", "after"].some((phase) => run.progress.gates[`${phase}:${path}`] === "suspended");
+  const gated = ["before", "after"].some((phase) => run.progress.gates[`${phase}:${path}`] === "open");
   const figures = [
     node.from && node.to && ["Took", duration(node.to - node.from)],
+    node.to && node.to - node.from > worked_ms + 1000 && ["Worked", duration(worked_ms)],
     node.attempt > 1 && ["Attempts", String(node.attempt)],
     isUsed(usage) && ["Tokens in", figure(usage.input_tokens)],
     isUsed(usage) && ["Tokens out", figure(usage.output_tokens)],
@@ -52,8 +57,8 @@ function summary({ path, node, usage }, { run }, parts) {
     h(
       "header",
       outer && outer !== path ? h("a.quiet", { href: here({ step: outer }), "aria-label": `Up to ${outer}` }, icon("left")) : null,
-      h("h2", path),
-      !isLap && badge(node.status ?? (gated ? "suspended" : "pending")),
+      h("h2", { ref: name, tabindex: -1 }, path),
+      !isLap && badge(run.progress.steps[path] ?? (gated ? "suspended" : "pending")),
       h("a.quiet", close, icon("close")),
     ),
     figures.length > 0 && facts(figures),
@@ -62,38 +67,30 @@ function summary({ path, node, usage }, { run }, parts) {
   );
 }
 
-/** `[path, label, status]` of each lap, item or step directly inside. */
-function partsOf(path, { steps, laps }) {
-  if (path in laps) return Array.from({ length: laps[path] }, (_, i) => [`${path}[${i + 1}]`, `Lap ${i + 1}`, null]);
-  return Object.keys(steps)
-    .filter((other) => other.startsWith(path) && /^(\/[^/[]+|\[\d+\])$/.test(other.slice(path.length)))
-    .map((other) => [other, other.slice(path.length).replace("/", ""), steps[other]])
-    .sort((a, b) => (b[2] === "failed") - (a[2] === "failed"));
+/** `[path, label, status]` of each lap, item or step directly inside. Those with a failure in them come first. */
+function partsOf(path, { steps, laps, failed }) {
+  const troubled = new Set(failed[path]);
+  const lap = (_, index) => [`${path}[${index + 1}]`, `Lap ${index + 1}`, troubled.has(`${path}[${index + 1}]`) ? "failed" : null];
+  const parts =
+    path in laps
+      ? Array.from({ length: laps[path] }, lap)
+      : Object.keys(steps)
+          .filter((other) => other.startsWith(path) && /^(\/[^/[]+|\[\d+\])$/.test(other.slice(path.length)))
+          .map((other) => [other, other.slice(path.length).replace("/", ""), steps[other]]);
+  return parts.sort(([a], [b]) => troubled.has(b) - troubled.has(a));
 }
 
-function partLink([path, label, status]) {
-  const attributes = { href: here({ step: path }), "data-status": status ?? "pending", "data-id": path };
-  return h("a.badge", { ...attributes, title: status && statusName(status) }, status && icon(status), label);
-}
+const partLink = ([path, label, status]) =>
+  h("a.badge", { key: path, href: here({ step: path }), "data-status": status ?? "pending", title: status && statusName(status) }, status && icon(status), label);
 
-function waitLine({ kind, name, signal, due_at_ms: due }) {
-  const what = kind === "signal" ? ["The signal ", h("code", signal)] : h("code", name.replace(/#\d+$/, ""));
-  return h("p", what, due != null && ` until ${new Date(due).toLocaleString()}`);
-}
-
-const attemptView = ({ attempt, status, start_ms, end_ms, failure }) =>
+export const spanView = ({ kind, status, label, start_ms, end_ms, failure }) =>
   h(
-    ".entry",
-    h("header", h("strong", `Attempt ${attempt}`), badge(status), h("span.muted", duration(end_ms - start_ms))),
+    ".entry.span",
+    h("header", h("i.bar", { "data-kind": kind, "data-status": status }), h("span", label), h("span.muted", end_ms == null ? "until now" : duration(end_ms - start_ms))),
     failure && failureView(failure),
   );
 
-function answerView({ approved = true, expired, by, reason, value }) {
-  const verdict = expired ? "Expired" : approved ? "Approved" : "Rejected";
-  return h(".entry", h("p", h("strong", verdict), by && ` by ${by}`, reason && `: ${reason}`), value != null && valueBlock(value));
-}
-
-function trail({ path, node, spans, finish }, { run }) {
+function trail({ path, node, spans, finish }, run) {
   const checkpoint = ({ sequence }) => h("a", { href: here({ at: sequence, step: null }) }, `Checkpoint ${sequence}`);
   const start = spans.find((span) => span.attempt);
   const source = !start && node.attempt && run.forked_from_run_id;
@@ -102,7 +99,7 @@ function trail({ path, node, spans, finish }, { run }) {
     facts([
       source && ["Ran in", h("a", { href: runLink(source, { step: path }) }, "the source run")],
       start && ["State it saw", checkpoint(start)],
-      finish && ["What it wrote", [checkpoint(finish), finish.keys?.map((key) => h("code.tag", key))]],
+      finish && ["What it wrote", h("span.keys", checkpoint(finish), finish.keys?.map((key) => h("code.tag", key)))],
       node.reply?.agent_name && ["Agent", node.reply.agent_name],
       ["Idempotency key", h("code", node.key)],
     ]),

@@ -1,84 +1,66 @@
-// A row for each step, with a bar for each attempt and each wait.
+// A row for each step, with a bar for each stretch of work, each wait, each backoff and each crash.
 
-import { getPlain, runPath } from "../lib/api.js";
-import { h, reconcile } from "../lib/dom.js";
-import { duration, statusName } from "../lib/format.js";
+import { h, useMemo } from "../lib/dom.js";
+import { duration } from "../lib/format.js";
 import { here } from "../lib/route.js";
-import { empty } from "../parts/common.js";
+import { elided, empty } from "../parts/common.js";
 import { icon } from "../parts/icons.js";
-import { virtualRows } from "../parts/rows.js";
+import { VirtualRows } from "../parts/rows.js";
 import { timeScale } from "./scale.js";
+
+const LEGEND = [
+  ["work", "completed", "Work"],
+  ["work", "failed", "Failed attempt"],
+  ["wait", null, "Wait"],
+  ["backoff", null, "Backoff"],
+  ["outage", null, "No process"],
+  ["holds", null, "Holds other steps"],
+];
+const MOST_BARS = 300;
+const LABELLED_SHARE = 0.12;
 
 const percent = (share) => `${(share * 100).toFixed(2)}%`;
 
-export function timelineView(id) {
-  const axis = h("div");
-  const list = virtualRows("Timeline");
-  const element = h(".timeline", axis, list.element);
-  let spans, lanes, loaded, context, revealed;
+export function Timeline({ view, run, step, past }) {
+  const { lanes } = view;
+  const spans = useMemo(() => lanes.flatMap((each) => each.spans), [view]);
+  // The server's clock, which wrote the spans, and not the browser's.
+  const loadedAt = useMemo(() => performance.now(), [view]);
+  const elapsed = useMemo(() => spans.some((span) => span.end_ms == null), [view]) ? performance.now() - loadedAt : 0;
+  const scale = useMemo(() => timeScale(spans, view.now_ms + elapsed), [view, elapsed]);
+  if (!lanes.length) return empty("pending", "No step has started", "Each attempt will show here as it begins.");
 
-  function draw() {
-    if (!spans.length) {
-      const nothing = () => empty("pending", "No step has started", "Each attempt will show here as it begins.");
-      return reconcile(axis, [["empty", nothing]]);
-    }
-    const scale = timeScale(spans, Date.now());
-    const ticks = scale.ticks.map(({ share, ms }) => [percent(share), duration(ms)]);
-    const tick = ([left, label]) => h("span", { style: { left } }, label);
-    reconcile(axis, [[ticks, () => h(".lane.axis", h("span", "Step"), h(".track", ticks.map(tick)), h("span", "Worked"))]]);
-    list.show(lanes, ([path, own]) => lane(path, own, scale, context));
-  }
-
-  async function show(latest) {
-    context = latest;
-    const { sequence } = latest.head;
-    if (sequence !== loaded) {
-      spans = await getPlain(runPath(id, "timeline"), { at: sequence });
-      [lanes, loaded] = [nested([...Map.groupBy(spans, (span) => span.path)]), sequence];
-    }
-    draw();
-    if (latest.step !== revealed) list.reveal(lanes.findIndex(([path]) => path === latest.step));
-    revealed = latest.step;
-  }
-
-  return { element, show, tick: () => spans.some((span) => span.end_ms == null) && draw() };
-}
-
-/** In the order that they began, but each followed by its own items, laps and steps. */
-function nested(lanes, depth = 1) {
-  if (lanes.length < 2) return lanes;
-  const groups = Map.groupBy(lanes, ([path]) => path.split(/(?=[/[])/, depth).join(""));
-  return [...groups.values()].flatMap((group) => nested(group, depth + 1));
-}
-
-/** Where room is short, the outermost name gives way first: the row above shows it too. */
-function laneName(path, status) {
-  const [, outer, inner] = path.match(/^([^/[]*)(.*)$/s);
-  const parts = inner ? [h("span.clipped.outer", outer), h("span.clipped", inner)] : h("span.clipped", outer);
-  return h(inner ? "span.name.inner" : "span.name", { "data-status": status, title: path }, icon(status), parts);
-}
-
-function lane(path, spans, scale, { run, step, past }) {
-  const length = (span) => (span.end_ms ?? scale.end) - span.start_ms;
-  const bars = spans.map((span) => {
-    const [from, to] = [scale.shareOf(span.start_ms), scale.shareOf(span.end_ms ?? scale.end)];
-    const what = span.attempt ? `Attempt ${span.attempt}, ${statusName(span.status)}` : "Waiting for approval";
-    const style = { left: percent(from), width: percent(to - from) };
-    return { style, title: `${what}: ${duration(length(span))}`, "data-status": span.status };
-  });
-  const worked = spans.filter((span) => span.status !== "suspended");
-  const total = worked.length ? duration(worked.reduce((sum, span) => sum + length(span), 0)) : "";
-  const status = run.progress.steps[path] ?? "pending";
-  const cursor = past && percent(scale.shareOf(run.moment.at_ms));
-  const attributes = { href: here({ step: path }), "aria-current": path === step, "data-id": path };
-  const gap = ([from, to]) => h("i.gap", { style: { left: percent(from), width: percent(to - from) } });
-  const build = () =>
+  const cursor = past && h("i.cursor", { style: { left: percent(scale.shareOf(run.moment.at_ms)) } });
+  const gaps = () => scale.gaps.map(([from, to]) => h("i.gap", { style: { left: percent(from), width: percent(to - from) } }));
+  const draw = (lane) =>
     h(
       "a.lane",
-      attributes,
-      laneName(path, status),
-      h(".track", scale.gaps.map(gap), bars.map((bar) => h("i.bar", bar)), cursor && h("i.cursor", { style: { left: cursor } })),
-      h("span.muted", total),
+      { key: lane.path, href: here({ step: lane.path }), "aria-current": lane.path === step || null, "data-path": lane.path },
+      h("span.name", { "data-status": lane.status, style: { paddingLeft: `${Math.min(lane.depth, 6) * 12}px` } }, icon(lane.status), elided(lane.name)),
+      h(".track", gaps(), lane.spans.slice(-MOST_BARS).map((span) => bar(span, scale)), cursor),
+      h("span.muted.figure", lane.worked_ms != null && duration(lane.worked_ms + (lane.working ? elapsed : 0))),
+      h("span.muted.figure", waited(lane.spans, scale)),
     );
-  return [[attributes, bars, status, cursor, scale.gaps], build];
+  const tick = ({ share, ms }) => h("span", { style: { left: percent(share) } }, duration(ms));
+  const key = ([kind, status, name]) => h("span", h("i.bar", { "data-kind": kind, "data-status": status }), name);
+  return h(
+    ".timeline",
+    h(".lane.axis", h("span", "Step"), h(".track", scale.ticks.map(tick)), h("span.figure", "Worked"), h("span.figure", "Waited")),
+    h(VirtualRows, { label: "Timeline", items: lanes, draw, chosen: lanes.findIndex((lane) => lane.path === step) }),
+    h(".legend", LEGEND.map(key), scale.gaps.length > 0 && h("span", h("i.gap"), "Drawn short")),
+  );
+}
+
+function waited(spans, scale) {
+  const idle = spans.filter((span) => span.kind !== "work" && span.kind !== "holds");
+  return idle.length > 0 && duration(idle.reduce((sum, span) => sum + (span.end_ms ?? scale.end) - span.start_ms, 0));
+}
+
+function bar({ kind, status, label, start_ms, end_ms }, scale) {
+  const end = end_ms ?? Math.max(scale.end, start_ms);
+  const [from, to] = [scale.shareOf(start_ms), scale.shareOf(end)];
+  const length = duration(end - start_ms);
+  const attributes = { style: { left: percent(from), width: percent(to - from) }, title: `${label}: ${length}`, "data-kind": kind, "data-status": status };
+  const labelled = kind !== "holds" && kind !== "work" && to - from > LABELLED_SHARE;
+  return h("i.bar", attributes, labelled && h("b", `${length} · ${label}`));
 }

@@ -1,0 +1,79 @@
+"""What a fork or a retry would do, told before it is started."""
+
+from msgspec import Struct
+
+from waypost.history.paths import around, static
+from waypost.history.records import PENDING
+from waypost.history.run import Run
+from waypost.history.usage import NO_USAGE, WorkflowUsage
+from waypost.inspection.calls import calls_in
+from waypost.inspection.conversations import conversations_in
+from waypost.inspection.story import Story
+
+
+class Repeat(Struct):
+    """A step that has run and may run again, with the calls that it made and the usage that it had."""
+
+    path: str
+    calls: list[str]
+    usage: WorkflowUsage
+    times: int = 1  # In all its laps and items.
+
+
+class Forecast(Struct):
+    """`fresh` are the steps that the source never began, and `kept` counts those that stay done."""
+
+    nothing_runs: bool
+    again: list[Repeat]
+    fresh: list[str]
+    kept: int
+    usage: WorkflowUsage
+
+
+def forecast(source: Story, new: Run) -> Forecast:
+    """`source` is told to its end, and `new` is the run that would start. It assumes that the same way is taken."""
+    run = source.run
+    holders = {holder for path in run.nodes for holder in around(path)}
+    begun = [path for path, node in run.nodes.items() if node.attempt and path not in holders]
+    repeats = [_repeat(source, new, path) for path in begun if not _stays(new, path)]
+    again = _by_step(repeats)
+    fresh = [
+        name
+        for name in ([] if "" in run.laps else run.header.steps)
+        if not run.nodes.get(name, PENDING).attempt and name not in holders and not _stays(new, name)
+    ]
+    nothing_runs = not again and not fresh and (run.status == "completed" or "" not in run.laps)
+    usage = sum((each.usage for each in again), NO_USAGE)
+    return Forecast(nothing_runs, again, fresh, len(begun) - len(repeats), usage)
+
+
+def _by_step(repeats: list[Repeat]) -> list[Repeat]:
+    """Laps and items count as their step. Those that cost something come first."""
+    steps: dict[str, Repeat] = {}
+    for each in repeats:
+        step = steps.setdefault(static(each.path), Repeat(static(each.path), [], NO_USAGE, times=0))
+        step.calls, step.usage, step.times = (
+            list(dict.fromkeys(step.calls + each.calls)),
+            step.usage + each.usage,
+            step.times + 1,
+        )
+    return sorted(steps.values(), key=lambda step: step.usage == NO_USAGE and not step.calls)
+
+
+def _stays(new: Run, path: str) -> bool:
+    nodes = (new.nodes.get(each, PENDING) for each in (path, *around(path)))
+    return any(node.done or node.status == "skipped" for node in nodes)
+
+
+def _repeat(source: Story, new: Run, path: str) -> Repeat:
+    """A record that the new run has, and that its next attempt keeps, is replayed and costs nothing."""
+    kept = {name for name, record in new.records.get(path, {}).items() if not record.per_attempt}
+    usage = source.run.step_usage.get(path, NO_USAGE)
+    if kept:
+        lost = [each.effect for each in source.effects.get(path, ()) if each.effect.name not in kept]
+        usage = sum((effect.usage for effect in lost if effect.usage), NO_USAGE)
+    names = [call.name for call in calls_in(source, path) if call.kind == "once" and call.record not in kept]
+    if not kept:
+        turns = (turn for conversation in conversations_in(source, path) for turn in conversation.turns)
+        names += [call.name for turn in turns for call in turn.tools if call.outcome == "result"]
+    return Repeat(path, list(dict.fromkeys(names)), usage)

@@ -1,0 +1,96 @@
+"""Why a run has ended, or what it waits for and what happens then."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from waypost.history import transitions
+from waypost.history.paths import around, split_number
+from waypost.history.records import PENDING, Node, Wait
+from waypost.history.run import Run
+
+_CONDITIONS = {
+    "edges": "a condition on the way to {}",
+    "stop": "the stop condition of {}",
+    "retry": "the retry_if of {}",
+}
+
+
+class Ending(Struct):
+    """Why a run failed or was cancelled, as a clause, and the step at which that happened."""
+
+    summary: str
+    path: str | None = None
+
+
+class Awaited(Struct, omit_defaults=True):
+    """Something that a step waits for, other than an answer. `then` tells what happens at `at_ms`."""
+
+    path: str
+    what: str
+    then: str
+    at_ms: int | None = None
+    signal: str | None = None
+    child: str | None = None
+
+
+def ending_of(run: Run) -> Ending | None:
+    if run.status == "failed" and run.failure:
+        error = f"{run.failure.type}: {run.failure.message}"
+        told = (run.last.detail if run.last else None) or {}
+        if condition := _CONDITIONS.get(told.get("condition", "")):
+            return Ending(f"{condition.format(told['path'] or 'the loop')} raised {error}", told["path"] or None)
+        culprit = _culprit(run)
+        return Ending(f"step {culprit} raised {error}" if culprit else error, culprit)
+    if run.status != "cancelled":
+        return None
+    refusal = next((answer for answer in reversed(run.answers.values()) if not answer.approved), None)
+    if refusal and not (run.last and run.last.type == transitions.CANCELLED):
+        by, reason = f" by {refusal.by}" if refusal.by else "", f" ({refusal.reason})" if refusal.reason else ""
+        how = "expired" if refusal.expired else f"was rejected{by}{reason}"
+        return Ending(f"the question at {refusal.path} {how}", refusal.path)
+    return Ending(run.failure.message) if run.failure else None
+
+
+def _culprit(run: Run) -> str | None:
+    """The innermost step with the run's own failure, where nothing around it has handled that."""
+    suspects = [
+        path
+        for path, node in run.nodes.items()
+        if node.failure == run.failure
+        and not any(run.nodes.get(each, PENDING).handled for each in (path, *around(path)))
+    ]
+    return max(suspects, key=lambda path: len(list(around(path))), default=None)
+
+
+def awaited_in(run: Run) -> list[Awaited]:
+    if run.status == "suspended" and not run.nodes and not run.interrupts and run.due_at_ms is not None:
+        return [Awaited("", "its start", "the run starts.", run.due_at_ms)]
+    waiting = [(path, node) for path, node in run.nodes.items() if node.waits or node.due_at_ms]
+    return [each for path, node in waiting for each in _awaited_by(run, path, node)]
+
+
+def _awaited_by(run: Run, path: str, node: Node) -> Iterator[Awaited]:
+    if node.status == "pending":
+        yield Awaited(path, "a retry", f"attempt {node.attempt + 1} starts.", node.due_at_ms)
+    for wait in node.waits:
+        if wait.name in run.records.get(path, ()):
+            continue
+        if wait.signal and not run.signals.get(wait.signal):
+            then = "the wait times out, and raises an error in the step." if wait.due_at_ms else "It has no timeout."
+            yield Awaited(path, object_of(wait), then, wait.due_at_ms, wait.signal)
+        elif wait.kind == "child":
+            yield Awaited(path, object_of(wait), "It goes on when that has ended.", child=wait.child)
+        elif wait.kind == "sleep":
+            yield Awaited(path, object_of(wait), "the step goes on.", wait.due_at_ms)
+
+
+def object_of(wait: Wait) -> str:
+    """What completes "It waits for"."""
+    if wait.kind == "signal":
+        return f"the signal {wait.signal!r}"
+    if wait.kind == "child":
+        return "a child run"
+    if wait.kind == "sleep":
+        return f"the timer {split_number(wait.name)[0].rpartition('sleep:')[2]!r}"
+    return "a higher budget" if wait.kind == "budget" else "an answer"
