@@ -19,7 +19,7 @@ from waypost.cli.terminal import Exit, exits_refused, safe
 from waypost.errors import WaypostError
 from waypost.stores.urls import without_passwords
 
-# By the heading that they have in the help: each module, and its commands.
+# For each heading in the help: the modules in cli/commands, and the commands in each.
 _COMMANDS = {
     "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui"},
     "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
@@ -29,7 +29,7 @@ _COMMANDS = {
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."
 
-# The library's advice, as it applies to someone at a shell.
+# The library's errors suggest Python calls. These rewrite them to suggest commands.
 _ADVICE = {
     r"with upgrade_workflow\.": "with: waypost upgrade",
     r"with WorkflowClient\.wait": "with `waypost follow`",
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _command(first_argument: str) -> TyperGroup:
-    """With only the command that is called, if that is known, so that it starts quickly."""
+    """The command group. To start quickly, it imports only the command that is called, if that is known."""
     app = typer.Typer(epilog=_EXIT_CODES, context_settings=_SETTINGS)
     app.callback(invoke_without_command=True)(_root)
     commands = [

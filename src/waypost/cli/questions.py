@@ -21,7 +21,7 @@ def user_name() -> str | None:
 
 
 def show_question(terminal: Terminal, interrupt: WorkflowInterrupt, subjects: Sequence[Subject] = ()) -> None:
-    """All of the payload, since an approval covers what was shown."""
+    """Show the payload uncut: a person must see all that they approve."""
     payload = {each.label: each.value for each in subjects} or interrupt.payload
     terminal.say()
     terminal.say(("? ", "bold yellow"), (title_of(interrupt), "bold"), (f"  {place_of(interrupt)}", "dim"))
@@ -46,7 +46,7 @@ def place_of(interrupt: WorkflowInterrupt) -> str:
 
 
 def show_commands(session: Session, run: Run, interrupt: WorkflowInterrupt, *, continues: bool) -> None:
-    """They name the question, so that one pasted late cannot answer the run's next."""
+    """Show the commands that answer it. Each names the question, so one pasted late cannot answer a later one."""
     words = ["--question", short(interrupt.interrupt_id), *(["--continue", *session.code_of(run)] if continues else [])]
     run_id, terminal = short(run.run_id), session.terminal
     accept = ["approve", run_id] if interrupt.is_approval else ["answer", run_id, "VALUE"]
@@ -63,7 +63,7 @@ def show_commands(session: Session, run: Run, interrupt: WorkflowInterrupt, *, c
 def find_question(run: Run, wanted: str | None) -> str:
     """The id of the question that `wanted` means: by its step, by the start of its id, or as the only one."""
     if wanted is None:
-        found = list(run.interrupts) or list(run.answers)[-1:]  # The store will say who answered it.
+        found = list(run.interrupts) or list(run.answers)[-1:]  # With none open, the error names who answered.
     else:
         found = [key for key, each in run.interrupts.items() if wanted in (each.node_name, key)]
         starts = (wanted, f"wfi_{wanted}")
