@@ -83,3 +83,10 @@ def test_the_picture_shows_the_last_lap_and_a_map_as_a_whole():
 def test_names_stay_text_in_the_picture():
     shape = Shape("<w>", "1", (StepShape("<script>&\x1b"),))
     assert texts(to_svg(shape)) == ["<script>&\ufffd"]
+
+
+def test_long_names_are_told_apart_wherever_they_differ():
+    start, end = "reconcile_the_monthly_ledger_for_", "_against_the_statement_of_the_bank"
+    names = [f"{start}north", f"{start}south", *(f"{start}{middle}{end}" for middle in ("ab", "ac", "b"))]
+    labels = [box.label for box in layout(Shape("long", "1", tuple(map(StepShape, names)))).boxes]
+    assert (len(set(labels)), max(map(len, labels)) < 45) == (5, True)

@@ -1,6 +1,10 @@
 """Small workflows for the inspector's tests."""
 
-from waypost import WorkflowBuilder
+import os
+import signal
+import sys
+
+from waypost import WorkflowBuilder, open_store
 
 
 async def quote(ctx):
@@ -31,3 +35,15 @@ failing = WorkflowBuilder("failing").add_step(fragile).build()
 async def run(workflow, store, amount=21, **options):
     """The result of a run on that store, up to its first stop."""
     return await workflow.with_store(store).run(state={"amount": amount}, **options)
+
+
+async def mortal(ctx):
+    if ctx.deps == "doomed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "survived"
+
+
+killable = WorkflowBuilder("killable").add_step(mortal).build(lease_ttl_ms=600)
+
+if __name__ == "__main__":
+    killable.with_store(open_store(sys.argv[1])).run_sync(deps="doomed")

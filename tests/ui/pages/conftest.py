@@ -4,6 +4,7 @@ import contextlib
 import re
 import uuid
 
+import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
@@ -23,13 +24,17 @@ async def browser():
         yield launched
 
 
-@pytest_asyncio.fixture(loop_scope="session")
-async def store(request, tmp_path):
+@pytest.fixture
+def store_url(request, tmp_path):
     """SQLite, unless the test is marked `on_both_stores`."""
-    url = tmp_path / "waypost.db"
     if getattr(request, "param", None) == "postgres":
-        url = f"{request.getfixturevalue('postgres').dsn}?namespace={uuid.uuid4().hex}"
-    async with open_store(url) as opened:
+        return f"{request.getfixturevalue('postgres').dsn}?namespace={uuid.uuid4().hex}"
+    return str(tmp_path / "waypost.db")
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def store(store_url):
+    async with open_store(store_url) as opened:
         yield opened
 
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import re
+import sys
 
 import pytest
 from playwright.async_api import expect
 from pydantic_ai import Agent, ModelResponse, ModelRetry, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from tests.ui import showcase
+from tests.ui import flows, showcase
 from tests.ui.flows import gated, payment, run
-from tests.ui.pages.using import box, go, in_the_browser, on_both_stores, press, section
+from tests.ui.pages.using import box, go, in_the_browser, on_both_stores, press, section, status_of
 from waypost import (
     LoopAgent,
     SequentialAgent,
@@ -18,6 +19,7 @@ from waypost import (
     WorkflowClient,
     WorkflowFunctionResult,
     WorkflowStep,
+    resume_workflow,
 )
 
 pytestmark = in_the_browser
@@ -218,3 +220,18 @@ async def test_a_large_value_is_drawn_in_part_and_downloaded_whole(store, page, 
     async with page.expect_download() as saving:
         await press(page, "Download")
     assert (await (await saving.value).path()).read_text() == text
+
+
+@on_both_stores
+async def test_a_killed_step_shows_as_interrupted_and_then_as_a_crash(store, store_url, page, visit):
+    await (await asyncio.create_subprocess_exec(sys.executable, flows.__file__, store_url)).wait()
+    (killed,) = await WorkflowClient(store).runs()
+    await visit(f"/runs/{killed.run_id}?step=mortal")
+    await expect(box(page, "mortal")).to_have_attribute("data-status", "interrupted")
+    await expect(status_of(page)).to_have_text("interrupted")
+    await resume_workflow(flows.killable.with_store(store), killed.run_id)
+    stretches = ["Attempt 1", "Its process died in this time", "Attempt 1, begun again"]
+    await expect(page.locator(".span header > span:not(.muted)")).to_have_text(stretches)
+    await press(page, "Timeline", "link")
+    await expect(page.locator("a.lane .bar[data-kind=outage]")).to_have_count(1)
+    await expect(page.locator("a.lane .figure").last).to_have_text(re.compile(r"\d.* m?s"))

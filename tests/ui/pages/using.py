@@ -3,7 +3,7 @@
 import pytest
 
 in_the_browser = pytest.mark.asyncio(loop_scope="session")
-on_both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
+on_both_stores = pytest.mark.parametrize("store_url", ["sqlite", "postgres"], indirect=True)
 
 
 async def go(page, view):

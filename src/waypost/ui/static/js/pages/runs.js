@@ -51,7 +51,7 @@ const row = (run) =>
     "tr",
     { key: run.run_id },
     h("td", h("a", { href: runLink(run.run_id) }, run.workflow_name)),
-    h("td", badge(run.status)),
+    h("td", badge(run.queued ? "queued" : run.status)),
     h("td", h("code", shortId(run.run_id)), run.forked_from_run_id && h("span.tag", kinship(run)), run.parent_run_id && h("span.tag", "child")),
     h("td", ownKey(run)),
     h("td", exactly(run.created_at_ms)),

@@ -4,6 +4,7 @@ const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5 6.25 6.25 0 0 0 0-12.5";
 
 const PATHS = {
   pending: RING,
+  queued: `${RING}M8 4.5V8l2.3 1.5`,
   running: "M8 1.75A6.25 6.25 0 1 0 14.25 8",
   completed: `${RING}M5.4 8.2l1.8 1.8 3.4-3.8`,
   failed: `${RING}M5.9 5.9l4.2 4.2m0-4.2l-4.2 4.2`,
