@@ -115,7 +115,7 @@ CheckpointStorage.delete(self, checkpoint_id)
 """
 OTHER_EXPORTS = """
 Agent AgentObserver AgentRunState AgentRunStore GraphWorkflow InMemoryAgentRunStore InboxItem JsonValue Removal Replace
-Attachment Page RunSummary Schedule Spending
+Attachment FinishNotice QuestionNotice WorkflowThread Page RunSummary Schedule Spending
 ValidationError WORKFLOW_ADAPTER_SCHEMA_VERSION WORKFLOW_CHECKPOINT_SCHEMA_VERSION WaypostError Worker
 Workflow WorkflowAdapter WorkflowAgent WorkflowBudget WorkflowCheckpointStatus WorkflowClient WorkflowConflictError
 WorkflowDefinitionMismatchError WorkflowEdgeCondition WorkflowEngineError WorkflowErrorPolicy WorkflowEvent

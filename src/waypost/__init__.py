@@ -88,7 +88,9 @@ from waypost.history.values import JsonValue
 from waypost.runtime.client import WorkflowClient
 from waypost.runtime.events import WorkflowEvent, WorkflowStream, stream_events
 from waypost.runtime.schedules.schedule import Schedule
+from waypost.runtime.workers.hooks import FinishNotice, QuestionNotice
 from waypost.runtime.workers.worker import Worker
+from waypost.stores.conversations import WorkflowThread
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.memory import (
     InMemoryWorkflowCheckpointStore,
@@ -144,6 +146,7 @@ __all__ = [
     "Attachment",
     "CallbackWorkflowAdapter",
     "CheckpointStorage",
+    "FinishNotice",
     "GraphWorkflow",
     "InMemoryAgentRunStore",
     "InMemoryWorkflowCheckpointStore",
@@ -155,6 +158,7 @@ __all__ = [
     "ParallelAgent",
     "PostgresWorkflowCheckpointStore",
     "PostgresWorkflowLeaseManager",
+    "QuestionNotice",
     "Removal",
     "Replace",
     "RunSummary",
@@ -218,6 +222,7 @@ __all__ = [
     "WorkflowStopCondition",
     "WorkflowStoreError",
     "WorkflowStream",
+    "WorkflowThread",
     "WorkflowTimeoutError",
     "WorkflowTraceEvent",
     "WorkflowTransition",

@@ -17,6 +17,7 @@ from waypost import (
     InMemoryWorkflowCheckpointStore,
     PostgresWorkflowCheckpointStore,
     ValidationError,
+    Worker,
     WorkflowClient,
     WorkflowConflictError,
     WorkflowFunctionResult,
@@ -27,6 +28,7 @@ from waypost import (
     resume_workflow,
     retry_workflow,
     serialize_workflow_checkpoint,
+    start_workflow,
 )
 from waypost.calls.schemas import json_schema
 from waypost.stores.transfer import export_runs, import_runs
@@ -217,3 +219,14 @@ async def test_a_plain_function_reads_through_the_application_s_pool(postgres):
 async def test_a_store_of_one_s_own_refuses_it():
     with pytest.raises(ValidationError, match="needs a built-in store"):
         await chain(OwnStore(), idle).run(prompt=Attachment(b"a"))
+
+
+async def test_a_worker_reads_it_and_the_inbox_offers_it(store):
+    async def ask(ctx):
+        await ctx.interrupt("sign", [note((await ctx.input[0].read()).decode().upper())])
+
+    flow, client = chain(store, ask), WorkflowClient(store)
+    async with Worker(flow):
+        await client.wait(await start_workflow(flow, prompt=note("contract")), timeout_ms=20_000)
+    [shown] = (await client.inbox())[0].interrupt.payload
+    assert await shown.read() == await client.attachment(json.loads(json.dumps(shown))).read() == b"CONTRACT"

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from tests.stores.kit import Counter
 from waypost import WorkflowConflictError, WorkflowExecutionLease, WorkflowUsage
 from waypost.history.records import Header
-from waypost.stores import journal
+from waypost.stores import journal, notices
 from waypost.stores.commit import Commit
 from waypost.stores.migrations import FORMAT_VERSION
 from waypost.stores.migrations.older import columns_by_table
 
 # What the database's own counter or clock fills in. A lease's length is compared instead.
-VARYING = {"position": "0", "namespace": "0", "taken_at_ms": "0", "renewed_at_ms": "0"}
+VARYING = {"until_ms": "0", "position": "0", "namespace": "0", "taken_at_ms": "0", "renewed_at_ms": "0"}
 VARYING["expires_at_ms"] = "expires_at_ms - taken_at_ms"
 
 
@@ -58,6 +58,8 @@ async def test_both_paths_leave_the_same_tables(store, seed):
     chance, heads, database = random.Random(seed), {}, store.database
     shape = await store.journal.shape((await Counter(store).run()).checkpoint.definition_digest)
     fast, general = f"{store.namespace} fast", f"{store.namespace} general"
+    for namespace in fast, general:
+        await database.write(lambda tx, namespace=namespace: notices.subscribe(tx, namespace, ["flow"], ["finish"]))
     for _ in range(25):
         drawn = [random_commit(chance, heads, shape) for _ in range(chance.randint(1, 4))]
         group = {each.run_id: each for each in drawn}
@@ -71,5 +73,5 @@ async def test_both_paths_leave_the_same_tables(store, seed):
             if refusal is None:
                 heads[commit.run_id] = commit.sequence
     stored = await rows_of(store, fast)
-    assert len(stored["waypost_entries"]) > 20
+    assert len(stored["waypost_entries"]) > 20 and stored["waypost_notices"]
     assert stored == await rows_of(store, general)

@@ -13,15 +13,18 @@ from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import Shape
 from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowRunNotFoundError, WorkflowTimeoutError
+from waypost.history.attachments import Attachment, from_reference, is_reference
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.values import check_count, check_name, fingerprint, to_json
+from waypost.runtime import links
 from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.results import LazyResult
 from waypost.runtime.schedules.controls import Schedules
 from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
-from waypost.stores import backfill, leases, listing, presence, retention, spending
+from waypost.stores import backfill, leases, link_keys, listing, presence, retention, spending
+from waypost.stores.conversations import WorkflowThread, read_thread
 from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.log import Entry, Log, fetch_entries
@@ -142,7 +145,9 @@ class WorkflowClient:
         _check_numbers(after=after)
         _check_limit(limit)
         return await self._database.read(
-            lambda tx: listing.inbox(tx, self._namespace, workflow=workflow, after=after, limit=limit)
+            lambda tx: listing.inbox(
+                tx, self._namespace, workflow=workflow, after=after, limit=limit, source=self._journal.attachments
+            )
         )
 
     async def count_questions(self, *, workflow: str | None = None) -> int:
@@ -195,6 +200,16 @@ class WorkflowClient:
 
     async def get(self, run_id: str) -> WorkflowRunResult:
         return LazyResult(await self._journal.load(run_id))
+
+    async def thread(self, thread_id: str) -> WorkflowThread:
+        """A conversation's state and turns. One that has had no run is empty."""
+        return await read_thread(self.store, check_name(thread_id, "thread_id"))
+
+    def attachment(self, reference: Mapping[str, object]) -> Attachment:
+        """The attachment in this store for a reference that came as JSON."""
+        if not (isinstance(reference, Mapping) and is_reference(reference)):
+            raise ValidationError("An attachment's reference has the keys $attachment, size, media_type and name.")
+        return from_reference(reference, self._journal.attachments)
 
     async def shape(self, digest: str) -> Shape | None:
         """The steps and edges of a definition that has had a run."""
@@ -313,6 +328,19 @@ class WorkflowClient:
         run = await self._journal.load(run_id)
         return LazyResult(await amend(self._journal, run, lambda ledger: commands.cancel(ledger, reason)))
 
+    # Links
+
+    async def question_link(
+        self, run_id: str, interrupt_id: str, base_url: str, by: str | None = None, expires_ms: int = links.WEEK_MS
+    ) -> str:
+        """A signed link to a page with this one question. With `by`, its answer is recorded under that name."""
+        return await links.make_link(self.store, run_id, interrupt_id, base_url, by, expires_ms)
+
+    async def rotate_link_key(self, *, grace_ms: int = 0) -> None:
+        """Sign later links with a new key. All earlier ones stop working, at once or after `grace_ms`."""
+        check_count(grace_ms, "grace_ms", least=0)
+        await self._database.write(lambda tx: link_keys.retire(tx, self._namespace, clock.now_ms(), grace_ms))
+
     # Retention
 
     async def delete(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
@@ -320,6 +348,14 @@ class WorkflowClient:
         await self.summary(run_id)
         return await self._remove(
             lambda tx: retention.delete_run(tx, self._namespace, run_id, force=force, dry_run=dry_run), dry_run=dry_run
+        )
+
+    async def delete_thread(self, thread_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
+        """Delete every turn of a conversation. Without `force`, it refuses while one is unfinished."""
+        check_name(thread_id, "thread_id")
+        return await self._remove(
+            lambda tx: retention.delete_thread(tx, self._namespace, thread_id, force=force, dry_run=dry_run),
+            dry_run=dry_run,
         )
 
     async def prune(

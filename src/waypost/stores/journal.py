@@ -10,7 +10,7 @@ from waypost.history.attachments import revive
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.records import Header
 from waypost.history.usage import WorkflowUsage
-from waypost.stores import attachments, family
+from waypost.stores import attachments, family, notices
 from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
 from waypost.stores.database import Transaction
 
@@ -101,6 +101,8 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
         )
     if commit.interrupts or (commit.rebased and commit.previous >= 0):
         await _index_interrupts(tx, namespace, commit)
+    if (commit.interrupts or row.status in FINISHED) and not commit.copied:
+        await notices.add(tx, namespace, commit)
     if commit.inherits:
         await tx.execute(
             "UPDATE waypost_runs SET inherits = $3 WHERE namespace = $1 AND run_id = $2",

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from waypost.history.attachments import MARK, Source, revive
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.values import JsonObject
 from waypost.stores.database import Row, Transaction
@@ -165,7 +166,13 @@ async def workflow_names(tx: Transaction, namespace: str) -> list[str]:
 
 
 async def inbox(
-    tx: Transaction, namespace: str, *, workflow: str | None, after: int | None, limit: int
+    tx: Transaction,
+    namespace: str,
+    *,
+    workflow: str | None,
+    after: int | None,
+    limit: int,
+    source: Source | None = None,
 ) -> Page[InboxItem]:
     """Oldest first. With a join, a planner that lacks statistics would sort every question to find the first."""
     where = _Where(namespace)
@@ -178,15 +185,30 @@ async def inbox(
     )
     page: Page[InboxItem] = Page()
     for position, run_id, name, digest, data in rows[:limit]:
-        try:
-            interrupt = msgspec.json.decode(data, type=WorkflowInterrupt)
-        except msgspec.DecodeError:
-            interrupt = WorkflowInterrupt(
-                "", "", "The inbox's copy of this question is damaged. Open the run to see it."
-            )
+        interrupt = _interrupt(data, source) or WorkflowInterrupt(
+            "", "", "The inbox's copy of this question is damaged. Open the run to see it."
+        )
         page.append(InboxItem(run_id, name, digest, interrupt, position))
     page.next = rows[limit - 1][0] if len(rows) > limit else None
     return page
+
+
+async def question(
+    tx: Transaction, namespace: str, run_id: str, interrupt_id: str, source: Source
+) -> WorkflowInterrupt | None:
+    """One open question, without a load of its run."""
+    sql = "SELECT data FROM waypost_interrupts WHERE namespace = $1 AND run_id = $2 AND interrupt_id = $3"
+    return next((_interrupt(row[0], source) for row in await tx.rows(sql, namespace, run_id, interrupt_id)), None)
+
+
+def _interrupt(data: bytes, source: Source | None) -> WorkflowInterrupt | None:
+    try:
+        interrupt = msgspec.json.decode(data, type=WorkflowInterrupt)
+    except msgspec.DecodeError:
+        return None
+    if MARK in data:
+        revive(interrupt, lambda digest: source)
+    return interrupt
 
 
 async def count_questions(tx: Transaction, namespace: str, workflow: str | None) -> int:

@@ -10,10 +10,10 @@ from waypost.history.attachments import revive
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change, UnknownFormat, decode_changes, encode_changes
 from waypost.history.replay import Replay
-from waypost.stores import attachments, family, leases
+from waypost.stores import attachments, family, leases, notices
 from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
-from waypost.stores.journal import lock_head, pass_thread_on, write_with_consequences
+from waypost.stores.journal import first_unfinished, lock_head, lock_thread, pass_thread_on, write_with_consequences
 from waypost.stores.log import Entry, fetch_log, locate
 
 _TABLES = (
@@ -27,6 +27,7 @@ _TABLES = (
     "labels",
     "spending",
     "unindexed",
+    "notices",
 )
 
 # Whether the run `r` is its thread's last completed one, from which the next will start.
@@ -59,6 +60,15 @@ async def delete_run(tx: Transaction, namespace: str, run_id: str, *, force: boo
     return await _remove(tx, namespace, [run_id], dry_run)
 
 
+async def delete_thread(tx: Transaction, namespace: str, thread_id: str, *, force: bool, dry_run: bool) -> Removal:
+    await lock_thread(tx, namespace, thread_id)
+    if not force and (busy := await first_unfinished(tx, namespace, thread_id)):
+        message = f"Thread {thread_id!r} is busy with run {busy}. Cancel that first, or force the deletion."
+        raise WorkflowConflictError(message, run_id=busy)
+    sql = "SELECT run_id FROM waypost_runs WHERE namespace = $1 AND thread_id = $2 ORDER BY run_id FOR UPDATE"
+    return await _remove(tx, namespace, [row[0] for row in await tx.rows(sql, namespace, thread_id)], dry_run)
+
+
 async def prune(
     tx: Transaction,
     namespace: str,
@@ -73,7 +83,7 @@ async def prune(
         f"""SELECT run_id FROM waypost_runs r
             WHERE namespace = $1 AND status = ANY($2) AND updated_at_ms <= $3
             AND workflow_name = COALESCE($4, workflow_name) {"" if threads else f"AND NOT {_HOLDS_THREAD}"}
-            ORDER BY run_id FOR UPDATE""",
+            AND NOT {notices.IS_UNTOLD} ORDER BY run_id FOR UPDATE""",
         *(namespace, tx.array(statuses), before_ms, workflow),
     )
     return await _remove(tx, namespace, [row[0] for row in rows], dry_run)

@@ -26,6 +26,7 @@ from waypost.runtime.driving.setup import OtherBackendError, Runnable, Setup
 from waypost.runtime.operations import Operations
 from waypost.runtime.schedules.schedule import Schedule
 from waypost.runtime.schedules.ticker import Ticker
+from waypost.runtime.workers.hooks import Hooks, OnFinish, OnQuestion, checked_hooks
 from waypost.runtime.workers.relay import Relay
 from waypost.runtime.workers.sigterm import on_unhandled_sigterm
 from waypost.stores import presence, queue
@@ -57,6 +58,8 @@ class Worker:
         schedules: Iterable[Schedule] | Schedule = (),
         concurrency: int = 100,
         grace_ms: int = 25_000,
+        on_question: OnQuestion | None = None,
+        on_finish: OnFinish | None = None,
     ) -> None:
         check_count(concurrency, "concurrency")
         check_count(grace_ms, "grace_ms", least=0)
@@ -70,6 +73,7 @@ class Worker:
         self.deps = deps
         self.concurrency = concurrency
         self.grace_ms = grace_ms
+        self._given_hooks = checked_hooks(on_question, on_finish)
         self._id = f"worker-{secrets.token_hex(6)}"
         self._drivers: dict[asyncio.Task[None], Driver] = {}  # A task has the name of its run.
         self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
@@ -104,6 +108,7 @@ class Worker:
 
     def _leave(self, grace_seconds: float) -> None:
         self._wanted.set()
+        self._hooks.leave(grace_seconds)
         if self._claiming and self._claiming.when() is None:  # In an outage, a claim can hang for long.
             self._claiming.reschedule(asyncio.get_running_loop().time() + _FAREWELL_SECONDS)
         for driver in self._drivers.values():
@@ -117,11 +122,13 @@ class Worker:
         self._store = _shared_store(self._setups.values())
         self._relay = Relay(self._store)
         self._ticker = Ticker(self._store, self._schedules)
+        self._hooks = Hooks(self._given_hooks, self._store, self._setups.values(), self.deps)
         self._started_at_ms = clock.now_ms()
         self._wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         try:
             await self._ticker.register()
+            await self._hooks.subscribe()
             await self._announce(self._setups.values())
         except BaseException:
             self._loop = None
@@ -130,12 +137,13 @@ class Worker:
         logger.info("Serving %s from %s.", names, self._store.database.label)
 
     async def _serve(self) -> None:
-        wake = functools.partial(call_soon, asyncio.get_running_loop(), self._wanted.set)
+        wake = functools.partial(call_soon, asyncio.get_running_loop(), self._wake)
         stop_listening = self._store.database.listen(wake)
         clock.on_jump.add(wake)
         chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._relay.keep_sending())]
         ticking = asyncio.create_task(self._ticker.keep_ticking())
         chores.append(ticking)
+        chores.append(asyncio.create_task(self._hooks.keep_telling()))
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._claiming:
@@ -145,6 +153,7 @@ class Worker:
             if self._drivers:
                 logger.info("Stopping: %d runs are handed back as their steps end.", len(self._drivers))
                 await asyncio.wait(self._drivers)
+            await self._hooks.drain()
         finally:
             self._stopping, self._claiming = True, None
             clock.on_jump.remove(wake)
@@ -158,6 +167,10 @@ class Worker:
                     await self._announce(())
             self._loop, self._stopping = None, False
             logger.info("Stopped.")
+
+    def _wake(self) -> None:
+        self._wanted.set()
+        self._hooks.wake()
 
     # Claiming
 
@@ -230,12 +243,12 @@ class Worker:
 
     def _finished(self, task: "asyncio.Task[None]") -> None:
         del self._drivers[task]
-        self._wanted.set()
+        self._wake()
 
     async def _drive(self, driver: Driver, run_id: str, log: Log | None) -> None:
         last_pause_ms = self._pauses_ms.pop(run_id, 0)
         try:
-            run = await driver.drive(_intact(log))
+            run = await driver.drive(_intact(log, self._store))
             await Operations(driver.setup).result(run)
             outcome = "handed back" if run.status == "running" else run.status
             logger.info("Run %s of %s is %s.", run_id, run.header.workflow_name, outcome)
@@ -286,10 +299,12 @@ class Worker:
                 await self._announce(self._setups.values())
 
 
-def _intact(log: Log | None) -> Run | None:
+def _intact(log: Log | None, store: Store) -> Run | None:
     """A damaged run is left for its driver to load, which reports it and lets go of its lease."""
-    with contextlib.suppress(WorkflowStoreError):
-        return log.run() if log else None
+    if log:
+        log.source = store.journal.attachments
+        with contextlib.suppress(WorkflowStoreError):
+            return log.run()
     return None
 
 

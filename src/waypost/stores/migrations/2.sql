@@ -127,3 +127,32 @@ CREATE TABLE waypost_ticks (
 
 -- What a worker says of itself, as JSON, in a row of its own with the empty digest.
 ALTER TABLE waypost_workers ADD COLUMN about TEXT;
+
+-- The workflows for which a worker has a hook, and what those hooks are to be told; see notices.py.
+CREATE TABLE waypost_hooks (
+    namespace TEXT NOT NULL,
+    workflow_name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    until_ms BIGINT NOT NULL,
+    PRIMARY KEY (namespace, workflow_name, kind)
+);
+CREATE TABLE waypost_notices (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    interrupt_id TEXT NOT NULL,
+    workflow_name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    due_at_ms BIGINT,      -- NULL once it is told
+    attempts BIGINT NOT NULL DEFAULT 0,
+    owner_id TEXT,
+    held_until_ms BIGINT,
+    PRIMARY KEY (namespace, run_id, interrupt_id)
+);
+CREATE INDEX waypost_notices_due ON waypost_notices (namespace, workflow_name, kind, due_at_ms) WHERE due_at_ms IS NOT NULL;
+
+-- The keys that sign links to questions. The current one has no `until_ms`.
+CREATE TABLE waypost_link_keys (
+    namespace TEXT NOT NULL,
+    signing_key BYTEA NOT NULL,
+    until_ms BIGINT
+);

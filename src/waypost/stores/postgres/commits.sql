@@ -53,6 +53,14 @@ BEGIN
     IF _shape IS NOT NULL THEN
         INSERT INTO waypost_definitions VALUES (_namespace, _digest, _shape) ON CONFLICT DO NOTHING;
     END IF;
+    IF _status IN ('completed', 'failed', 'cancelled') THEN
+        INSERT INTO waypost_notices (namespace, run_id, interrupt_id, workflow_name, kind, due_at_ms)
+        SELECT namespace, _run_id, '', workflow_name, kind, _updated_at_ms FROM waypost_hooks
+        WHERE namespace = _namespace AND kind = 'finish' AND until_ms > now_ms()
+        AND workflow_name = (SELECT workflow_name FROM waypost_runs WHERE namespace = _namespace AND run_id = _run_id)
+        ON CONFLICT DO NOTHING;
+        _wakes = _wakes OR FOUND;
+    END IF;
     IF _wakes THEN
         NOTIFY waypost_work;
     END IF;

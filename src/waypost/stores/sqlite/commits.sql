@@ -13,6 +13,10 @@ CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new
     WHERE new.token IS NOT NULL;
     INSERT OR IGNORE INTO waypost_definitions SELECT new.namespace, new.digest, new.shape WHERE new.shape IS NOT NULL;
     INSERT INTO waypost_labels SELECT new.namespace, new.run_id, value FROM json_each(new.labels);
+    INSERT OR IGNORE INTO waypost_notices (namespace, run_id, interrupt_id, workflow_name, kind, due_at_ms)
+    SELECT namespace, new.run_id, '', workflow_name, kind, new.updated_at_ms FROM waypost_hooks
+    WHERE new.status IN ('completed', 'failed', 'cancelled') AND namespace = new.namespace AND kind = 'finish'
+    AND workflow_name = new.workflow_name AND until_ms > new.now_ms;
     INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
 END;
@@ -31,6 +35,11 @@ CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN ne
     SELECT new.namespace, new.run_id, new.updated_at_ms, new.requests, new.input_tokens, new.output_tokens, new.cost_usd
     WHERE new.requests IS NOT NULL;
     UPDATE waypost_leases SET token = NULL WHERE new.releases AND namespace = new.namespace AND run_id = new.run_id;
+    INSERT OR IGNORE INTO waypost_notices (namespace, run_id, interrupt_id, workflow_name, kind, due_at_ms)
+    SELECT namespace, new.run_id, '', workflow_name, kind, new.updated_at_ms FROM waypost_hooks
+    WHERE new.status IN ('completed', 'failed', 'cancelled') AND namespace = new.namespace AND kind = 'finish'
+    AND workflow_name = (SELECT workflow_name FROM waypost_runs WHERE namespace = new.namespace AND run_id = new.run_id)
+    AND until_ms > new.now_ms;
     INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
     VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
 END;
