@@ -11,7 +11,7 @@ def to_mermaid(shape: Shape) -> str:
 
 
 def _lines(shape: Shape, prefix: str, indent: str) -> Iterator[str]:
-    entries, exits = {}, {}
+    entries, exits, gates = {}, {}, {}
     for number, step in enumerate(shape.steps):
         box = entries[step.name] = exits[step.name] = f"{prefix}{number}"
         label = _quoted(f"{step.name} (for each of {step.for_each})" if step.for_each else step.name)
@@ -27,10 +27,15 @@ def _lines(shape: Shape, prefix: str, indent: str) -> Iterator[str]:
         if step.gate_after:
             exits[step.name] = f"{box}after"
             yield f'{indent}{box} --> {box}after{{{{"approval"}}}}'
+        gates[step.name] = [each for each in (entries[step.name], exits[step.name]) if each != box]
+        if step.entry:  # Edges lead to it, so nothing else shows that the graph begins here.
+            yield f'{indent}{box}start(("start")) --> {entries[step.name]}'
     for edge in shape.edges:
-        label = edge.name or ("on error" if edge.on_error else "if" if edge.conditional else "")
-        arrow = "-.->" if edge.on_error or edge.conditional else "-->"
-        yield f"{indent}{exits[edge.source]} {arrow}{f'|{_quoted(label)}|' if label else ''} {entries[edge.target]}"
+        kind = "on error" if edge.on_error else "on reject" if edge.on_reject else "if" if edge.conditional else ""
+        label, arrow = edge.name or kind, "-.->" if kind or edge.routed else "-->"
+        starts = gates[edge.source] if edge.on_reject else []  # A refusal leads on from each of the step's gates.
+        for start in starts or [exits[edge.source]]:
+            yield f"{indent}{start} {arrow}{f'|{_quoted(label)}|' if label else ''} {entries[edge.target]}"
     if shape.loop:
         yield f'{indent}{exits[shape.steps[-1].name]} -.->|"again"| {entries[shape.steps[0].name]}'
 

@@ -1,7 +1,6 @@
 """A checked definition, in the form that the scheduler reads. Every kind of workflow is one of these."""
 
 import difflib
-import graphlib
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from waypost.definition.routes import WorkflowRoute
 from waypost.definition.shape import EdgeShape, Shape, StepShape
 from waypost.definition.state_type import StateType
 from waypost.definition.steps import (
@@ -24,11 +24,13 @@ from waypost.definition.steps import (
     as_names,
     check_callable,
 )
+from waypost.definition.topology import Cycle, Topology
 from waypost.definition.typed_state import RunTypes, StepTypes, check_keys
 from waypost.errors import ValidationError
 from waypost.history.values import check_count, check_name
 
 MAX_NESTING = 50
+DEFAULT_MAX_VISITS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +57,17 @@ class Vertex:
     outgoing: list[WorkflowEdge] = field(default_factory=list)
     before: WorkflowGate | None = None
     after: WorkflowGate | None = None
+    route: WorkflowRoute | None = None
+    unrouted: list[WorkflowEdge] = field(default_factory=list)  # Its outgoing edges that are no arms of its route.
+    cycle: Cycle | None = None  # The outermost one that it lies on.
 
     @property
     def has_handler(self) -> bool:
-        return any(edge.on_error for edge in self.outgoing)
+        return any(edge.on_error for edge in self.unrouted)
+
+    @property
+    def on_reject(self) -> list[WorkflowEdge]:
+        return [edge for edge in self.unrouted if edge.on_reject]
 
 
 class Plan:
@@ -66,7 +75,7 @@ class Plan:
         self,
         name: str,
         steps: Sequence[WorkflowStep],
-        edges: Sequence[WorkflowEdge],
+        edges: Sequence[WorkflowEdge | WorkflowRoute],
         *,
         version: str,
         entrypoints: Sequence[str] | None = None,
@@ -76,10 +85,14 @@ class Plan:
         reducers: Mapping[str, WorkflowReducer],
         loop: Loop | None = None,
         state_type: type | None = None,
+        max_visits: int = DEFAULT_MAX_VISITS,
     ) -> None:
         self.name = check_name(name, "A workflow's name")
         self.version = check_name(version, "definition_version")
         self.edges = tuple(as_list(edges, "edges"))
+        self._edges: list[WorkflowEdge] = []  # With each route as its arms.
+        check_count(max_visits, "max_visits")
+        self.max_visits = max_visits
         self.loop = loop
         self.max_concurrency = max_concurrency
         if max_concurrency is not None:
@@ -95,8 +108,12 @@ class Plan:
             self._vertex(step_name, "interrupt_before").before = gate
         for step_name, gate in after.items():
             self._vertex(step_name, "interrupt_after").after = gate
-        self.order = self._sorted()
         self.entrypoints = self._entrypoints(entrypoints)
+        self.topology = Topology(self.names, self._edges, (*self.entrypoints, *self.names))
+        self._check_topology()
+        self.order = self.topology.order
+        for step_name, cycle in self.topology.cycles.items():
+            self.vertices[step_name].cycle = cycle
         self.reducers = self._merged(reducers)
         self.state_type = None if state_type is None else StateType(state_type)
         is_typed = self.state_type or any(each.plan and each.plan.types for each in self.vertices.values())
@@ -120,15 +137,32 @@ class Plan:
             self.vertices[step.name] = Vertex(step, step.function, step.agent.plan if step.nested else None)
 
     def _add_edges(self) -> None:
+        for given in self.edges:
+            if isinstance(given, WorkflowRoute):
+                self._add_route(given)
+            elif isinstance(given, WorkflowEdge):
+                self._edges.append(given)
+            else:
+                raise self._refusal(f"has {given!r} among its edges. Use WorkflowEdge(source, target).")
         ids: set[str] = set()
-        for edge in self.edges:
-            if not isinstance(edge, WorkflowEdge):
-                raise self._refusal(f"has {edge!r} among its edges. Use WorkflowEdge(source, target).")
+        for edge in self._edges:
             if edge.id in ids:
                 raise self._refusal(f"has edge {edge.id!r} twice. Remove one, or give each a name= of its own.")
             ids.add(edge.id)
-            self._vertex(edge.source, f"edge {edge.id!r}").outgoing.append(edge)
+            source = self._vertex(edge.source, f"edge {edge.id!r}")
+            source.outgoing.append(edge)
+            if not edge.routed:
+                source.unrouted.append(edge)
             self._vertex(edge.target, f"edge {edge.id!r}").incoming.append(edge)
+
+    def _add_route(self, route: WorkflowRoute) -> None:
+        source = self._vertex(route.source, "a route")
+        if source.route:
+            raise self._refusal(f"has two routes from {route.source!r}. Make them one, which may choose several steps.")
+        for target in route.targets:
+            self._vertex(target, f"the route from {route.source!r}")
+        source.route = route
+        self._edges += route.arms.values()
 
     def _vertex(self, name: str, used_by: str) -> Vertex:
         if name in self.vertices:
@@ -137,28 +171,39 @@ class Plan:
         advice = f"Did you mean {close[0]!r}?" if close else "Add the step."
         raise self._refusal(f"has no step {name!r}, which {used_by} names. {advice}")
 
-    def _sorted(self) -> tuple[str, ...]:
-        sources = {name: [edge.source for edge in vertex.incoming] for name, vertex in self.vertices.items()}
-        try:
-            return tuple(graphlib.TopologicalSorter(sources).static_order())
-        except graphlib.CycleError as error:
-            cycle = " -> ".join(error.args[1])
-            raise self._refusal(f"has a cycle: {cycle}. To repeat steps, put them in a LoopAgent.") from None
-
     def _entrypoints(self, named: Sequence[str] | None) -> tuple[str, ...]:
-        roots = tuple(name for name, vertex in self.vertices.items() if not vertex.incoming)
         if not named:
-            return roots
-        chosen = dict.fromkeys(as_names(named, "entrypoints"))
+            return tuple(name for name, vertex in self.vertices.items() if not vertex.incoming) or self.names[:1]
+        chosen = tuple(dict.fromkeys(as_names(named, "entrypoints")))
         for name in chosen:
-            if edges := self._vertex(name, "entrypoints").incoming:
+            self._vertex(name, "entrypoints")
+        return chosen
+
+    def _check_topology(self) -> None:
+        topology = self.topology
+        if way_round := topology.endless_cycle():
+            raise self._refusal(
+                f"has a cycle: {' -> '.join(way_round)}, which can never end. "
+                "Give one of its edges a condition=, use add_route, or put its steps in a LoopAgent."
+            )
+        for name in self.entrypoints:
+            for edge in self.vertices[name].incoming:
+                if edge.id not in topology.closing:
+                    raise self._refusal(
+                        f"starts at {name!r}, yet edge {edge.id!r} leads there, so {edge.source!r} "
+                        "is unreachable or would come too late. Remove the edge or the entrypoint."
+                    )
+        reachable = max(topology.reached[name].stop for name in self.entrypoints)
+        for name, vertex in self.vertices.items():
+            unreachable = topology.reached[name].start >= reachable
+            if unreachable and all(edge.id in topology.closing for edge in vertex.incoming):
+                raise self._refusal(f"has the unreachable step {name!r}. Add an edge, or make it an entrypoint.")
+        for edge in (edge for edge in self._edges if edge.on_reject and edge.target != edge.source):
+            if topology.guarded[edge.source] & topology.bits[edge.target]:
                 raise self._refusal(
-                    f"starts at {name!r}, yet edge {edges[0].id!r} leads there, so {edges[0].source!r} "
-                    "is unreachable or would come too late. Remove the edge or the entrypoint."
+                    f"sends a refusal at {edge.source!r} to {edge.target!r}, which could never run: it also follows "
+                    f"{edge.source!r} by other edges, so the refusal cancels it. Give the handler a step of its own."
                 )
-        if unreachable := [name for name in roots if name not in chosen]:
-            raise self._refusal(f"has the unreachable step {unreachable[0]!r}. Add an edge, or make it an entrypoint.")
-        return tuple(chosen)
 
     def _merged(self, reducers: Mapping[str, WorkflowReducer]) -> dict[str, WorkflowReducer]:
         """Nested workflows write the same state, so their reducers are this one's too."""
@@ -215,22 +260,6 @@ class Plan:
         shown = dict.fromkeys(key for gate in gates for key in gate.show)
         return WorkflowGate(gates[0].reason, list(shown), gates[0].timeout_ms) if gates else WorkflowGate()
 
-    def ordered(self, one: str, other: str) -> bool:
-        """Whether either step leads to the other."""
-        (bit, behind), (other_bit, other_behind) = self._ancestry[one], self._ancestry[other]
-        return bool(behind >> other_bit & 1 or other_behind >> bit & 1)
-
-    @cached_property
-    def _ancestry(self) -> dict[str, tuple[int, int]]:
-        """Each step's number, and the numbers of itself and all before it as the bits of an integer."""
-        ancestry: dict[str, tuple[int, int]] = {}
-        for bit, name in enumerate(self.order):
-            behind = 1 << bit
-            for edge in self.vertices[name].incoming:
-                behind |= ancestry[edge.source][1]
-            ancestry[name] = bit, behind
-        return ancestry
-
     @cached_property
     def shape(self) -> Shape:
         steps = tuple(
@@ -245,12 +274,24 @@ class Plan:
                 gate_before=vertex.before is not None,
                 gate_after=vertex.after is not None,
                 workflow=vertex.plan.shape if vertex.plan else None,
+                cyclic=vertex.cycle is not None,
+                entry=vertex.cycle is not None and name in self.entrypoints,
             )
             for name, vertex in self.vertices.items()
         )
         edges = tuple(
-            EdgeShape(e.source, e.target, e.name, e.on_error, e.definition_revision, e.condition is not None)
-            for e in self.edges
+            EdgeShape(
+                edge.source,
+                edge.target,
+                edge.name,
+                edge.on_error,
+                edge.definition_revision,
+                conditional=edge.condition is not None,
+                on_reject=edge.on_reject,
+                routed=edge.routed,
+                closes=edge.id in self.topology.closing,
+            )
+            for edge in self._edges
         )
         return Shape(self.name, self.version, steps, edges, self.loop is not None, tuple(sorted(self.reducers)))
 

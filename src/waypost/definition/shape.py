@@ -20,6 +20,8 @@ class StepShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     gate_before: bool = False
     gate_after: bool = False
     workflow: "Shape | None" = None
+    cyclic: bool = False  # It lies on a cycle, so its nodes are those of its visits.
+    entry: bool = False  # It is on a cycle, and an entrypoint too.
 
 
 class EdgeShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -29,10 +31,13 @@ class EdgeShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     on_error: bool = False
     definition_revision: str | None = None
     conditional: bool = False  # For drawing. Like all code, it is no part of the digest.
+    on_reject: bool = False
+    routed: bool = False  # It is an arm of its source's route.
+    closes: bool = False  # It closes a cycle. Without such edges, the graph is acyclic.
 
     @property
     def id(self) -> str:
-        return self.name or edge_name(self.source, self.target)
+        return self.name or edge_name(self.source, self.target, on_reject=self.on_reject)
 
 
 class Shape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.definition import template
@@ -47,16 +47,17 @@ class WorkflowFunctionResult:
 
 @dataclass(frozen=True, slots=True)
 class WorkflowContext(Generic[State]):
-    """What an edge's condition is given. `State` is the workflow's `state_type`."""
+    """What an edge's condition is given, and a route's `choose`. `State` is the workflow's `state_type`."""
 
     run_id: str
     workflow_name: str
     source: str
-    target: str
+    target: str  # Empty for a route.
     state: State
     source_status: str
     source_output: JsonValue | None = None
     resume_values: Mapping[str, JsonValue] = field(default_factory=dict)
+    iteration: int | None = None  # What the source had as its own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +230,8 @@ class WorkflowEdge:
     name: str | None = None
     definition_revision: str | None = None
     on_error: bool = False
+    on_reject: bool = False
+    routed: ClassVar[bool] = False  # It is an arm of its source's route.
 
     def __post_init__(self) -> None:
         check_name(self.source, "An edge's source")
@@ -236,15 +239,28 @@ class WorkflowEdge:
         for name in (self.name, self.definition_revision):
             if name is not None:
                 check_name(name, "An edge's name or revision")
-        if not isinstance(self.on_error, bool):
-            raise ValidationError(f"on_error must be True or False; got {self.on_error!r}.")
+        for name in ("on_error", "on_reject"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValidationError(f"{name} must be True or False; got {getattr(self, name)!r}.")
+        if self.on_error and self.on_reject:
+            raise ValidationError(f"Edge {self.id!r} is both on_error and on_reject. Add one edge for each.")
         if self.name and "/" in self.name:
             raise ValidationError(f"Edge name {self.name!r} contains /, which paths use. Rename it.")
         check_callable(self.condition, f"The condition of edge {self.id!r}")
 
     @property
     def id(self) -> str:
-        return self.name or edge_name(self.source, self.target)
+        return self.name or edge_name(self.source, self.target, on_reject=self.on_reject)
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether a condition or a route has a say in it."""
+        return self.routed or self.condition is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is taken whenever its source completes."""
+        return not (self.is_chosen or self.on_error or self.on_reject)
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,7 +86,7 @@ class StepTypes:
         self._output = scope.codecs.get(key, JSON).item if step.for_each else scope.codecs.get(key, JSON)
         # A function that was added without a WorkflowStep writes to its own name, whether or not that was wanted.
         self.has_no_field = scope.closed and key == step.name and key not in scope.codecs
-        self._is_read_elsewhere = step.nested or any(edge.condition for edge in vertex.outgoing)
+        self._is_read_elsewhere = step.nested or any(edge.is_chosen for edge in vertex.outgoing)
         self._is_passed_on = not vertex.outgoing and not step.for_each and scope.result.is_typed
         self._inside: ScopeTypes | None = None
 

@@ -23,6 +23,8 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     type: str = "Exception"
     traceback: str | None = None
     permanent: bool = False  # Another attempt would fail in the same way.
+    reason: str | None = None  # If it is a refusal: why, and who refused.
+    by: str | None = None
 
     def __str__(self) -> str:
         return self.message

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from waypost.history.attachments import MARK, Source, revive
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.failure import WorkflowFailure
+from waypost.history.hops import Backtrack, Hop, rename_hop, rename_paths
 from waypost.history.patch import Edit, Patch
 from waypost.history.records import Answer, Effect, Header, Node, Origin, Owner, Record, Signal
 from waypost.history.tables import Kept, NewPath, Rule
@@ -65,10 +66,14 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     ready: tuple[str, ...] = ()
     laps: dict[str, int] | None = None
 
+    # The run goes on from the visit at `path`, or into a cycle from the step there.
+    hop: Hop | None = None
+
     # A restart forgets what steps saw, and what was approved.
     drop_views: tuple[str, ...] = ()
     drop_gates: tuple[str, ...] = ()  # These ask again.
     regates: tuple[str, ...] = ()
+    backtrack: Backtrack | None = None
 
     # Questions open, or close with None.
     interrupts: dict[str, WorkflowInterrupt | None] | None = None
@@ -156,6 +161,12 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     edges: Annotated[dict[str, bool], Rule(by="edge", public=True)] = {}
     ready: Annotated[dict[str, None], Rule(by="path", public=True)] = {}
     unedited: Annotated[dict[str, Edit], Rule(by="edge")] = {}  # See `Run.state_for_edge`.
+
+    # Cycles. `visits` counts those of each step on one. A visit is open from its first arrival until its departure.
+    visits: Annotated[dict[str, int], Rule(by="path")] = {}
+    arrivals: Annotated[dict[str, tuple[str, ...]], Rule(by="path", rename=rename_paths)] = {}  # What led to each.
+    departures: Annotated[dict[str, Hop], Rule(by="path", rename=rename_hop)] = {}
+    rechecks: Annotated[dict[str, None], Rule(by="path")] = {}  # See `Backtrack`.
 
     # Questions and answers, by interrupt id. `gates` leads from a gate to its latest interrupt, and `regates` are the
     # steps whose inner gates are asked again, as one, once they have finished.

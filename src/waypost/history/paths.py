@@ -3,6 +3,7 @@
 | Name | Example | Means |
 |---|---|---|
 | Path | `review[2]/draft` | Step `draft` in lap or item 2 of `review`. The run itself is the empty path. |
+| Visit | `draft[3]` | The third visit of a step on a cycle. Its items or laps are `draft[3][0]` and so on. |
 | Static path | `review/draft` | That step in the definition, whatever the lap or item |
 | Edge id | `review[2]/draft->send` | An edge in that lap, by its own name or else by its ends |
 | Gate id | `before:review[2]/draft` | The gate before or after a step |
@@ -29,7 +30,7 @@ def indexed(path: str, index: int) -> str:
 
 
 def is_indexed(path: str) -> bool:
-    """Whether it is an item or a lap, rather than a step."""
+    """Whether it is an item, a lap or a visit, rather than a step."""
     return path.endswith("]")
 
 
@@ -107,9 +108,9 @@ def with_indexes(path: str, moves: Mapping[str, int | None]) -> str | None:
 # Edges
 
 
-def edge_name(source: str, target: str) -> str:
+def edge_name(source: str, target: str, *, on_reject: bool = False) -> str:
     """Of an edge that was given none."""
-    return f"{source}->{target}"
+    return f"{source}->{target} on reject" if on_reject else f"{source}->{target}"
 
 
 def split_edge(edge_id: str) -> tuple[str, str]:

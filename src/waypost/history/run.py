@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from waypost.history import tables
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus, WorkflowTransition
 from waypost.history.format import Change, Event, StoredRun
+from waypost.history.hops import Backtrack, Hop
 from waypost.history.outputs import Outputs
 from waypost.history.patch import Patch, Splice, patched
-from waypost.history.paths import gate_id, indexed_around, suspension_key
+from waypost.history.paths import gate_id, indexed_around, is_indexed, parent, split_index, suspension_key
 from waypost.history.records import PENDING, Node, Signal, for_next_attempt
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE
@@ -53,6 +54,8 @@ class Run(StoredRun):
             return None
         moved = change.node.status if change.node else change.status
         detail = change.detail or ({"decisions": change.edges} if change.edges and not change.node else {})
+        if change.hop:
+            detail = {**detail, "targets": list(change.hop.targets)}
         return WorkflowTransition(change.type, change.at_ms, change.path, self.was, moved, detail)
 
     def space(self, name: str) -> JsonObject:
@@ -85,7 +88,8 @@ class Run(StoredRun):
         run = tables.renamed(self, new_path, new_edge_name)
         # A resume value is under an interrupt's id, a path or a suspension's key. A step may be named like any of
         # them, so the keys are looked up rather than parsed.
-        moved = {path: new_path(path) for path in (*self.nodes, *(each.path for each in self.answers.values()))}
+        asked = (each.path for each in self.answers.values())
+        moved = {path: new_path(path) for path in (*self.nodes, *self.visits, *asked)}
         keys = {suspension_key(path): new and suspension_key(new) for path, new in moved.items()} | moved
         keys |= dict.fromkeys(self.answers.keys() - run.answers.keys())
         run.resume_values = {
@@ -111,7 +115,9 @@ class Run(StoredRun):
             self._record(change, change.path or "")
         if change.nodes or change.edges or change.ready or change.laps:
             self._update_graph(change)
-        if change.drop_views or change.drop_gates or change.regates:
+        if change.hop:
+            self.take_hop(change.path, change.hop)
+        if change.drop_views or change.drop_gates or change.regates or change.backtrack:
             self.forget(change)
         if change.interrupts:
             self._ask_or_answer(change, change.interrupts)
@@ -132,6 +138,30 @@ class Run(StoredRun):
         for gate in change.drop_gates:
             self.gates.pop(gate, None)
         self.regates |= dict.fromkeys(change.regates)
+        if change.backtrack:
+            self.backtrack(change.backtrack)
+
+    def take_hop(self, source: str | None, hop: Hop) -> None:
+        if source and hop.number:
+            self.departures[source] = hop
+            self.rechecks.pop(source, None)
+        for target in filter(is_indexed, hop.targets):
+            if (sources := self.arrivals.get(target)) is None:
+                step, number = split_index(target)
+                self.visits[step], sources = number, ()
+                self.ready.pop(step, None)
+            self.arrivals[target] = (*sources, source) if source and source not in sources else sources
+
+    def backtrack(self, taken_back: Backtrack) -> None:
+        for visit in taken_back.undecided:
+            self.rechecks.pop(visit, None)
+            for target in filter(is_indexed, self.departures.pop(visit).targets):
+                self.arrivals[target] = tuple(source for source in self.arrivals[target] if source != visit)
+        for visit in taken_back.unvisited:
+            del self.arrivals[visit]
+            step, number = split_index(visit)
+            _update(self.visits, {step: min(self.visits.get(step, 0), number - 1) or None})
+        self.rechecks |= dict.fromkeys(taken_back.rechecks)
 
     def _write(self, change: Change, patches: dict[str, Patch | None]) -> None:
         space = change.space
@@ -227,12 +257,15 @@ class Run(StoredRun):
                 self.takeovers = 0
             if answer.approved:
                 self.resume_values[answer.interrupt_id] = self.resume_values[answer.path] = answer.value
+                if answer.path in self.arrivals:  # A step's name stands for its latest visit.
+                    self.resume_values[parent(answer.path)] = answer.value
                 if kind == "suspension":
                     self.resume_values[suspension_key(answer.path)] = answer.value
         _update(self.interrupts, interrupts)
         for interrupt in interrupts.values():
-            if interrupt and interrupt.kind == "gate":
-                self.gates[gate_id(interrupt.phase, interrupt.node_name)] = interrupt.interrupt_id
+            if interrupt and interrupt.kind in ("gate", "visits"):
+                phase = interrupt.phase if interrupt.kind == "gate" else "visits"
+                self.gates[gate_id(phase, interrupt.node_name)] = interrupt.interrupt_id
 
     def _keep_signal(self, signal: Signal) -> None:
         self.signals.setdefault(signal.name, []).append(signal)

@@ -84,7 +84,7 @@ def to_checkpoint(run: Run) -> WorkflowCheckpoint:
     """The run's public form. It shares nothing with the run."""
     header = run.header
     interrupts = [copy_interrupt(interrupt) for interrupt in run.interrupts.values()]
-    nodes = dict.fromkeys(() if "" in run.laps else header.steps, PENDING) | run.nodes
+    nodes = {name: PENDING for name in header.steps if "" not in run.laps and name not in run.visits} | run.nodes
     rest = without_public(run)
     rest.header = replace(header, metadata={})
     rest.nodes = {path: extra for path, node in run.nodes.items() if (extra := _unlisted(node)) != PENDING}

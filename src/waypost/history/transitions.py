@@ -25,13 +25,13 @@ THREAD_JOINED = _transition("workflow-thread-joined", "inherits inherited state"
 # A step moves. When it ends, whatever is still open inside it ends too.
 STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts")
 STEP_FINISH = _transition("workflow-step-finish", "node space state output shares usage nodes interrupts")
-STEP_RETRY = _transition("workflow-step-retry", "node nodes interrupts edges drop_views drop_gates regates")
+STEP_RETRY = _transition("workflow-step-retry", "node nodes interrupts edges drop_views drop_gates regates backtrack")
 STEP_SKIPPED = _transition("workflow-step-skipped", "node nodes interrupts")
 STEP_SUSPENDED = _transition("workflow-step-suspended", "node nodes interrupts")
 STEP_CANCELLED = _transition("workflow-step-cancelled", "node nodes interrupts")
 
 # The run finds its way.
-EDGE_DECISIONS = _transition("workflow-edge-decisions", "edges ready")
+EDGE_DECISIONS = _transition("workflow-edge-decisions", "edges ready hop")
 LOOP_LAP = _transition("workflow-loop-lap", "laps")
 
 # A step gets a record to replay: of a call, of a timer that is due, or of a signal that it takes.

@@ -12,7 +12,7 @@ from waypost.history.checkpoint import (
     WorkflowState,
 )
 from waypost.history.failure import WorkflowFailure
-from waypost.history.paths import indexed, inside, prefix_of, split_lap
+from waypost.history.paths import indexed, inside, prefix_of, split_index, split_lap
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.snapshot import copy_interrupt, to_checkpoint
@@ -99,6 +99,15 @@ def _step_results(
             yield _StepResult(run, prefix + name, name, lap, exceptions)
 
 
+def _results_with_visits(run: Run, exceptions: Exceptions) -> Iterator[WorkflowStepResult]:
+    """Of a graph with a cycle, in the order in which its steps began."""
+    names = set(run.header.steps)
+    for path, node in run.nodes.copy().items():
+        name, visit = split_index(path) if path in run.arrivals else (path, None)
+        if name in names and node.status not in ("pending", "running"):
+            yield _StepResult(run, path, name, visit, exceptions)
+
+
 class LazyResult(_Lazy, WorkflowRunResult):
     """Of a run that nothing changes any more."""
 
@@ -130,6 +139,8 @@ class LazyResult(_Lazy, WorkflowRunResult):
     @cached_property
     def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
         run = self.run
+        if not run.visits.keys().isdisjoint(run.header.steps):
+            return list(_results_with_visits(run, self._exceptions))
         laps = range(1, run.laps[""] + 1) if "" in run.laps else [None]
         return [each for lap in laps for each in _step_results(run, run.header.steps, "", lap, self._exceptions)]
 
@@ -143,6 +154,8 @@ class LazyResult(_Lazy, WorkflowRunResult):
         events = []
         for event in self.run.trace.copy():
             lap, name = split_lap(event.path) if event.path else (None, event.path)
+            if name and name in self.run.arrivals:
+                name, lap = split_index(name)
             events.append(WorkflowTraceEvent(event.type, self.name, name, event.status, lap, self.run_id, event.error))
         return events
 

@@ -8,6 +8,7 @@ from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
+from waypost.history.paths import parent
 from waypost.history.records import Answer, Signal
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
@@ -51,7 +52,7 @@ def find_interrupt(run: Run, interrupt_id: str | None, node_name: str | None = N
     found = [
         interrupt
         for interrupt in run.interrupts.values()
-        if interrupt_id in (None, interrupt.interrupt_id) and node_name in (None, interrupt.node_name)
+        if interrupt_id in (None, interrupt.interrupt_id) and node_name in (None, *_names_of(run, interrupt.node_name))
     ]
     if len(found) == 1 and (interrupt_id or node_name):
         return found[0]
@@ -62,6 +63,11 @@ def find_interrupt(run: Run, interrupt_id: str | None, node_name: str | None = N
         raise WorkflowInterruptError(f"An answer to run {run.run_id} must name its interrupt_id. Open: {listed}.")
     wanted = " ".join([repr(interrupt_id)] * bool(interrupt_id) + [f"at step {node_name!r}"] * bool(node_name))
     raise WorkflowInterruptError(f"Run {run.run_id} has no open interrupt {wanted}. Open: {listed}.")
+
+
+def _names_of(run: Run, path: str) -> tuple[str, ...]:
+    """A visit also goes by its step's name, since a step has only one open at a time."""
+    return (path, parent(path)) if path in run.arrivals else (path,)
 
 
 def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, state_updates: JsonObject) -> None:

@@ -36,6 +36,12 @@ class Endings:
         self, place: Place, result: Completed, detail: JsonObject | None = None, held_in: str | None = None
     ) -> None:
         """`held_in` is a key that may hold the output already, as when a nested workflow passes on its last step's."""
+        if (route := place.vertex.route) and route.choose is None and not place.fan:
+            try:
+                route.chosen(result.output)
+            except ValidationError as error:  # The step fails, so that a retry of the run has it choose again.
+                self.fail_invalid(place, error)
+                return
         node, state = self._run.nodes[place.path], self._run.space(place.scope.space)
         writes = writes_of_result(place, node, result)
         change = Change(transitions.STEP_FINISH, place.path, detail=detail)

@@ -12,20 +12,23 @@ A fork or a retry does not have its source's open questions, so there one gate a
 
 import dataclasses
 import enum
+from typing import Literal
 
 from msgspec.structs import replace
 
+from waypost.definition.plan import Vertex
 from waypost.definition.steps import WorkflowGate
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterruptPhase
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.paths import gate_id, made_within
-from waypost.history.records import PENDING, Node, Wait
+from waypost.history.paths import around, gate_id, indexed, made_within, split_gate
+from waypost.history.records import PENDING, Answer, Node, Wait
 from waypost.history.run import Run
+from waypost.history.values import JsonObject
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.timers import Timers
-from waypost.scheduler.tree import Place
+from waypost.scheduler.tree import Place, Scope, Tour
 from waypost.scheduler.waits import expire_if_due, withdrawn
 
 
@@ -43,8 +46,19 @@ class Gates:
 
     def before(self, place: Place) -> Approval:
         """Whether the step may begin. Its gate asks if it has not yet."""
+        if place.visit and (approval := self._past_max_visits(place, place.visit)) is not Approval.GIVEN:
+            return approval
         gate = place.vertex.before
         return Approval.GIVEN if gate is None else self._consult(place, "before", gate)
+
+    def _past_max_visits(self, place: Place, visit: int) -> Approval:
+        run, limit, name = self._run, place.scope.plan.max_visits, place.vertex.step.name
+        if gate_id("visits", place.path) not in run.gates:
+            refused_before = run.gates and refused_to_go_on(run, indexed(place.scope.prefix + name, visit - 1))
+            if (visit % limit and not refused_before) or run.nodes.get(place.path, PENDING).attempt:
+                return Approval.GIVEN
+        reason = f"Step {name!r} is due for visit {visit}, and max_visits is {limit}. Go on?"
+        return self._consult(place, "visits", WorkflowGate(reason))
 
     def after(self, place: Place, node: Node) -> Approval:
         """Whether anything may follow a step that has ended."""
@@ -67,12 +81,14 @@ class Gates:
             return vertex.plan.gates_as_one
         return vertex.after
 
-    def _consult(self, place: Place, phase: WorkflowInterruptPhase, gate: WorkflowGate) -> Approval:
+    def _consult(self, place: Place, which: Literal["before", "after", "visits"], gate: WorkflowGate) -> Approval:
         run = self._run
-        while (approval := self._look_up(place, run.gates.get(gate_id(phase, place.path)))) is None:
+        while (approval := self._look_up(place, run.gates.get(gate_id(which, place.path)))) is None:
             state = run.space(place.scope.space)
             shown = {key: state.get(key) for key in gate.show} or None
-            asked = self._ledger.interrupt(place.path, gate.reason, shown, {"kind": "gate"}, gate.timeout_ms, phase)
+            about: JsonObject = {"kind": "visits" if which == "visits" else "gate"}
+            phase: WorkflowInterruptPhase = "after" if which == "after" else "before"
+            asked = self._ledger.interrupt(place.path, gate.reason, shown, about, gate.timeout_ms, phase)
             detail = {"interrupt_id": asked.interrupt_id, "phase": phase}
             self._ledger.add(
                 Change(transitions.INTERRUPT, place.path, detail=detail, interrupts={asked.interrupt_id: asked})
@@ -95,6 +111,31 @@ class Gates:
 def _stand_in(place: Place) -> WorkflowGate:
     inner = place.vertex.plan.gates_as_one if place.vertex.plan else WorkflowGate()
     return dataclasses.replace(inner, reason=f"Step {place.path!r} ended before its question was approved. Go on?")
+
+
+def gated_steps(run: Run) -> set[str]:
+    """The nested workflows, maps and items in which a gate has asked."""
+    return {outer for which, path in map(split_gate, run.gates) if which != "visits" for outer in around(path)}
+
+
+def refusal_at(run: Run, which: str, path: str) -> Answer | None:
+    answer = run.answers.get(run.gates.get(gate_id(which, path), ""))
+    return None if answer is None or answer.approved else answer
+
+
+def refused_to_go_on(run: Run, visit: str) -> bool:
+    """Whether `max_visits` has stopped it. That takes no `on_reject` edge, which could lead round again."""
+    return refusal_at(run, "visits", visit) is not None
+
+
+def is_handled(run: Run, prefix: str, refused: Vertex) -> bool:
+    """Whether the refusal of a step that is on no cycle has taken an `on_reject` edge."""
+    return any(run.edges.get(prefix + edge.id) for edge in refused.on_reject)
+
+
+def has_unhandled_rejection(run: Run, scope: Scope) -> bool:
+    steps = (scope.plan.vertices[name] for name in scope.rejected)
+    return any(not (vertex.cycle or is_handled(run, scope.prefix, vertex)) for vertex in steps)
 
 
 def hand_over(run: Run, place: Place, change: Change) -> None:
@@ -126,10 +167,15 @@ def _unapproved_questions(run: Run, place: Place) -> tuple[Wait, ...]:
     """What the step, or any unsettled step inside it, has asked and has no approval for."""
     waits = list(run.nodes.get(place.path, PENDING).waits)
     for inner in place.contents():
-        gates = (gate_id("before", inner.path), gate_id("after", inner.path))
+        gates = (gate_id(which, inner.path) for which in ("visits", "before", "after"))
         waits += [Wait("question", gate, interrupt_id=run.gates[gate]) for gate in gates if gate in run.gates]
         waits += run.nodes.get(inner.path, PENDING).waits
-    asked = {wait.interrupt_id: wait for wait in waits if wait.interrupt_id}
+    # A handler makes up for a refusal only if its workflow completes. Else a gate must stand in for that approval.
+    for each in (place, *place.contents()):
+        if isinstance(each.body, Scope | Tour):
+            names = each.body.rejected if isinstance(each.body, Scope) else each.body.refusals
+            waits += [Wait("question", name) for name in names]
+    asked = {wait.interrupt_id or wait.name: wait for wait in waits if wait.interrupt_id or wait.kind == "question"}
     return tuple(wait for key, wait in asked.items() if not (key in run.answers and run.answers[key].approved))
 
 

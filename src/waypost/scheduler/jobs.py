@@ -13,7 +13,7 @@ from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler.tree import Place, Scope
 
 # What kind of job, at which path, and which time round. It is the same after a reload.
-JobKey: TypeAlias = tuple[Literal["step", "edges", "stop", "retry"], str, int]
+JobKey: TypeAlias = tuple[Literal["step", "edges", "onward", "stop", "retry"], str, int]
 
 
 class Execute(Struct):
@@ -27,12 +27,13 @@ class Execute(Struct):
 
 
 class CheckEdges(Struct):
-    """Ask the conditions of these edges. The verdict has a bool for each."""
+    """Ask the conditions of these edges. The verdict has a bool for each, and the choice of a route."""
 
     key: JobKey
     place: Place
     state: JsonObject
-    edges: list[tuple[WorkflowEdge, str]]  # Each with the path of its source.
+    edges: list[tuple[WorkflowEdge, Place]]  # Each with its source.
+    choose: bool = False  # Also call the `choose` of the route from `place`.
 
 
 class CheckStop(Struct):
@@ -92,6 +93,7 @@ class Waiting(Struct):
 
 class Verdict(Struct):
     values: list[bool]
+    choice: JsonValue = None
 
 
 Outcome: TypeAlias = Completed | Failed | Refused | Waiting

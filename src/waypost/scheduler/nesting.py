@@ -9,6 +9,7 @@ from waypost.history.format import Change
 from waypost.history.records import Node, WorkflowFailure
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
+from waypost.scheduler.gates import has_unhandled_rejection
 from waypost.scheduler.jobs import CheckStop, Completed
 from waypost.scheduler.queries import first_failure, input_of, last_completed, next_lap, timed_out
 from waypost.scheduler.tree import Place, Scope
@@ -59,6 +60,8 @@ class Nesting:
     def end_scope(self, scope: Scope) -> None:
         """Everything in it has settled."""
         loop, lap = scope.plan.loop, scope.lap or 0
+        if scope.rejected:
+            scope.refused |= has_unhandled_rejection(self._run, scope)
         if loop is None or scope.refused:
             self._leave(scope)
         elif lap < self._run.laps[scope.path]:  # A restart has mended an earlier lap.

@@ -1,15 +1,17 @@
 """What can be read from a run with the help of its plan."""
 
+import itertools
 from collections.abc import Iterator
 
 from waypost.definition import template
-from waypost.definition.plan import Plan
+from waypost.definition.plan import Plan, Vertex
 from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import indexed, prefix_of
 from waypost.history.records import PENDING, Reply
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, as_text
 from waypost.scheduler.tree import Place
+from waypost.scheduler.visits import failed_visits, visits_of
 
 
 def prefixes(run: Run, plan: Plan, path: str) -> Iterator[str]:
@@ -34,8 +36,10 @@ def first_failure(run: Run, plan: Plan, path: str) -> WorkflowFailure | None:
     """A failure that nothing made up for. Having `on_error` edges is not enough: one must have been taken."""
     for prefix in prefixes(run, plan, path):
         for name, vertex in plan.vertices.items():
-            node = run.nodes[prefix + name]
-            if node.status == "failed" and not any(
+            if vertex.cycle:
+                if failed := failed_visits(run, prefix + name):
+                    return run.nodes[failed[-1]].failure
+            elif (node := run.nodes[prefix + name]).status == "failed" and not any(
                 edge.on_error and run.edges.get(prefix + edge.id, True) for edge in vertex.outgoing
             ):
                 return node.failure
@@ -43,8 +47,33 @@ def first_failure(run: Run, plan: Plan, path: str) -> WorkflowFailure | None:
 
 
 def last_completed(run: Run, plan: Plan, prefix: str) -> str | None:
-    completed = (prefix + name for name in plan.names if prefix + name in run.outputs)
+    outputs = run.outputs
+    completed: list[str] = []
+    for name, vertex in plan.vertices.items():
+        paths = visits_of(run, prefix + name) if vertex.cycle else (prefix + name,)
+        completed += itertools.islice((path for path in paths if path in outputs), 1)
     return max(completed, key=lambda path: run.nodes[path].turn, default=None)
+
+
+def step_has_finished_work(run: Run, plan: Plan, prefix: str, name: str) -> bool:
+    """For a step on a cycle, whether any visit in that cycle has."""
+    if (cycle := plan.vertices[name].cycle) is None:
+        return has_finished_work(run, plan.vertices[name], prefix + name)
+    visits = ((plan.vertices[each], visit) for each in cycle.members for visit in visits_of(run, prefix + each))
+    return any(has_finished_work(run, vertex, visit) for vertex, visit in visits)
+
+
+def has_finished_work(run: Run, vertex: Vertex, path: str) -> bool:
+    """Whether the step, visit or item at `path` has finished, or anything inside it has."""
+    node = run.nodes.get(path, PENDING)
+    if node.done or (node.status == "skipped" and node.attempt):
+        return True
+    if path in run.items:
+        return any(has_finished_work(run, vertex, indexed(path, index)) for index in range(len(run.items[path])))
+    if (plan := vertex.plan) is None or path not in run.nodes:
+        return False
+    steps = [name for name, each in plan.vertices.items() if each.cycle is None or each.cycle.head == name]
+    return any(step_has_finished_work(run, plan, lap, name) for lap in prefixes(run, plan, path) for name in steps)
 
 
 def input_of(run: Run, place: Place, state: JsonObject, *, own: bool = False) -> JsonValue:
@@ -64,23 +93,6 @@ def input_of(run: Run, place: Place, state: JsonObject, *, own: bool = False) ->
         if outer.fan:
             return run.items[outer.fan.place.path][outer.index or 0]
     return run.header.prompt
-
-
-def surroundings(run: Run, place: Place) -> tuple[int | None, int | None, dict[str, WorkflowFailure]]:
-    """A step's iteration, its item's index, and its sources' errors by name.
-
-    The steps around it have these too, and the nearest wins.
-    """
-    iteration = item_index = None
-    errors: dict[str, WorkflowFailure] = {}
-    for outer in place.lineage():
-        iteration = iteration or outer.scope.lap
-        item_index = outer.index if item_index is None else item_index
-        for edge in outer.vertex.incoming:
-            source = run.nodes[outer.scope.prefix + edge.source]
-            if source.failure and source.status == "failed":
-                errors.setdefault(edge.source, source.failure)
-    return iteration, item_index, errors
 
 
 def text_of(output: JsonValue, reply: Reply | None = None) -> str:

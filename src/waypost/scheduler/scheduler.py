@@ -6,7 +6,8 @@ Every step goes the same way, and `_visit` moves it as far along as the run allo
 
 | Module | Holds |
 |---|---|
-| `routing.py` | The way to a step and on from it: edges, and with `gates.py` approvals |
+| `routing.py` | The way to a step and on from it: with `edges.py` what is taken, and with `gates.py` approvals |
+| `cycles.py` | The way through a cycle, from visit to visit |
 | `leaves.py` | The work of a function or an agent, and with `waits.py` its waits |
 | `nesting.py`, `for_each.py` | The work of a step that has other steps inside |
 | `endings.py` | How an attempt or the run ends: results, failures, retries, cancelling |
@@ -117,6 +118,9 @@ class Scheduler:
     def _visit(self, place: Place) -> None:
         if place.settled or place.queued or (place.fan or place.scope).closed:
             return
+        if place.tour:
+            self._routing.go_round(place, place.tour)
+            return
         node = self._run.nodes.get(place.path, PENDING)
         if not place.admitted and not self._routing.admit(place, node):
             return
@@ -148,7 +152,7 @@ class Scheduler:
 
     def _decided(self, job: Job, verdict: Verdict) -> None:
         if isinstance(job, CheckEdges):
-            self._routing.decided(job, verdict.values)
+            self._routing.decided(job, verdict)
         elif isinstance(job, CheckStop):
             self._nesting.end_lap(job.scope, stop=verdict.values[0])
         elif isinstance(job, CheckRetry):

@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from waypost.calls.views import StateView
 from waypost.definition.plan import Plan, Vertex
-from waypost.definition.steps import WorkflowReducer
+from waypost.definition.steps import WorkflowEdge, WorkflowReducer
+from waypost.definition.topology import Cycle
 from waypost.definition.typed_state import ScopeTypes, StepTypes
 from waypost.history.paths import indexed, prefix_of
 from waypost.history.values import JsonObject
@@ -42,7 +43,11 @@ Capacities = tuple[tuple[Capacity, "Place | None"], ...]
 
 @dataclass(slots=True, eq=False)
 class Place:
-    """One step at one path. A step with `for_each` has a place for itself, and one for each item."""
+    """One step at one path.
+
+    A step with `for_each` has a place for itself, and one for each item. A cycle has a place at its head's path, which
+    does no work of its own, and one for each open visit.
+    """
 
     path: str
     vertex: Vertex
@@ -57,7 +62,10 @@ class Place:
     slots_held: int = 0  # In the first so many of its capacities.
     handlers_released: bool = False  # Its `on_error` edges have gone ahead of the others.
     settled: bool = False  # It has ended, and what follows it has been told.
-    body: "Scope | Fan | None" = None  # What is open inside it.
+    refused: bool = False  # A question of its own was refused.
+    body: "Scope | Fan | Tour | None" = None  # What is open inside it.
+    tour: "Tour | None" = None  # If it is a cycle's place.
+    visit: int | None = None  # If it is a visit, or an item of one.
 
     @property
     def maps(self) -> bool:
@@ -67,7 +75,8 @@ class Place:
     def identity(self) -> str:
         """What its idempotency key is derived from."""
         step = self.vertex.step
-        return f"{self.scope.prefix}\0{step.idempotency_key or step.name}\0{self.index}"
+        identity = f"{self.scope.prefix}\0{step.idempotency_key or step.name}\0{self.index}"
+        return f"{identity}\0{self.visit}" if self.visit else identity
 
     @property
     def parent(self) -> "Place | None":
@@ -105,7 +114,8 @@ class Scope:
     prefix: str = ""
     places: dict[str, Place] = field(default_factory=dict)
     unsettled: int = 0
-    refused: bool = False
+    refused: bool = False  # A refusal in it has no handler.
+    rejected: list[str] = field(default_factory=list)  # The names of refused steps that may have one.
     closed: bool = False
     types: ScopeTypes | None = None  # None if the run has no `state_type` at any depth.
 
@@ -125,12 +135,24 @@ class Scope:
             scope.types = plan.types.scope if plan.types else None
         elif holder.types:
             scope.types = holder.types.inside
-        scope.unsettled = len(plan.vertices)
-        scope.places = {
-            name: Place(scope.prefix + name, vertex, scope, capacities, None, None, len(vertex.incoming))
-            for name, vertex in plan.vertices.items()
-        }
+        for name, vertex in plan.vertices.items():
+            cycle = vertex.cycle
+            if cycle is None or name == cycle.head:
+                sources = len(cycle.entries if cycle else vertex.incoming)
+                place = scope.places[name] = Place(scope.prefix + name, vertex, scope, capacities, None, None, sources)
+                if cycle:
+                    place.body = place.tour = Tour(cycle, scope)
+        scope.unsettled = len(scope.places)
         return scope
+
+    def place_of(self, name: str) -> Place:
+        """A step's own place, or that of its cycle."""
+        return self.places.get(name) or self.places[self.plan.topology.cycles[name].head]
+
+    def tour_of(self, name: str) -> "Tour":
+        tour = self.place_of(name).tour
+        assert tour is not None
+        return tour
 
     @property
     def path(self) -> str:
@@ -157,5 +179,69 @@ class Fan:
         place = self.place
         item = self.places[index] = Place(indexed(place.path, index), place.vertex, place.scope, (), self, index)
         item.capacities = ((self.capacity, item), *place.capacities)
-        item.admitted = True
+        item.admitted, item.visit = True, place.visit
         return item
+
+
+@dataclass(slots=True, eq=False)
+class Tour:
+    """One pass through a cycle, from entering it to leaving it. Steps are here by name, or as the topology's bits."""
+
+    cycle: Cycle
+    scope: Scope
+    places: dict[str, Place] = field(default_factory=dict)  # Of the visits that have begun, by path.
+    hops: int = 0
+    rechecks: deque[tuple[str, int]] = field(default_factory=deque)
+    refusals: dict[str, Literal["handled", "unhandled"]] = field(default_factory=dict)  # Those that stand.
+    barred_entries: list[WorkflowEdge] = field(default_factory=list)  # Those that a refusal before the cycle guards.
+    closed: bool = False
+
+    _waiting: dict[str, None] = field(default_factory=dict)  # Steps whose open visit has not begun.
+    _next_laps: set[str] = field(default_factory=set)  # Those of them that are heads, about to begin another lap.
+    _this_lap: int = 0  # All other steps with an open visit.
+
+    @property
+    def refused(self) -> bool:
+        return "unhandled" in self.refusals.values()
+
+    def expect(self, name: str, *, begins_lap: bool) -> None:
+        """An edge has led to the step."""
+        if not begins_lap:
+            self._next_laps.discard(name)
+            self._this_lap |= self.scope.plan.topology.bits[name]
+        elif name not in self._waiting:
+            self._next_laps.add(name)
+        self._waiting[name] = None
+
+    def ready(self) -> list[str]:
+        return [name for name in self._waiting if not self._must_wait(name)]
+
+    def _must_wait(self, name: str) -> bool:
+        topology = self.scope.plan.topology
+        awaited = topology.earlier[name] | (topology.bodies[name] if name in self._next_laps else 0)
+        # The next lap of a cycle around the step comes after it. That of any other cycle may come before.
+        others = (head for head in self._next_laps if not topology.bodies[head] & topology.bits[name])
+        return bool(awaited & self._this_lap) or any(awaited & topology.bits[head] for head in others)
+
+    def begin(self, name: str, visit: int) -> Place:
+        del self._waiting[name]
+        self._next_laps.discard(name)
+        self._this_lap |= self.scope.plan.topology.bits[name]
+        return self.open(name, visit)
+
+    def open(self, name: str, visit: int) -> Place:
+        scope, path = self.scope, indexed(self.scope.prefix + name, visit)
+        place = self.places[path] = Place(path, scope.plan.vertices[name], scope, scope.capacities, visit=visit)
+        if self.refusals or self.barred_entries:
+            place.blocked = bool(self.barred(but_for=name) & scope.plan.topology.bits[name])
+        return place
+
+    def end(self, name: str) -> None:
+        self._this_lap &= ~self.scope.plan.topology.bits[name]
+
+    def barred(self, but_for: str | None = None) -> int:
+        """The steps that a refusal guards. A step's own refusal does not keep it from asking again."""
+        guarded, barred = self.scope.plan.topology.guarded, 0
+        for name in (*(self.refusals.keys() - {but_for}), *(edge.target for edge in self.barred_entries)):
+            barred |= guarded[name]
+        return barred

@@ -4,14 +4,15 @@ Work that has begun must fit the new definition as it stands, or the upgrade is 
 begun, whatever was decided or approved under other circumstances is forgotten, and the scheduler decides it again.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from waypost.definition.plan import Plan, Vertex
 from waypost.definition.shape import Shape, StepShape
-from waypost.definition.steps import WorkflowGate
+from waypost.definition.steps import WorkflowEdge, WorkflowGate
+from waypost.definition.topology import Cycle
 from waypost.errors import WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import (
@@ -31,9 +32,12 @@ from waypost.history.paths import (
 from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
+from waypost.scheduler.backtracking import Backtracking
 from waypost.scheduler.edits import update_state
+from waypost.scheduler.first_visits import with_first_visits
+from waypost.scheduler.gates import gated_steps, is_handled
 from waypost.scheduler.queries import prefixes
-from waypost.scheduler.rewind import gated_steps
+from waypost.scheduler.visits import step_name, visits_of
 
 
 def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject) -> Run:
@@ -47,6 +51,7 @@ def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, s
 class _Step(NamedTuple):
     shape: StepShape
     incoming: set[tuple[object, ...]]  # All that its routing depends on.
+    outgoing: set[tuple[object, ...]]  # All that a hop from it depends on.
 
     @property
     def sources(self) -> set[object]:
@@ -76,10 +81,16 @@ class _Renaming:
 
     def steps(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Step]]:
         """Every step at any depth, by its static path."""
-        steps = {step.name: _Step(step, set()) for step in shape.steps}
+        steps = {step.name: _Step(step, set(), set()) for step in shape.steps}
+        arms: dict[str, set[str]] = {}
+        for edge in (edge for edge in shape.edges if edge.routed):
+            arms.setdefault(edge.source, set()).add(self.path(prefix + edge.target))
+        routes = {source: frozenset(targets) for source, targets in arms.items()}
         for edge in shape.edges:
-            facts = self.path(prefix + edge.source), edge.name, edge.on_error, edge.definition_revision
-            steps[edge.target].incoming.add(facts)
+            kind = edge.on_error, edge.on_reject, edge.routed and routes[edge.source]
+            facts = edge.name, kind, edge.definition_revision
+            steps[edge.target].incoming.add((self.path(prefix + edge.source), *facts))
+            steps[edge.source].outgoing.add((self.path(prefix + edge.target), *facts))
         for name, step in steps.items():
             yield self.path(prefix + name), step
             if step.shape.workflow:
@@ -102,7 +113,7 @@ class _Renaming:
         for edge in shape.edges:
             if edge.name is None:
                 source, target = (last_name(self.path(prefix + end)) for end in (edge.source, edge.target))
-                yield (holder, edge.id), edge_name(source, target)
+                yield (holder, edge.id), edge_name(source, target, on_reject=edge.on_reject)
         for step in shape.steps:
             if step.workflow:
                 yield from self._edge_names(step.workflow, prefix + step.name)
@@ -118,6 +129,7 @@ class _Upgrade:
         self._old_shape = old  # A store of the user's own keeps none.
         self._old = dict(renaming.steps(old)) if old else {}
         self._new = dict(_Renaming({}).steps(plan.shape))
+        self._run = with_first_visits(self._run, plan, self._refusal)
         ran = [path for path, node in self._run.nodes.items() if node.attempt]
         self._gated = gated_steps(self._run)
         self._begun = {*ran, *(outer for path in ran for outer in around(path))}
@@ -127,11 +139,14 @@ class _Upgrade:
         self._edges: set[str] = set()
         self._gates: set[str] = set()
         self._past: set[str] = set()  # Finished laps, items and nested workflows, which stay as they ran.
+        self._refusals: set[str] = set()  # Steps that were refused, and that the run has gone on from.
+        self._unsettled: set[str] = set()  # Steps on a cycle that goes on, and those that have a gate to ask again.
         self._misplaced: list[str] = []
 
     def result(self) -> Run:
         self._check_whole()
         self._workflow(self._plan, "")
+        self._check_refusals()
         self._drop_the_rest()
         if self._misplaced:  # Checked last: a forgotten rename causes this too, and has a better message.
             raise self._refusal(self._misplaced[0])
@@ -145,7 +160,7 @@ class _Upgrade:
     def _check_whole(self) -> None:
         source, old = self._source, self._old_shape
         begun = {static(path) for path, node in source.nodes.items() if node.key}
-        reached = (*source.nodes, *(split_gate(gate)[1] for gate in source.gates))
+        reached = (*source.nodes, *source.visits, *(split_gate(gate)[1] for gate in source.gates))
         known = {path for path, _ in _Renaming({}).steps(old)} if old else {*map(static, reached)}
         for path, name in self._renamed.items():
             new_path = _Renaming(self._renamed).path(path)
@@ -163,9 +178,15 @@ class _Upgrade:
             raise self._refusal("renamed= gives two steps one name.")
         if ("" in source.laps) != (self._plan.loop is not None):
             raise self._refusal("one of the two definitions is a loop, and the other is not.")
-        for answer in map(source.answers.get, source.gates.values()):
+
+    def _check_refusals(self) -> None:
+        """Only a refusal that an `on_reject` edge has dealt with can go along."""
+        run = self._run
+        for answer in map(run.answers.get, run.gates.values()):
             if answer and not answer.approved:
-                raise self._refusal(f"its gate at {answer.path!r} was refused. Let it end, or cancel it.")
+                paths = answer.path, *around(answer.path)
+                if self._refusals.isdisjoint(paths) and not any(outer in run.outputs for outer in paths[1:]):
+                    raise self._refusal(f"its gate at {answer.path!r} was refused. Let it end, or cancel it.")
 
     def _workflow(self, plan: Plan, path: str, *, afresh: bool = False) -> None:
         *earlier, latest = prefixes(self._run, plan, path)
@@ -174,21 +195,21 @@ class _Upgrade:
             for name in plan.names:
                 self._run.nodes.setdefault(prefix + name, Node("skipped"))
         for name in plan.order:
-            self._step(plan.vertices[name], latest, latest + name, afresh=afresh)
+            if (cycle := plan.vertices[name].cycle) is None:
+                self._step(plan, latest, name, afresh=afresh)
+            elif name == cycle.head:
+                self._cycle(plan, latest, cycle, afresh=afresh)
 
-    def _step(self, vertex: Vertex, prefix: str, path: str, *, afresh: bool) -> None:
-        """A step with a key and no attempt waits to be retried. It keeps the key, since its effects go by that."""
-        run = self._run
-        node, old, new = run.nodes.get(path, PENDING), self._old.get(static(path)), self._new[static(path)]
-        self._paths.add(path)
-        if (node.key or path in self._begun) and not (old.kind == new.kind if old else self._fits(vertex, path)):
-            raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
-        edges = {prefix + edge.id for edge in vertex.incoming}
-        unfinished = [
-            edge.source
-            for edge in vertex.incoming
-            if run.nodes.get(prefix + edge.source, PENDING).status not in (*FINISHED, "skipped")
-        ]
+    def _step(self, plan: Plan, prefix: str, name: str, *, afresh: bool) -> None:
+        run, vertex, path = self._run, plan.vertices[name], prefix + name
+        old, new = self._old.get(static(path)), self._new[static(path)]
+        self._take_over(vertex, path)
+        if is_handled(run, prefix, vertex):
+            self._refusals.add(path)
+            self._gates |= {gate_id("before", path), gate_id("after", path)}
+            self._edges.update(prefix + edge.id for edge in vertex.on_reject)
+            self._begun.add(path)
+        unfinished = self._unfinished_sources(plan, prefix, vertex.incoming)
         if path in self._begun:
             afresh = False
             self._misplaced += [
@@ -196,16 +217,49 @@ class _Upgrade:
                 for source in unfinished
                 if not (old and static(prefix + source) in old.sources)
             ]
-        elif unfinished or not run.edges.keys() >= edges or _is_rerouted(old, new, vertex):
+        elif _is_rerouted(old, new, vertex):
             afresh = True
+        else:
+            afresh = afresh or bool(unfinished) or not self._are_decided(plan, prefix, vertex.incoming)
+            self._edges.update(prefix + edge.id for edge in vertex.incoming if edge.routed)  # Made at their sources.
         self._inside(vertex, path, afresh=afresh)
         if afresh:
-            run.ready.pop(path, None)
-            run.nodes.pop(path, None)
-            if node.key:
-                run.nodes[path] = Node(key=node.key)
-            return
-        self._edges |= edges
+            self._forget(path)
+        else:
+            self._edges.update(prefix + edge.id for edge in vertex.incoming)
+            if self._keep_gates(vertex, path) and path not in self._refusals:
+                self._unsettled.add(path)
+
+    def _take_over(self, vertex: Vertex, path: str) -> None:
+        old, new = self._old.get(static(path)), self._new[static(path)]
+        self._paths.add(path)
+        has_run = self._run.nodes.get(path, PENDING).key or path in self._begun
+        if has_run and not (old.kind == new.kind if old else self._fits(vertex, path)):
+            raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
+
+    def _forget(self, path: str) -> None:
+        """A step with a key and no attempt waits to be retried. It keeps the key, since its effects go by that."""
+        self._run.ready.pop(path, None)
+        if key := self._run.nodes.pop(path, PENDING).key:
+            self._run.nodes[path] = Node(key=key)
+
+    def _unfinished_sources(self, plan: Plan, prefix: str, edges: Iterable[WorkflowEdge]) -> list[str]:
+        def is_unfinished(edge: WorkflowEdge) -> bool:
+            if plan.vertices[edge.source].cycle:
+                return prefix + edge.source in self._unsettled
+            status = self._run.nodes.get(prefix + edge.source, PENDING).status
+            return status not in (*FINISHED, "skipped") or (edge.on_reject and prefix + edge.source in self._unsettled)
+
+        return [edge.source for edge in edges if is_unfinished(edge)]
+
+    def _are_decided(self, plan: Plan, prefix: str, edges: Iterable[WorkflowEdge]) -> bool:
+        """An edge out of a cycle has no decision unless it was taken."""
+        return all(prefix + edge.id in self._run.edges or plan.vertices[edge.source].cycle for edge in edges)
+
+    def _keep_gates(self, vertex: Vertex, path: str) -> bool:
+        """Keep the questions and approvals of the step's gates that still count. Return whether any must ask anew."""
+        run = self._run
+        self._gates.add(gate_id("visits", path))
         if self._stands(vertex.before):
             self._gates.add(gate_id("before", path))
         outdated = vertex.plan and path in self._gated and not all(map(self._stands, vertex.plan.gates()))
@@ -213,6 +267,69 @@ class _Upgrade:
             run.regates[path] = None
         elif self._stands(vertex.after) or path in run.regates:
             self._gates.add(gate_id("after", path))
+        wanted = {"before": vertex.before, "after": vertex.after or path in run.regates}
+        gates = [gate_id(phase, path) for phase, gate in wanted.items() if gate]
+        return not all(gate in self._gates and gate in run.gates for gate in gates)
+
+    def _cycle(self, plan: Plan, prefix: str, cycle: Cycle, *, afresh: bool) -> None:
+        run = self._run
+        way, steps = Backtracking(run, plan, prefix, cycle), [prefix + name for name in cycle.members]
+        if not self._begun.isdisjoint(steps) or any(hop.refusal for _, hop in way.left.values()):
+            self._take_back_hops(way, prefix)
+            run.edges |= {prefix + edge.id: False for edge in cycle.entries if prefix + edge.id not in run.edges}
+        elif afresh or self._is_entered_anew(plan, prefix, cycle):
+            way.start_over()
+        if way.open or way.left:
+            self._edges.update(prefix + edge.id for edge in (*cycle.entries, *cycle.exits))
+            self._edges.difference_update(way.exits_taken_back())
+        for visit in way.unvisited:
+            self._take_over(plan.vertices[step_name(visit)], visit)
+            self._inside(plan.vertices[step_name(visit)], visit, afresh=True)
+            self._forget(visit)
+
+        relied_on = dict(way.relied_on(lambda name: self._is_left_to_do(plan, prefix, name), followed=bool(prefix)))
+        current = {*way.open.values(), *way.rechecks, *relied_on.values()}
+        for name, step in zip(cycle.members, steps, strict=True):
+            self._paths.add(step)
+            for visit in (visit for visit in visits_of(run, step) if visit not in way.unvisited):
+                self._visit(plan.vertices[name], visit, way, is_current=visit in current)
+        if way.open or way.rechecks or not way.left:
+            self._unsettled.update(steps)
+        run.backtrack(way.result())
+
+    def _take_back_hops(self, way: Backtracking, prefix: str) -> None:
+        """Where the edges out of a step have changed, and nothing that they led to has begun."""
+        for name, _, hop in way.latest_lap():
+            old, new = self._old.get(static(prefix + name)), self._new[static(prefix + name)]
+            if old and old.outgoing != new.outgoing and self._begun.isdisjoint(hop.targets):
+                way.undecide(name)
+
+    def _is_entered_anew(self, plan: Plan, prefix: str, cycle: Cycle) -> bool:
+        def has_changed(name: str) -> bool:
+            old, new = self._old.get(static(prefix + name)), self._new[static(prefix + name)]
+            return _is_rerouted(old, new, plan.vertices[name]) or bool(old and old.shape.entry != new.shape.entry)
+
+        return any(map(has_changed, cycle.members)) or bool(self._unfinished_sources(plan, prefix, cycle.entries))
+
+    def _is_left_to_do(self, plan: Plan, prefix: str, name: str) -> bool:
+        """Whether it may be, or a step that it guards."""
+        topology = plan.topology
+        guarded = (each for each in plan.names if topology.guarded[name] & topology.bits[each])
+        return any(self._run.nodes.get(prefix + each, PENDING).status not in (*FINISHED, "skipped") for each in guarded)
+
+    def _visit(self, vertex: Vertex, visit: str, way: Backtracking, *, is_current: bool) -> None:
+        hop = None if visit in way.undecided else self._run.departures.get(visit)
+        if not is_current:
+            self._paths.add(visit)
+            self._past.add(visit)
+            self._gates.update(gate_id(which, visit) for which in ("visits", "before", "after"))
+            if hop and hop.refusal:
+                self._refusals.add(visit)
+            return
+        self._take_over(vertex, visit)
+        self._inside(vertex, visit, afresh=False)
+        if self._keep_gates(vertex, visit) and hop and visit not in way.rechecks:
+            way.rechecks.append(visit)
 
     def _has_passed_new_gate(self, path: str) -> bool:
         """Whether the step, or an item of it, has finished without a gate that is now inside it."""
@@ -248,12 +365,14 @@ class _Upgrade:
 
     def _drop_the_rest(self) -> None:
         run = self._run
+        for step in run.visits:
+            if not (self._is_past(step) or (step in self._paths and self._new[static(step)].shape.cyclic)):
+                if step not in self._paths:
+                    raise self._missing(step)
+                raise self._refusal(f"step {step!r} has been visited on a cycle, and is now on none.")
         for path in [path for path in run.nodes if path not in self._paths and not self._is_past(path)]:
             if run.nodes.pop(path).attempt:
-                raise self._refusal(
-                    f"step {path!r} has run, and the new definition does not have it. "
-                    f"If it was renamed, pass renamed={{{static(path)!r}: 'its new name'}}."
-                )
+                raise self._missing(path)
         run.ready = {path: None for path in run.ready if path in self._paths}
         run.edges = {
             edge: taken
@@ -263,6 +382,12 @@ class _Upgrade:
         for gate in list(run.gates):
             if gate not in self._gates and not self._is_past(split_gate(gate)[1]):
                 run.interrupts.pop(run.gates.pop(gate), None)
+
+    def _missing(self, path: str) -> WorkflowDefinitionMismatchError:
+        return self._refusal(
+            f"step {path!r} has run, and the new definition does not have it. "
+            f"If it was renamed, pass renamed={{{static(path)!r}: 'its new name'}}."
+        )
 
     def _is_past(self, path: str) -> bool:
         return not self._past.isdisjoint(around(path))
@@ -285,7 +410,7 @@ class _Upgrade:
         """The state that the step wrote to, and the copies of it that unfinished steps have."""
         run, space = self._run, ""
         for item in filter(is_indexed, (*around(path), path)):
-            if (outer := self._new.get(static(item))) and outer.shape.for_each:
+            if (outer := self._new.get(static(item))) and outer.shape.for_each and item not in run.arrivals:
                 space = item
                 if space not in run.private:
                     return []

@@ -10,7 +10,7 @@ from waypost.history.codecs import Codec
 from waypost.history.codecs.containers import Items
 from waypost.history.failure import WorkflowFailure
 from waypost.history.patch import Patch, Splice, diff_member, patched
-from waypost.history.paths import segments
+from waypost.history.paths import parent, prefix_of, segments
 from waypost.history.records import Node
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, same
@@ -18,6 +18,7 @@ from waypost.scheduler.jobs import Completed
 from waypost.scheduler.queries import text_of
 from waypost.scheduler.reducers import Reducing
 from waypost.scheduler.tree import Place
+from waypost.scheduler.visits import is_in_latest_lap
 
 
 class RacingWrites(ValidationError):
@@ -99,7 +100,7 @@ class Writer:
     def _check_order(self, space: str, key: str, path: str) -> None:
         # The last writer stands for all earlier ones: each was checked against the one before it.
         writers = self._run.writers.get(space)
-        if writers and (other := writers.get(key)) and not _ordered(self._plan, other, path):
+        if writers and (other := writers.get(key)) and not _ordered(self._run, self._plan, other, path):
             first, second = sorted((other, path))
             raise RacingWrites(
                 f"Steps {first!r} and {second!r} both write {key!r}, and neither leads to the other, so the "
@@ -129,24 +130,38 @@ def _check_patch(codec: Codec, old: JsonValue, patch: Patch | None, what: str) -
         codec.check(patched(old, patch), what)
 
 
-def _ordered(root: Plan, one: str, other: str) -> bool:
-    """Whether one path comes before the other. It is settled where they part."""
+def _ordered(run: Run, root: Plan, one: str, other: str) -> bool:
+    """Whether the step at `one`, which wrote first, comes before the other. It is settled where their paths part."""
     if one in root.vertices and other in root.vertices:
-        return root.ordered(one, other)
+        return one == other or root.topology.ordered(one, other)
     plan: Plan | None = root
-    items_next = False
-    for a, b in zip(segments(one), segments(other), strict=False):
+    indexes: list[bool] = []  # Of those that come next in the paths, whether each is ordered. Only items are not.
+    first = segments(one)
+    for depth, (a, b) in enumerate(zip(first, segments(other), strict=False)):
         if isinstance(a, int) or isinstance(b, int):
+            is_ordered = indexes.pop(0) if indexes else True
             if a != b:
-                return not items_next  # Laps are ordered, and items are not.
-            items_next = False
+                return is_ordered
         elif plan is None or a not in plan.vertices:
             break  # An upgrade has removed that step.
         elif a != b:
-            return plan.ordered(a, b)
+            return plan.topology.ordered(a, b) or _is_from_earlier_lap(run, plan, one, depth, b)
         else:
-            items_next, plan = plan.vertices[a].step.for_each is not None, plan.vertices[a].plan
+            vertex = plan.vertices[a]
+            indexes, plan = [True] * bool(vertex.cycle) + [False] * bool(vertex.step.for_each), vertex.plan
     return True
+
+
+def _is_from_earlier_lap(run: Run, plan: Plan, path: str, depth: int, other: str) -> bool:
+    """Two branches of a cycle race only within one lap. The branch's name is the segment of `path` at `depth`."""
+    name, *rest = segments(path)[depth:]
+    cycle = plan.vertices[str(name)].cycle
+    if cycle is None or cycle is not plan.vertices[other].cycle or not rest:
+        return False
+    for _ in rest[1:]:
+        path = parent(path)
+    hop, prefix = run.departures.get(path), prefix_of(parent(parent(path)))
+    return hop is not None and not is_in_latest_lap(run, plan, prefix, str(name), hop, shared_with=other)
 
 
 def shared_with_state(

@@ -13,6 +13,7 @@ from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
 from waypost.definition.prompts import Prompt
 from waypost.definition.results import WorkflowRunResult
+from waypost.definition.routes import WorkflowRoute
 from waypost.definition.steps import Nestable, WorkflowEdge, WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.usage import WorkflowBudget
@@ -127,7 +128,7 @@ class Workflow(Nestable):
         return tuple(vertex.step for vertex in self.plan.vertices.values())
 
     @property
-    def edges(self) -> tuple[WorkflowEdge, ...]:
+    def edges(self) -> tuple[WorkflowEdge | WorkflowRoute, ...]:
         return self.plan.edges
 
     @property

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import AgentObserver, AgentRunStore
+from waypost.definition.plan import DEFAULT_MAX_VISITS
+from waypost.definition.routes import WorkflowRoute, WorkflowRouteChooser
 from waypost.definition.steps import (
     WorkflowEdge,
     WorkflowEdgeCondition,
@@ -33,7 +35,7 @@ class _Addition:
     parent: "_Addition | None" = None
     steps: Sequence[WorkflowStep] = ()
     entrypoints: Sequence[str] = ()
-    edges: Sequence[WorkflowEdge] = ()
+    edges: Sequence[WorkflowEdge | WorkflowRoute] = ()
     before: Mapping[str, WorkflowGate] = field(default_factory=dict)
     after: Mapping[str, WorkflowGate] = field(default_factory=dict)
     children: "list[_Addition]" = field(default_factory=list)
@@ -85,10 +87,26 @@ class WorkflowBuilder:
         name: str | None = None,
         definition_revision: str | None = None,
         on_error: bool = False,
+        on_reject: bool = False,
     ) -> Self:
-        edge = WorkflowEdge(source, target, condition, name, definition_revision, on_error)
+        """An edge may close a cycle. One `on_error` is taken if its source fails, and one `on_reject` if refused."""
+        edge = WorkflowEdge(source, target, condition, name, definition_revision, on_error, on_reject)
         builder, addition = self._then(f"add_edge({source!r}, {target!r})")
         addition.edges = [edge]
+        return builder
+
+    def add_route(
+        self,
+        source: str,
+        targets: Sequence[str],
+        *,
+        choose: WorkflowRouteChooser | None = None,
+        definition_revision: str | None = None,
+    ) -> Self:
+        """Go on to the target that `choose(ctx)` names, or else the step's output: one, a list, or None for none."""
+        route = WorkflowRoute(source, targets, choose, definition_revision)
+        builder, addition = self._then(f"add_route({source!r}, ...)")
+        addition.edges = [route]
         return builder
 
     def interrupt_before(
@@ -123,6 +141,7 @@ class WorkflowBuilder:
         reducers: Mapping[str, WorkflowReducer] | None = None,
         budget: WorkflowBudget | None = None,
         state_type: type | None = None,
+        max_visits: int = DEFAULT_MAX_VISITS,
     ) -> WorkflowGraph:
         additions = list(self._last.lineage())[::-1]
         for addition in additions:
@@ -152,4 +171,5 @@ class WorkflowBuilder:
             reducers=reducers,
             budget=budget,
             state_type=state_type or self._state_type,
+            max_visits=max_visits,
         )

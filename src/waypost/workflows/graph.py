@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 from waypost.adapters import WorkflowAdapter
 from waypost.definition.agents import Agent, AgentObserver, AgentRunStore
-from waypost.definition.plan import Loop, Plan
+from waypost.definition.plan import DEFAULT_MAX_VISITS, Loop, Plan
+from waypost.definition.routes import WorkflowRoute
 from waypost.definition.steps import (
     WorkflowEdge,
     WorkflowGate,
@@ -31,7 +32,7 @@ class WorkflowGraph(Workflow):
         *,
         name: str,
         steps: Sequence[StepLike],
-        edges: Sequence[WorkflowEdge],
+        edges: Sequence[WorkflowEdge | WorkflowRoute],
         definition_version: str = "1",
         entrypoints: Sequence[str] | None = None,
         checkpoint_store: StoreLike | None = None,
@@ -47,6 +48,7 @@ class WorkflowGraph(Workflow):
         reducers: Mapping[str, WorkflowReducer] | None = None,
         budget: WorkflowBudget | None = None,
         state_type: type | None = None,
+        max_visits: int = DEFAULT_MAX_VISITS,
     ) -> None:
         plan = Plan(
             name,
@@ -60,6 +62,7 @@ class WorkflowGraph(Workflow):
             reducers=reducers or {},
             loop=self._loop,
             state_type=state_type,
+            max_visits=max_visits,
         )
         store = as_store(checkpoint_store)
         super().__init__(

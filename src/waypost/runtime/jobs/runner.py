@@ -13,7 +13,7 @@ from waypost.definition.results import WorkflowStepResult
 from waypost.definition.steps import WorkflowContext
 from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
-from waypost.history.values import copy
+from waypost.history.values import JsonObject, copy, to_json
 from waypost.runtime.jobs import attempts, remote
 from waypost.runtime.jobs.spans import Spans
 from waypost.runtime.results import Exceptions, ResultSoFar
@@ -29,11 +29,27 @@ from waypost.scheduler.jobs import (
     Verdict,
     Waiting,
 )
-from waypost.scheduler.queries import surroundings
+from waypost.scheduler.surroundings import iteration_of, surroundings
+from waypost.scheduler.tree import Place
 
 logger = logging.getLogger("waypost")
 
 _STATUS = {Completed: "completed", Failed: "failed", Refused: "cancelled", Waiting: "suspended"}
+
+
+def _edge_context(run: Run, source: Place, target: str, state: JsonObject) -> WorkflowContext[Any]:
+    scope = source.scope
+    return WorkflowContext(
+        run.run_id,
+        scope.plan.name,
+        source.vertex.step.name,
+        target,
+        scope.view(state),
+        run.nodes[source.path].status,
+        copy(run.outputs.get(source.path)),
+        AnswersView(run.resume_values, scope.prefix),
+        iteration_of(source),
+    )
 
 
 class JobRunner:
@@ -90,7 +106,7 @@ class JobRunner:
     async def consult(self, run: Run, job: CheckEdges | CheckStop | CheckRetry) -> Verdict | Failed:
         try:
             if isinstance(job, CheckEdges):
-                return Verdict(await self._check_edges(run, job))
+                return await self._check_edges(run, job)
             if isinstance(job, CheckStop):
                 return Verdict([await self._should_stop(run, job)])
             policy = job.place.vertex.step.retry_policy
@@ -102,22 +118,16 @@ class JobRunner:
             self.exceptions.add(job.key[1], failure, error)
             return Failed(failure)
 
-    async def _check_edges(self, run: Run, job: CheckEdges) -> list[bool]:
-        scope, verdicts = job.place.scope, []
+    async def _check_edges(self, run: Run, job: CheckEdges) -> Verdict:
+        verdict = Verdict([])
         for edge, source in job.edges:
-            context = WorkflowContext(
-                run.run_id,
-                scope.plan.name,
-                edge.source,
-                edge.target,
-                scope.view(run.state_for_edge(scope.prefix + edge.id, job.state)),
-                run.nodes[source].status,
-                copy(run.outputs.get(source)),
-                AnswersView(run.resume_values, scope.prefix),
-            )
             assert edge.condition is not None
-            verdicts.append(bool(await call(edge.condition, context)))
-        return verdicts
+            state = run.state_for_edge(source.scope.prefix + edge.id, job.state)
+            verdict.values.append(bool(await call(edge.condition, _edge_context(run, source, edge.target, state))))
+        if job.choose and (route := job.place.vertex.route) and route.choose:
+            choice = await call(route.choose, _edge_context(run, job.place, "", job.state))
+            verdict.choice = to_json(choice, f"The choice of the route from {route.source!r}")
+        return verdict
 
     async def _should_stop(self, run: Run, job: CheckStop) -> bool:
         scope = job.scope
