@@ -66,6 +66,7 @@ class Head(Struct):
     sequence: int
     status: WorkflowRunStatus
     stranded: bool
+    definition_digest: str
 
 
 class _Body(BaseModel):
@@ -106,7 +107,7 @@ class SignalBody(_Body):
 async def _head(inspector: Inspector, run_id: str) -> Head:
     stranded = await inspector.client.is_stranded(run_id)
     summary = await inspector.client.summary(run_id)
-    return Head(run_id, summary.sequence, summary.status, stranded)
+    return Head(run_id, summary.sequence, summary.status, stranded, summary.definition_digest)
 
 
 async def _bare(inspector: Inspector, run_id: str) -> Shape:

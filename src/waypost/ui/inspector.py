@@ -56,6 +56,7 @@ class Inspector:
             raise ValidationError("workflows must be built workflows. For a builder, pass builder.build().")
         self.workflows = {each.definition_digest: each.with_store(self.client.store) for each in given}
         self.inbox = Inbox(self.client)
+        self._reading: dict[tuple[str, int], asyncio.Task[Story]] = {}
         self._stories: dict[object, Story] = {}
 
     @property
@@ -71,7 +72,16 @@ class Inspector:
         return shlex.join(["--store", store.database.label if is_path else "URL"])
 
     async def story(self, run_id: str, at: int | None = None) -> Story:
-        """One page asks for several parts of the same story, so the last few are kept."""
+        """One page asks for several parts of the same story. Those that ask at once share one reading of the log."""
+        if at is None:  # The latest must not be older than the request.
+            return await self._story(run_id, None)
+        if (run_id, at) not in self._reading:
+            reading = self._reading[run_id, at] = asyncio.create_task(self._story(run_id, at))
+            reading.add_done_callback(lambda _: self._reading.pop((run_id, at)))
+        return await asyncio.shield(self._reading[run_id, at])
+
+    async def _story(self, run_id: str, at: int | None) -> Story:
+        """The last few are kept."""
         log = await self.client.store.journal.log(run_id, whole=True)
         at = log.head if at is None else at
         key = run_id, at, at == log.head, tuple(entry.checksum for entry in log.entries if entry.previous < at)

@@ -1,27 +1,24 @@
 // Which page is shown, and keeping it fresh.
 //
-// A page is `{ load(parameters, about), View }`. Each poll loads all that the page shows, `title` included, and then
-// draws `View` with it in one go. Preact changes only what differs, so whatever was typed or unfolded stays.
+// A page is a function that loads all that it shows, with its `title` and the `View` that draws it. Each poll calls it,
+// and then draws in one go. Preact changes only what differs, so whatever was typed or unfolded stays.
 
 import { get, offerToken } from "./lib/api.js";
 import { h, render, spelled } from "./lib/dom.js";
 import { poll } from "./lib/polling.js";
 import { current, here } from "./lib/route.js";
 import { restoreScroll } from "./lib/scrolling.js";
-import { comparePage } from "./pages/compare.js";
 import { Frame } from "./pages/frame.js";
-import { inboxPage } from "./pages/inbox.js";
 import { runPage } from "./pages/run.js";
-import { runsPage } from "./pages/runs.js";
 
 let page, pagePath;
-let shown = {}; // The path, parameters, View and data that are on the screen.
+let shown = {}; // The path, parameters and data that are on the screen.
 
-function pageAt(path) {
-  if (path === "/inbox") return inboxPage();
-  if (path === "/compare") return comparePage();
+async function pageAt(path) {
+  if (path === "/inbox") return (await import("./pages/inbox.js")).inboxPage();
+  if (path === "/compare") return (await import("./pages/compare.js")).comparePage();
   if (path.startsWith("/runs/")) return runPage(decodeURIComponent(path.slice("/runs/".length)));
-  return runsPage();
+  return (await import("./pages/runs.js")).runsPage();
 }
 
 async function update() {
@@ -33,10 +30,9 @@ async function update() {
   const { path, parameters } = current();
   const before = shown;
   try {
-    if (path !== pagePath) [page, pagePath] = [pageAt(path), path];
-    const about = await get("about");
-    const data = await page.load(parameters, about);
-    shown = { path, parameters, about, View: page.View, data };
+    if (path !== pagePath) [page, pagePath] = [await pageAt(path), path];
+    const [about, data] = await Promise.all([get("about"), page(parameters)]);
+    shown = { path, parameters, about, data };
   } catch (problem) {
     // Whatever went wrong, a page that is there stays, with what was typed into it.
     shown = path === before.path ? { ...before, problem } : { path, parameters, about: before.about, problem };

@@ -7,7 +7,8 @@ const TOKEN = `waypost-token:${location.pathname}`;
 
 /** A link from an earlier start of the inspector must not take the place of a token that works. */
 export async function offerToken(token) {
-  const refused = await call("about", {}, token).then(() => false, (error) => error.status === 401);
+  const hasAnother = ![null, token].includes(localStorage.getItem(TOKEN));
+  const refused = hasAnother && (await call("about", {}, token).then(() => false, (error) => error.status === 401));
   if (!refused) localStorage.setItem(TOKEN, token);
 }
 

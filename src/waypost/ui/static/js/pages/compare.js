@@ -11,10 +11,10 @@ export function comparePage() {
   async function load(parameters) {
     const ids = [parameters.get("left"), parameters.get("right")];
     const found = ids.every(Boolean) && (await compare(await Promise.all(ids.map((id) => getPlain(runPath(id, "head"))))));
-    return { title: "Compare", found };
+    return { View: Compare, title: "Compare", found };
   }
 
-  return { load, View: Compare };
+  return load;
 }
 
 const Compare = ({ found }) =>

@@ -8,7 +8,7 @@ import { icon } from "../parts/icons.js";
 
 const DEAD_ENDS = { 401: ["lock", "This inspector is locked"], 404: ["search", "Not found"] };
 
-export function Frame({ path, parameters, about, View, data, problem, refresh }) {
+export function Frame({ path, parameters, about, data, problem, refresh }) {
   const deadEnd = !data && DEAD_ENDS[problem?.status];
   const inInbox = path === "/inbox";
   return h(
@@ -31,7 +31,7 @@ export function Frame({ path, parameters, about, View, data, problem, refresh })
       "main",
       { tabindex: -1 },
       deadEnd && empty(...deadEnd, problem.message, problem.status === 404 && [" ", h("a", { href: "#/runs" }, "See all runs")]),
-      data && h(View, { key: path, ...data, parameters, about, refresh }),
+      data && h(data.View, { key: path, ...data, parameters, about, refresh }),
     ),
   );
 }

@@ -26,10 +26,10 @@ export function inboxPage() {
     const open = new Set(page.items.map(idOf));
     const unsettled = board.cards.filter((card) => !open.has(idOf(card)) && !(card.decision && card.head?.status !== "running"));
     await Promise.all([...Map.groupBy(unsettled, (card) => card.run_id)].map(([id, cards]) => learnOutcomes(id, cards)));
-    return { title: "Inbox", page, cards: board.update(page.items), filtered: Object.values(filters).some(Boolean) };
+    return { View: Inbox, title: "Inbox", page, cards: board.update(page.items), filtered: Object.values(filters).some(Boolean) };
   }
 
-  return { load, View: Inbox };
+  return load;
 }
 
 async function learnOutcomes(id, cards) {

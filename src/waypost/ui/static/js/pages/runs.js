@@ -22,10 +22,10 @@ async function load(parameters) {
   const since_ms = Math.max(hours ? Date.now() - hours * 3_600_000 : 0, midnight(from)) || null;
   const filters = { search: search?.trim(), workflow, status, parent, since_ms, until_ms: midnight(to, 1) };
   inThisTab.set("list", `#/runs?${parameters}`);
-  return { title: "Runs", ...(await getPlain("runs", { ...filters, after: pageStart(parameters) })) };
+  return { View: Runs, title: "Runs", ...(await getPlain("runs", { ...filters, after: pageStart(parameters) })) };
 }
 
-export const runsPage = () => ({ load, View: Runs });
+export const runsPage = () => load;
 
 function Runs({ runs, next, parameters, about }) {
   const day = (name, label) => h("label.day", label, h(Filter, { name, type: "date" }));
