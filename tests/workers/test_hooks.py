@@ -2,6 +2,9 @@
 
 import asyncio
 import random
+import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +15,7 @@ from waypost import (
     WorkflowBuilder,
     WorkflowClient,
     clock,
+    open_store,
     resume_workflow,
     start_workflow,
     upgrade_workflow,
@@ -152,3 +156,25 @@ async def test_an_upgrade_does_not_tell_of_a_question_again(store):
 def test_a_hook_must_be_a_function():
     with pytest.raises(ValidationError, match="on_question must be a function"):
         Worker(chain(None, send), on_question="https://chat.example.com")
+
+
+async def test_a_worker_that_is_killed_inside_its_hook_is_replaced(store_url):
+    code = """
+import asyncio, os, signal, sys
+from tests.workers.kit import chain, send
+from waypost import Worker
+
+async def main():
+    flow = chain(sys.argv[1], send, lease_ttl_ms=1000)
+    async with Worker(flow, on_finish=lambda notice: os.kill(os.getpid(), signal.SIGKILL)):
+        await flow.run()
+        await asyncio.sleep(60)
+
+asyncio.run(main())
+"""
+    killed = await asyncio.create_subprocess_exec(sys.executable, "-c", code, store_url, cwd=Path(__file__).parents[2])
+    assert await killed.wait() == -signal.SIGKILL
+    told = []
+    async with open_store(store_url) as store, Worker(chain(store, send), on_finish=told.append):
+        await until(lambda: told)
+    assert [(each.attempt, each.result.text) for each in told] == [(2, "sent")]

@@ -21,7 +21,7 @@ from waypost.stores.urls import without_passwords
 
 # For each heading in the help: the modules in cli/commands, and the commands in each.
 _COMMANDS = {
-    "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui"},
+    "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui links"},
     "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
     "Steer": {"controls": "approve reject answer signal cancel"},
     "Keep": {"maintenance": "export import migrate delete prune"},

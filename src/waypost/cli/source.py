@@ -80,6 +80,11 @@ class Source:
             raise ValidationError(f"The run belongs to workflow {name!r}, which {self._place} does not offer.")
         return next((workflow for workflow in named if workflow.definition_digest == digest), named[-1])
 
+    def function(self, name: str) -> object:
+        """The file's function of that name, or None."""
+        found = getattr(self._module, name, None)
+        return found if callable(found) else None
+
     def target(self, workflow: Workflow) -> str:
         """The `FILE.py:NAME` that finds this workflow from any folder."""
         name = next(name for name, each in self.workflows.items() if each.plan is workflow.plan)

@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from waypost.ui.app import create_app
-from waypost.ui.server import DEFAULT_PORT, serve
+from waypost.ui.question_page import create_question_app
+from waypost.ui.server import DEFAULT_PORT, serve, serve_questions
 
-__all__ = ["DEFAULT_PORT", "create_app", "serve"]
+__all__ = ["DEFAULT_PORT", "create_app", "create_question_app", "serve", "serve_questions"]

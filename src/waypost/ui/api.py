@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from fastapi import Query, Request, params
+from fastapi import Query, Request, Response, params
 from msgspec import Struct
 from pydantic import BaseModel, ConfigDict
 
 from waypost.definition.shape import Shape, StepShape
+from waypost.history.attachments import KEY
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.inspection import reports
 from waypost.inspection.changes import MarkedDifference
@@ -18,6 +19,7 @@ from waypost.inspection.questions import Decision
 from waypost.inspection.story import Moment
 from waypost.inspection.timeline import Timeline, timeline_of
 from waypost.stores.listing import RunSummary
+from waypost.ui import files
 from waypost.ui.answers import give_answer
 from waypost.ui.inbox import InboxPage
 from waypost.ui.inspector import Inspector, worked_out
@@ -158,6 +160,13 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
         Each word of `search` must be in what a question shows, in any case, or begin its run's id.
         """
         return await inspector.inbox.page(workflow, search, after, limit)
+
+    @routes.router.get("/attachments/{digest}", operation_id="attachment", response_class=Response)
+    async def attachment(digest: str, size: int) -> Response:
+        """An attachment's bytes, by its reference's `$attachment` and `size`."""
+        return await files.download(
+            client.attachment({KEY: digest, "size": size, "media_type": "application/octet-stream", "name": None})
+        )
 
     @routes.add("GET", "/comparison")
     async def comparison(left: str, right: str) -> Comparison:

@@ -1,11 +1,9 @@
 """The ASGI application: the guards, the API and the page, put together."""
 
-import mimetypes
 import re
 import secrets
 from collections.abc import Iterable
 from importlib.metadata import version
-from pathlib import Path
 
 import msgspec
 from fastapi import Depends, FastAPI, Request
@@ -14,10 +12,13 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowRunNotFoundError
+from waypost.runtime import links
 from waypost.ui import api
 from waypost.ui.answers import UnfitAnswerError
-from waypost.ui.guards import Identify, SameSiteOnly, admission, refuse_changes
+from waypost.ui.files import STATIC
+from waypost.ui.guards import Identify, SafeResponses, SameSiteOnly, admission, refuse_changes
 from waypost.ui.inspector import Inspector, StoreOrUrl
+from waypost.ui.question_page import LinkedQuestions
 from waypost.ui.routing import Routes
 from waypost.workflows.base import Workflow
 
@@ -53,10 +54,11 @@ def create_app(
     app.include_router(routes.router)
     app.openapi()["components"]["schemas"] |= routes.schemas
     app.add_middleware(SameSiteOnly, allowed_hosts=[allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)
+    app.add_middleware(SafeResponses)
     app.add_exception_handler(WaypostError, _refused)
     app.add_exception_handler(RequestValidationError, _malformed)
-    mimetypes.add_type("text/javascript", ".js")  # Windows may call it text/plain, which no browser will run.
-    app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
+    app.mount(links.PAGE, LinkedQuestions(inspector.client, read_only=read_only).app)
+    app.mount("/", StaticFiles(directory=STATIC, html=True))
     return app
 
 

@@ -14,13 +14,30 @@ Identify: TypeAlias = Callable[[Request], Awaitable[str | None]]
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+
+
+class SafeResponses:
+    """Tells browsers what a page may load, and to keep no data."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
+            await send(message)
+
+        await self.app(scope, receive, send_guarded)
 
 
 class SameSiteOnly:
@@ -31,15 +48,8 @@ class SameSiteOnly:
         self.hosts = {host.lower().strip("[]") for host in (*_LOOPBACK, *allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_guarded(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers.update(_HEADERS)
-                headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
-            await send(message)
-
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (JSONResponse({"detail": refusal}, 403) if refusal else self.app)(scope, receive, send_guarded)
+        await (JSONResponse({"detail": refusal}, 403) if refusal else self.app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)

@@ -7,14 +7,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from waypost.errors import ValidationError
 from waypost.runtime.workers.worker import Worker
 from waypost.ui.app import create_app
 from waypost.ui.inspector import Inspector, StoreOrUrl
+from waypost.ui.question_page import create_question_app
 from waypost.workflows.base import Workflow
 
 DEFAULT_PORT = 7878
+DEFAULT_QUESTIONS_PORT = 7879
 
 
 class _Server(uvicorn.Server):
@@ -53,15 +56,37 @@ async def serve(
             await companions.enter_async_context(Worker(inspector.workflows.values(), deps=deps))
         await inspector.client.workflows()  # A wrong store is an error now, not on the first page.
 
-        server = _Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="off"), companions)
-        name = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-        print(f"Waypost inspector: http://{name}:{listener.getsockname()[1]}/#token={app.state.token}", flush=True)
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            await asyncio.shield(serving)
-        finally:
-            server.should_exit = True
-            await serving
+        print(f"Waypost inspector: {_url(host, listener)}/#token={app.state.token}", flush=True)
+        await _serve(app, listener, companions)
+
+
+async def serve_questions(
+    store: StoreOrUrl = None, *, host: str = "127.0.0.1", port: int = DEFAULT_QUESTIONS_PORT
+) -> None:
+    """Serve the pages of `question_link`, and nothing else, until cancelled or interrupted."""
+    app = create_question_app(store)
+    async with contextlib.AsyncExitStack() as companions:
+        if app.state.client.store is not store:
+            await companions.enter_async_context(app.state.client)
+        listener = companions.enter_context(_listen(host, port))
+        await app.state.client.workflows()
+        print(f"Serving linked questions, with the base_url {_url(host, listener)}", flush=True)
+        await _serve(app, listener, companions)
+
+
+async def _serve(app: FastAPI, listener: socket.socket, companions: contextlib.AsyncExitStack) -> None:
+    server = _Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="off"), companions)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.shield(serving)
+    finally:
+        server.should_exit = True
+        await serving
+
+
+def _url(host: str, listener: socket.socket) -> str:
+    name = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    return f"http://{name}:{listener.getsockname()[1]}"
 
 
 def _listen(host: str, port: int) -> socket.socket:

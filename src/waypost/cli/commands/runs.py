@@ -1,5 +1,6 @@
 """The commands that need a workflow's code."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,17 +10,20 @@ from waypost.cli.reports import headline, run_as_json, say_what_continues
 from waypost.cli.runner import runner_for
 from waypost.cli.session import CODE
 from waypost.cli.terminal import Exit, Terminal, short
+from waypost.history.attachments import Attachment
 from waypost.history.snapshot import latest_id
 from waypost.runtime.operations import needs_upgrade
 from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
 
 Prompt = Annotated[str | None, Option(metavar="TEXT", help="The run's prompt.")]
+Attach = Annotated[list[Path] | None, Option(metavar="FILE", help="A file or an image for the prompt. Repeatable.")]
 Thread = Annotated[str | None, Option(metavar="ID", help="The conversation that it continues.")]
 
 
 async def run(
     code: opt.Code,
     prompt: Prompt = None,
+    attach: Attach = None,
     state: opt.State = None,
     settings: opt.Settings = None,
     key: opt.Key = None,
@@ -35,7 +39,7 @@ async def run(
         first = opt.read_state(state, settings, runner.workflow.plan.types)
         return await runner.finish(
             runner.workflow.run(
-                prompt=prompt,
+                prompt=_with_files(prompt, attach),
                 state=first,
                 idempotency_key=key,
                 thread_id=thread,
@@ -48,6 +52,7 @@ async def run(
 async def start(
     code: opt.Code,
     prompt: Prompt = None,
+    attach: Attach = None,
     state: opt.State = None,
     settings: opt.Settings = None,
     key: opt.Key = None,
@@ -64,7 +69,7 @@ async def start(
         run_id = await start_workflow(
             runner.workflow,
             start_at_ms=start_at_ms,
-            prompt=prompt,
+            prompt=_with_files(prompt, attach),
             state=first,
             idempotency_key=key,
             thread_id=thread,
@@ -157,3 +162,10 @@ async def upgrade(
         if as_json:
             terminal.json(run_as_json(after))
         await say_what_continues(session, after)
+
+
+def _with_files(prompt: str | None, paths: list[Path] | None) -> str | list[str | Attachment] | None:
+    if not paths:
+        return prompt
+    files = [Attachment.from_file(path.expanduser()) for path in paths]
+    return [prompt, *files] if prompt else [*files]

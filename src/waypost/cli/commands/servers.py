@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -35,6 +35,12 @@ async def worker(
     concurrency: Annotated[int, Option(metavar="N", min=1, help="How many runs at a time.")] = _CONCURRENCY,
     grace: Annotated[str, Option(metavar="TIME", help="How long running steps get to finish when it stops.")] = _GRACE,
     deps: Deps = None,
+    on_question: Annotated[
+        str | None, Option(metavar="NAME", help="A function in the files, to call for each question that opens.")
+    ] = None,
+    on_finish: Annotated[
+        str | None, Option(metavar="NAME", help="A function in the files, to call for each run that ends.")
+    ] = None,
     store: opt.StoreUrl = None,
 ) -> None:
     """Continue the runs that are queued, answered, due or abandoned, until stopped."""
@@ -43,7 +49,10 @@ async def worker(
         raise ValidationError(
             "An engine's worker drives no runs, so --store, --send-to, --concurrency and --grace do not apply."
         )
+    if engine is not None and (on_question or on_finish):
+        raise ValidationError("An engine's worker sees no questions and no runs. Give the hooks to a store's worker.")
     sources = [Source(each) for each in code]
+    hooks = {"on_question": _hook(sources, on_question), "on_finish": _hook(sources, on_finish)}
     async with sources[0].deps(deps) as made:
         if engine is not None:
             from waypost.engines import serve
@@ -56,10 +65,35 @@ async def worker(
             return
         shared, workflows = _served(sources, store)
         async with shared:
-            working = Worker(on_engine(workflows, send_to), deps=made, concurrency=concurrency, grace_ms=grace_ms)
+            working = Worker(
+                on_engine(workflows, send_to), deps=made, concurrency=concurrency, grace_ms=grace_ms, **hooks
+            )
             stopping = _stopping(lambda again: working.stop(0 if again else None), "Waiting for the running steps.")
             with _logging(), stopping:
                 await working.run()
+
+
+def _hook(sources: Sequence[Source], name: str | None) -> Any:
+    if name is None:
+        return None
+    for source in sources:
+        if function := source.function(name):
+            return function
+    raise ValidationError(f"The workflows' files have no function {name} at their top level.")
+
+
+async def links(
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 7879,
+    store: opt.StoreUrl = None,
+) -> None:
+    """Serve the pages of signed links to questions, without the inspector."""
+    try:
+        from waypost.ui import serve_questions
+    except ModuleNotFoundError as error:
+        raise ValidationError(str(error)) from None
+    with _logging():
+        await serve_questions(store, host=host, port=port)
 
 
 async def ui(

@@ -91,6 +91,7 @@ class Hooks:
         self._deps = deps
         self._hold_ms = min(setup.lease_ttl_ms for setup in setups)
         self._telling: dict[asyncio.Task[None], Untold] = {}
+        self._claiming: asyncio.Task[float] | None = None
         self._wanted = asyncio.Event()
         self._idle = asyncio.Event()
         self._leave_by = math.inf
@@ -111,7 +112,8 @@ class Hooks:
                 self._wanted.clear()
                 rest_seconds = _LOOK_SECONDS
                 with contextlib.suppress(WorkflowStoreError):  # Claiming runs reports the outage.
-                    rest_seconds = await self._claim()
+                    self._claiming = asyncio.create_task(self._claim())
+                    rest_seconds = await asyncio.shield(self._claiming)  # The store would grant it even so.
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(rest_seconds):
                         await self._wanted.wait()
@@ -161,11 +163,15 @@ class Hooks:
 
     async def _hand_back(self) -> None:
         """So that another worker need not wait for the holds to lapse."""
-        unfinished = self._telling.copy()
-        for task in unfinished:
-            task.cancel()
         with contextlib.suppress(WorkflowStoreError, TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
+                try:
+                    if self._claiming:
+                        await self._claiming
+                finally:
+                    unfinished = self._telling.copy()
+                    for task in unfinished:
+                        task.cancel()
                 await asyncio.gather(*unfinished, return_exceptions=True)
                 for untold in unfinished.values():
                     await self._put_off(untold, 0)

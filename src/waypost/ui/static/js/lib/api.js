@@ -12,12 +12,19 @@ export async function offerToken(token) {
   if (!refused) localStorage.setItem(TOKEN, token);
 }
 
+let onlyToken;
+
+/** For a page whose token is its own, and must not be kept. */
+export const useOnlyToken = (token) => void (onlyToken = token);
+
 export const runPath = (id, part) => `runs/${encodeURIComponent(id)}${part ? `/${part}` : ""}`;
 
 export const get = async (path, parameters) => parse(await call(path + query(parameters)));
 
 /** For large answers that hold none of the user's values. */
 export const getPlain = async (path, parameters) => JSON.parse(await call(path + query(parameters)));
+
+export const getFile = async (path, parameters) => (await respond(path + query(parameters))).blob();
 
 export const post = async (path, body = {}) => parse(await call(path, { method: "POST", body: stringify(body) }));
 
@@ -34,13 +41,15 @@ export function lastOf(load) {
   };
 }
 
-async function call(path, options, token = localStorage.getItem(TOKEN)) {
+const call = async (...given) => (await respond(...given)).text();
+
+async function respond(path, options, token = onlyToken ?? localStorage.getItem(TOKEN)) {
   const headers = { "Content-Type": "application/json" };
   if (token) headers.Authorization = `Bearer ${encodeURIComponent(token)}`;
   const response = await fetch(`api/${path}`, { headers, ...options }).catch(() => {
-    throw new Error("The inspector cannot be reached. Is it still running?");
+    throw new Error(onlyToken ? "The server cannot be reached. Check your connection." : "The inspector cannot be reached. Is it still running?");
   });
-  if (response.ok) return response.text();
+  if (response.ok) return response;
   const { detail, problems } = await response.json().catch(() => ({}));
   throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), { status: response.status, problems });
 }

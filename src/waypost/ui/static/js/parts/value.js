@@ -3,6 +3,7 @@
 import { h, useMemo, useState } from "../lib/dom.js";
 import { count, figure } from "../lib/format.js";
 import { entries, fitsIn, isObject, membersOf, stringify } from "../lib/json.js";
+import { Attachment, isAttachment } from "./attachment.js";
 import { folded, some } from "./common.js";
 
 const FIRST_CHARACTERS = 1500;
@@ -20,6 +21,7 @@ function Value({ value, depth, quoted }) {
   // Given the node that it drew last time, Preact passes over all that is inside.
   return useMemo(() => {
     if (typeof value === "string") return h(Text, { whole: value, quoted: quoted || readsAsAnother(value) });
+    if (isAttachment(value)) return h(Attachment, { value });
     const members = membersOf(value);
     if (!members.length) return h("span.literal", stringify(value));
     const draw = () => table(value, quoted) ?? list(value, members, depth, quoted);
@@ -54,7 +56,7 @@ function list(value, members, depth, quoted) {
 
 /** A list of small, flat objects that all have the same keys, such as an order's lines. */
 function table(value, quoted) {
-  if (!Array.isArray(value) || value.length < 2 || value.length > SHOWN_MEMBERS || !value.every(isObject)) return null;
+  if (!Array.isArray(value) || value.length < 2 || value.length > SHOWN_MEMBERS || !value.every(isObject) || value.some(isAttachment)) return null;
   const rows = value.map(entries);
   const columns = rows[0].map(([key]) => key);
   const fits = ([key, cell], index) => key === columns[index] && !isNested(cell) && fitsIn(cell, 60);
