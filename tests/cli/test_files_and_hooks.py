@@ -20,7 +20,7 @@ READER = """
 from waypost import SequentialAgent
 
 def read(ctx):
-    return [part if isinstance(part, str) else [part.name, part.media_type, part.read_sync().hex()] for part in ctx.input]
+    return [it if isinstance(it, str) else [it.name, it.media_type, it.read_sync().hex()] for it in ctx.input]
 
 reader = SequentialAgent(name="reader", steps=[read])
 """

@@ -178,6 +178,7 @@ async def test_the_openapi_description_fits_every_answer(memory):
     OpenAPI.model_validate(described)
     query = {"path": "quote", "left": waiting.run_id, "right": failed.run_id}
     bodies = {"answer": approval(waiting), "signal": {"name": "paid"}}
+    del described["paths"]["/api/attachments/{digest}"]  # It answers with a file.
     for path, methods in described["paths"].items():
         for method, operation in methods.items():
             name = operation["operationId"]

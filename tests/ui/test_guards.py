@@ -23,7 +23,11 @@ async def waiting(store):
 
 def operations(app, run_id):
     paths = app.openapi()["paths"].items()
-    return [(method, path.removeprefix("/api/").format(run_id=run_id)) for path, each in paths for method in each]
+    return [
+        (method, path.removeprefix("/api/").format(run_id=run_id, digest="0" * 64))
+        for path, each in paths
+        for method in each
+    ]
 
 
 async def is_untouched(store, waiting):
@@ -97,7 +101,7 @@ async def test_a_page_may_load_only_from_the_inspector_and_data_is_never_cached(
     policy = (await api.get("../")).headers["content-security-policy"]
     assert "default-src 'none'" in policy
     assert "frame-ancestors 'none'" in policy
-    assert set(re.findall(r"-src ([^;]*)", policy)) == {"'none'", "'self'"}
+    assert set(re.findall(r"-src ([^;]*)", policy)) == {"'none'", "'self'", "'self' blob:"}
     assert (await api.get("runs")).headers["cache-control"] == "no-store"
 
 
