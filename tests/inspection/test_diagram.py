@@ -1,11 +1,13 @@
 import itertools
 import random
+import re
 from xml.etree import ElementTree
 
 import pytest
 
 from waypost.definition.shape import EdgeShape, Shape, StepShape
-from waypost.inspection.diagram import layout, to_svg
+from waypost.inspection.diagram import layout
+from waypost.inspection.svg import to_svg
 
 LOOP = Shape("laps", "1", (StepShape("draft"), StepShape("judge")), (EdgeShape("draft", "judge"),), loop=True)
 NESTED = Shape(
@@ -90,3 +92,47 @@ def test_long_names_are_told_apart_wherever_they_differ():
     names = [f"{start}north", f"{start}south", *(f"{start}{middle}{end}" for middle in ("ab", "ac", "b"))]
     labels = [box.label for box in layout(Shape("long", "1", tuple(map(StepShape, names)))).boxes]
     assert (len(set(labels)), max(map(len, labels)) < 45) == (5, True)
+
+
+def points_on(curve):
+    """Points along SVG path data, closely spaced."""
+    x = y = 0
+    for command, numbers in re.findall(r"([MVHCq])([-\d ]+)", curve):
+        n = [int(each) for each in re.findall(r"-?\d+", numbers)]
+        ends = {"M": n, "V": [x, *n], "H": [*n, y], "C": n}.get(command) or [x + n[2], y + n[3]]
+        controls = [(x, y), *zip(ends[::2], ends[1::2], strict=True)]
+        x, y = controls[-1]
+        for step in range(21) if command != "M" else ():
+            level = controls
+            while len(level) > 1:
+                level = [
+                    (a + (c - a) * step / 20, b + (d - b) * step / 20) for (a, b), (c, d) in itertools.pairwise(level)
+                ]
+            yield level[0]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_in_a_graph_with_cycles_each_edge_joins_its_own_steps_and_crosses_none(seed):
+    rng = random.Random(seed)
+    names = [f"s{index}" for index in range(rng.randint(2, 8))]
+    steps = [
+        StepShape(name, cyclic=True, gate_before=rng.random() < 0.2, gate_after=rng.random() < 0.2) for name in names
+    ]
+    pairs = {(rng.choice(names[:index]), name) for index, name in enumerate(names) if index}
+    pairs |= {(rng.choice(names), rng.choice(names)) for _ in range(4)}
+    reaches = {name: {name} for name in names}
+    for source, target in sorted(pairs, reverse=True):
+        reaches[source] |= reaches[target] if source < target else set()
+    edges = [EdgeShape(a, b, closes=a >= b) for a, b in sorted(pairs) if a < b or a in reaches[b]]
+    diagram = layout(Shape("cyclic", "1", tuple(steps), tuple(edges)))
+
+    def within(point, margin):
+        x, y = point
+        boxes = diagram.boxes
+        return {b.path for b in boxes if -margin < x - b.x < b.width + margin and -margin < y - b.y < b.height + margin}
+
+    for edge, line in zip(edges, diagram.lines, strict=True):
+        points = list(points_on(line.curve))
+        assert (within(points[0], 2), within(points[-1], 2)) == ({edge.source}, {edge.target})
+        assert not any(within(point, -2) for point in points), edge
+        assert all(0 <= x <= diagram.width and 0 <= y <= diagram.height for x, y in points)

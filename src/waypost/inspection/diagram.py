@@ -1,25 +1,25 @@
-"""A definition as boxes and lines with their places, and as an SVG picture."""
+"""A definition as boxes and lines with their places."""
 
-import html
+import functools
 import itertools
-import os
-import unicodedata
-from collections.abc import Collection, Iterator, Mapping
-from typing import Literal
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from waypost.definition.shape import Shape, StepShape
-from waypost.history.paths import is_indexed, static
-from waypost.inspection.layers import Cell, Link, Point, arrange
+from waypost.definition.shape import EdgeShape, Shape, StepShape
+from waypost.history.paths import edge_name
+from waypost.inspection.labels import columns, note, shortened, told_apart
+from waypost.inspection.layers import Cell, Link, arrange
 
 _MARGIN = 20
 _STEP_HEIGHT = 46
 _MIN_STEP_WIDTH = 156
-_GATE_WIDTH, _GATE_HEIGHT, _GATE_GAP = 104, 24, 12
+_GATE_WIDTH, _GATE_HEIGHT, GATE_GAP = 104, 24, 12
 _HEADER_HEIGHT = 54
 _LOOP_ROOM = 30
-_MAX_COLUMNS = 32
+_SIDE_ROOM = 18  # Beside a step, for an edge that comes back to it or leaves it backwards.
+_COUNT_WIDTH = 34  # For how often a step or an edge in a cycle was passed.
 
 
 class Box(Struct, omit_defaults=True, gc=False):
@@ -34,10 +34,15 @@ class Box(Struct, omit_defaults=True, gc=False):
     height: int
     each: str | None = None  # The key of its `for_each`.
     loop: bool = False
+    cyclic: bool = False  # Its paths in a run are those of its visits.
+    entry: bool = False  # A run starts here, though edges lead here too.
 
 
 class Line(Struct, omit_defaults=True, gc=False):
-    """`scope` is the path of the group that holds it, and `id` its edge's. A loop's way back has no id."""
+    """`scope` is the path of the group that holds it, and `id` its edge's. A loop's way back has no id.
+
+    Between two steps on cycles, `hop` is the name under which a run's progress counts it.
+    """
 
     id: str
     curve: str  # SVG path data.
@@ -46,6 +51,7 @@ class Line(Struct, omit_defaults=True, gc=False):
     dashed: bool = False
     label: str | None = None
     label_at: tuple[int, int] | None = None
+    hop: str | None = None
 
 
 class Diagram(Struct):
@@ -74,172 +80,159 @@ class _Graph:
             for step in shape.steps
             if step.workflow and self.prefix + step.name not in folded
         }
-        self.names = _told_apart([step.name for step in shape.steps])
+        self.names = told_apart([step.name for step in shape.steps])
         self.cells = {step.name: self._measure(step) for step in shape.steps}
-        self.labels = [
-            _shortened(edge.name or ("on error" if edge.on_error else "if" if edge.conditional else ""))
-            for edge in shape.edges
-        ]
-        self.links = [
-            Link(self.cells[edge.source], self.cells[edge.target], _columns(label) * 6.5 + 12 if label else 0)
-            for edge, label in zip(shape.edges, self.labels, strict=True)
-        ]
-        self.width, self.height = arrange(list(self.cells.values()), self.links)
+        self.steps = {step.name: step for step in shape.steps}
+        self.links = [self._link(edge) for edge in shape.edges]
+        self.sides: dict[str, float] = {}  # The room on each side of a step that is not its own.
+        for edge, link in zip(shape.edges, self.links, strict=True):
+            room = _SIDE_ROOM + (link.label_width if link.source is link.target else 0)
+            for name in (edge.source, edge.target) if link.around else ():
+                self.sides[name] = max(room, self.sides.get(name, 0))
+        for name, room in self.sides.items():
+            self.cells[name].width += 2 * room
+        between = [link for link in self.links if link.source is not link.target]
+        self.width, self.height = arrange(list(self.cells.values()), between)
         self.indent = _LOOP_ROOM if shape.loop else 0
         self.width += 2 * self.indent
 
     def _measure(self, step: StepShape) -> Cell:
-        columns = max(_columns(self.names[step.name]), _columns(_note(step.for_each, False)) * 0.8)
-        cell = Cell(max(_MIN_STEP_WIDTH, columns * 8 + (88 if step.workflow else 56)), _STEP_HEIGHT)
+        length = max(columns(self.names[step.name]), columns(note(step.for_each, False)) * 0.8)
+        cell = Cell(
+            max(_MIN_STEP_WIDTH, length * 8 + (88 if step.workflow else 56) + _COUNT_WIDTH * step.cyclic), _STEP_HEIGHT
+        )
         if inner := self.inner.get(step.name):
             cell = Cell(max(cell.width + 40, inner.width + 2 * _MARGIN), _HEADER_HEIGHT + inner.height + _MARGIN)
-        cell.height += (step.gate_before + step.gate_after) * (_GATE_HEIGHT + _GATE_GAP)
+        cell.height += (step.gate_before + step.gate_after) * (_GATE_HEIGHT + GATE_GAP)
+        cell.face = (_GATE_WIDTH if step.gate_before or step.gate_after else cell.width) - _MARGIN
         return cell
+
+    def _link(self, edge: EdgeShape) -> Link:
+        source, target, label = self.steps[edge.source], self.steps[edge.target], _label(edge)
+        width = (columns(label) * 6.5 + 12 if label else 0) + _COUNT_WIDTH * (source.cyclic and target.cyclic)
+        if not edge.closes:
+            return Link(self.cells[edge.source], self.cells[edge.target], width)
+        # Straight back to the step before, unless it would seem to pass through a gate, or to miss one.
+        is_gated = (
+            target.gate_before or target.gate_after or source.gate_after or (source.gate_before and not edge.on_reject)
+        )
+        around = is_gated or source is target or (edge.target, edge.source) not in self._pairs
+        return Link(self.cells[edge.target], self.cells[edge.source], width, returns=True, around=around)
+
+    @functools.cached_property
+    def _pairs(self) -> set[tuple[str, str]]:
+        return {(edge.source, edge.target) for edge in self.shape.edges}
 
     def draw(self, diagram: Diagram, left: float, top: float) -> None:
         left += self.indent
-        bodies = [self._draw_step(diagram, step, left, top) for step in self.shape.steps]
-        for edge, label, link in zip(self.shape.edges, self.labels, self.links, strict=True):
+        bodies = {step.name: self._draw_step(diagram, step, left, top) for step in self.shape.steps}
+        for edge, link in zip(self.shape.edges, self.links, strict=True):
             points = [(round(left + x), round(top + y)) for x, y in link.points]
-            bounds = min(points)[0], points[0][1], max(points)[0], points[-1][1]
-            line = Line(edge.id, _curve(points), bounds, self.scope)
-            line.dashed = edge.conditional or edge.on_error
-            if label:
-                line.label, line.label_at = label, (round(left + link.label_at[0]), round(top + link.label_at[1]))
+            label_at = round(left + link.label_at[0]), round(top + link.label_at[1])
+            if link.around:
+                start = _side_of(bodies[edge.source], self.steps[edge.source], "after", at_gate=edge.on_reject)
+                end = _side_of(bodies[edge.target], self.steps[edge.target], "before", at_gate=True)
+                if not points:  # From a step to itself.
+                    lane = round(left + link.source.x) + bodies[edge.source].width // 2 + _SIDE_ROOM
+                    points, label_at = [(lane, end.y)], (round(lane + link.label_width / 2), (start.y + end.y) // 2)
+                curve = _around(start, points[::-1], end)
+                points = [(min(start.left, end.left), end.y), *points, (max(start.right, end.right), start.y)]
+            else:
+                curve = _curve(points[::-1] if link.returns else points)
+            line = Line(edge.id, curve, (min(points)[0], points[0][1], max(points)[0], points[-1][1]), self.scope)
+            line.dashed = edge.conditional or edge.on_error or edge.on_reject or edge.routed
+            if link.label_width:
+                line.label, line.label_at = _label(edge) or None, label_at
+            if self.steps[edge.source].cyclic and self.steps[edge.target].cyclic:
+                line.hop = edge_name(edge.source, edge.target, on_reject=edge.on_reject)
             diagram.lines.append(line)
         if self.shape.loop:
             lane = round(left + self.width - self.indent - 6)
-            diagram.lines.append(_way_back(bodies[-1], bodies[0], lane, self.scope))
+            diagram.lines.append(
+                _way_back(bodies[self.shape.steps[-1].name], bodies[self.shape.steps[0].name], lane, self.scope)
+            )
 
     def _draw_step(self, diagram: Diagram, step: StepShape, left: float, top: float) -> Box:
         cell, path, inner = self.cells[step.name], self.prefix + step.name, self.inner.get(step.name)
-        middle, head, gate_room = left + cell.x, round(top + cell.y), _GATE_HEIGHT + _GATE_GAP
+        middle, head, gate_room = left + cell.x, round(top + cell.y), _GATE_HEIGHT + GATE_GAP
+        width = cell.width - 2 * self.sides.get(step.name, 0)
         box = Box(
             path,
             "group" if inner else "folded" if step.workflow else "step",
             self.names[step.name],
-            round(middle - cell.width / 2),
+            round(middle - width / 2),
             head + step.gate_before * gate_room,
-            round(cell.width),
+            round(width),
             round(cell.height) - (step.gate_before + step.gate_after) * gate_room,
             step.for_each,
             step.workflow is not None and step.workflow.loop,
+            step.cyclic,
+            step.entry,
         )
         x = round(middle - _GATE_WIDTH / 2)
         if step.gate_before:
-            diagram.boxes.append(Box(path, "before", "approval", x, head, _GATE_WIDTH, _GATE_HEIGHT))
+            diagram.boxes.append(
+                Box(path, "before", "approval", x, head, _GATE_WIDTH, _GATE_HEIGHT, cyclic=step.cyclic)
+            )
         diagram.boxes.append(box)
         if inner:
             inner.draw(diagram, middle - inner.width / 2, box.y + _HEADER_HEIGHT)
         if step.gate_after:
-            foot = box.y + box.height + _GATE_GAP
-            diagram.boxes.append(Box(path, "after", "approval", x, foot, _GATE_WIDTH, _GATE_HEIGHT))
+            foot = box.y + box.height + GATE_GAP
+            diagram.boxes.append(Box(path, "after", "approval", x, foot, _GATE_WIDTH, _GATE_HEIGHT, cyclic=step.cyclic))
         return box
 
 
+def _label(edge: EdgeShape) -> str:
+    kind = "on error" if edge.on_error else "on reject" if edge.on_reject else "if" if edge.conditional else ""
+    return shortened(edge.name or kind)
+
+
 def _curve(points: list[tuple[int, int]]) -> str:
-    pieces = [f"M{points[0][0]} {points[0][1]}"]
+    return f"M{points[0][0]} {points[0][1]}{_onwards(points)}"
+
+
+def _onwards(points: list[tuple[int, int]]) -> str:
+    """Up or down, with an S wherever it moves sideways. Each S ends in a straight piece, to carry an arrowhead."""
+    pieces = []
     for (x0, y0), (x, y) in itertools.pairwise(points):
-        pieces.append(f"V{y}" if x == x0 else f"C{x0} {(y0 + y) // 2} {x} {(y0 + y) // 2 - 4} {x} {y - 4}V{y}")
+        middle, straight = (y0 + y) // 2, 4 if y > y0 else -4
+        pieces.append(f"V{y}" if x == x0 else f"C{x0} {middle} {x} {middle - straight} {x} {y - straight}V{y}")
     return "".join(pieces)
+
+
+class _Side(NamedTuple):
+    """The height at which an edge meets the side of a step or a gate, and where those sides are."""
+
+    left: int
+    right: int
+    y: int
+
+    def facing(self, x: int) -> tuple[int, int]:
+        """The side towards `x`, and its direction."""
+        return (self.right, 1) if x > self.left else (self.left, -1)
+
+
+def _side_of(body: Box, step: StepShape, end: Literal["before", "after"], *, at_gate: bool) -> _Side:
+    """An edge comes in through the gate before, and goes out through the gate after, or the one that refused."""
+    left = body.x + (body.width - _GATE_WIDTH) // 2
+    if end == "after" and step.gate_after:
+        return _Side(left, left + _GATE_WIDTH, body.y + body.height + GATE_GAP + _GATE_HEIGHT // 2)
+    if at_gate and step.gate_before:
+        return _Side(left, left + _GATE_WIDTH, body.y - GATE_GAP - _GATE_HEIGHT // 2)
+    return _Side(body.x, body.x + body.width, body.y + _STEP_HEIGHT // 2 + (10 if end == "after" else -10))
+
+
+def _around(start: _Side, upwards: list[tuple[int, int]], end: _Side) -> str:
+    """Out of one side, up along the points, and into the other."""
+    (first, _), (last, _) = upwards[0], upwards[-1]
+    (source, out), (target, back) = start.facing(first), end.facing(last)
+    between = [(x, y) for x, y in upwards if end.y + 8 < y < start.y - 8]
+    rising = _onwards([(first, start.y - 8), *between, (last, end.y + 8)])
+    return f"M{source} {start.y}H{first - 8 * out}q{8 * out} 0 {8 * out}-8{rising}q0-8 {-8 * back}-8H{target}"
 
 
 def _way_back(last: Box, first: Box, lane: int, scope: str) -> Line:
     start, end = last.y + _STEP_HEIGHT // 2 + 10, first.y + _STEP_HEIGHT // 2 - 10
     curve = f"M{last.x + last.width} {start}H{lane - 8}q8 0 8-8V{end + 8}q0-8-8-8H{first.x + first.width}"
     return Line("", curve, (first.x, end, lane, start), scope, dashed=True)
-
-
-def _note(each: str | None, loop: bool) -> str:
-    return f"for each of {_shortened(each)}" if each else "loop" if loop else ""
-
-
-def _shortened(text: str) -> str:
-    """Also without the control characters that XML cannot hold."""
-    if not text.isprintable():
-        text = "".join(each if each.isprintable() else "\ufffd" for each in text)
-    return text if len(text) <= _MAX_COLUMNS else f"{text[: _MAX_COLUMNS // 2 - 1]}…{text[-_MAX_COLUMNS // 2 :]}"
-
-
-def _told_apart(names: list[str]) -> dict[str, str]:
-    """Each name shortened. Those that would then read alike show the place where they first differ."""
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(_shortened(name), []).append(name)
-    labels = {}
-    for label, group in alike.items():
-        if len(group) == 1:
-            labels[group[0]] = label
-            continue
-        shared = len(os.path.commonprefix(group))  # noqa: RUF071
-        rests = _told_apart([name[shared:] for name in group]) if shared else {}
-        labels |= {name: f"{label[:8]}…{rests.get(name[shared:], label)}" for name in group}
-    return labels
-
-
-def _columns(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
-
-
-# The outline and the fill of a box.
-_COLOURS = {
-    "running": ("#2563eb", "#eff6ff"),
-    "completed": ("#15803d", "#f0fdf4"),
-    "failed": ("#dc2626", "#fef2f2"),
-    "suspended": ("#b45309", "#fffbeb"),
-    "cancelled": ("#6b7280", "#e5e7eb"),
-    "skipped": ("#d1d5db", "#f9fafb"),
-}
-_PLAIN = ("#9ca3af", "#ffffff")
-
-
-def to_svg(shape: Shape, statuses: Mapping[str, str] | None = None) -> str:
-    """`statuses` colours the steps, by their paths in a run. Of a step's laps or items, the last one given shows."""
-    diagram = layout(shape)
-    shown = {static(path): status for path, status in (statuses or {}).items() if not is_indexed(path)}
-    size = f'width="{diagram.width}" height="{diagram.height}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {diagram.width} {diagram.height}" '
-            'font-family="system-ui, sans-serif" font-size="13" text-anchor="middle">',
-            f"<title>{html.escape(_shortened(shape.name))}</title>",
-            '<marker id="arrow" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="5" markerHeight="5" orient="auto">'
-            '<path d="M0 0L8 4L0 8z" fill="#6b7280"/></marker>',
-            f'<rect {size} fill="#ffffff"/>',
-            *(part for box in diagram.boxes for part in _svg_box(box, shown.get(box.path, ""))),
-            *(part for line in diagram.lines for part in _svg_line(line)),
-            "</svg>\n",
-        ]
-    )
-
-
-def _svg_box(box: Box, status: str) -> Iterator[str]:
-    middle, gate = box.x + box.width / 2, box.kind in ("before", "after")
-    stroke, fill = _COLOURS["suspended"] if gate else _COLOURS.get(status, _PLAIN)
-    yield (
-        f'<rect x="{box.x}" y="{box.y}" width="{box.width}" height="{box.height}" rx="{12 if gate else 8}" '
-        f'stroke="{stroke}" fill="{"none" if box.kind == "group" else fill}"/>'
-    )
-    if gate:
-        top = box.y + box.height if box.kind == "before" else box.y - _GATE_GAP
-        yield f'<path d="M{middle:g} {top}v{_GATE_GAP}" stroke="#6b7280" stroke-width="1.5"/>'
-        yield _svg_text(box.label, (middle, box.y + 16), small=True)
-        return
-    note = ", ".join(filter(None, [_note(box.each, box.loop), status]))
-    yield _svg_text(box.label, (middle, box.y + (20 if note else 27)))
-    if note:
-        yield _svg_text(note, (middle, box.y + 36), small=True)
-
-
-def _svg_line(line: Line) -> Iterator[str]:
-    dashes = ' stroke-dasharray="5 4"' if line.dashed else ""
-    yield f'<path d="{line.curve}" fill="none" stroke="#6b7280" stroke-width="1.5" marker-end="url(#arrow)"{dashes}/>'
-    if line.label and line.label_at:
-        (x, y), width = line.label_at, _columns(line.label) * 6.5 + 8
-        yield f'<rect x="{x - width / 2:g}" y="{y - 8}" width="{width:g}" height="16" fill="#ffffff"/>'
-        yield _svg_text(line.label, (x, y + 4), small=True)
-
-
-def _svg_text(text: str, at: Point, *, small: bool = False) -> str:
-    style = 'font-size="11" fill="#4b5563"' if small else 'font-weight="600" fill="#111827"'
-    return f'<text x="{at[0]:.0f}" y="{at[1]:.0f}" {style}>{html.escape(text)}</text>'

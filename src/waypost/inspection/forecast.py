@@ -2,13 +2,19 @@
 
 from msgspec import Struct
 
+from waypost import clock
+from waypost.definition.plan import Plan
+from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, static
 from waypost.history.records import PENDING
 from waypost.history.run import Run
+from waypost.history.tables import clone
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.inspection.calls import calls_in
 from waypost.inspection.conversations import conversations_in
 from waypost.inspection.story import Story
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.scheduler import Scheduler
 
 
 class Repeat(Struct):
@@ -30,7 +36,7 @@ class Forecast(Struct):
     usage: WorkflowUsage
 
 
-def forecast(source: Story, new: Run) -> Forecast:
+def forecast(source: Story, new: Run, plan: Plan) -> Forecast:
     """`source` is told to its end, and `new` is the run that would start. It assumes that the same way is taken."""
     run = source.run
     holders = {holder for path in run.nodes for holder in around(path)}
@@ -42,9 +48,15 @@ def forecast(source: Story, new: Run) -> Forecast:
         for name in ([] if "" in run.laps else run.header.steps)
         if not run.nodes.get(name, PENDING).attempt and name not in holders and not _stays(new, name)
     ]
-    nothing_runs = not again and not fresh and (run.status == "completed" or "" not in run.laps)
     usage = sum((each.usage for each in again), NO_USAGE)
-    return Forecast(nothing_runs, again, fresh, len(begun) - len(repeats), usage)
+    return Forecast(_ends_at_once(new, plan), again, fresh, len(begun) - len(repeats), usage)
+
+
+def _ends_at_once(new: Run, plan: Plan) -> bool:
+    """The scheduler itself tells, on a copy: it does no I/O, and only hands out what it would run."""
+    trial = clone(new)
+    Scheduler(plan, Ledger(trial, clock.now_ms())).advance((), clock.now_ms())
+    return trial.status in FINISHED
 
 
 def _by_step(repeats: list[Repeat]) -> list[Repeat]:

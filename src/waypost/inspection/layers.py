@@ -1,4 +1,7 @@
-"""Placing an acyclic graph in rows, from the top down, after Sugiyama: rank, order, then position."""
+"""Placing a graph in rows, from the top down, after Sugiyama: rank, order, then position.
+
+Every link is laid out downwards. One that closes a cycle is given with its ends swapped, and is drawn back to front.
+"""
 
 import graphlib
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ _ROW_GAP = 34
 _LABEL_GAP = 16
 _LABEL_HEIGHT = 18
 _COLUMN_GAP = 26
+_PORT_GAP = 60  # As far apart as two counts, so that a pair of links runs straight.
 _MAX_SPAN = 24  # A longer link takes a lane at the side, so that the work stays in step with the graph's size.
 
 
@@ -23,15 +27,25 @@ class Cell:
     x: float = 0
     y: float = 0
     row: int = 0
+    face: float = 0  # The width of its top and bottom that links can attach to.
+    weight: float = 1  # How hard it holds its place against its neighbours in the row.
+    lean: float = 0  # How far to the right of the cells that it is linked to it wants to be.
     above: "list[Cell]" = field(default_factory=list)
     below: "list[Cell]" = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Link:
+    """One that `returns` has its own place on each face, so as not to hide the link that it answers.
+
+    If it also goes `around`, it passes to one side of the cells between its ends, and ends beside its own.
+    """
+
     source: Cell
     target: Cell
     label_width: float = 0
+    returns: bool = False
+    around: bool = False
     bends: list[Cell] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)  # From the source's foot to the target's head.
     label_at: Point = (0, 0)
@@ -42,6 +56,9 @@ def arrange(cells: Sequence[Cell], links: Sequence[Link]) -> Point:
     rows = _rank(cells, links)
     long = [not _thread(link, rows) for link in links]
     _order_and_position(rows)
+    has_cycle = any(link.returns for link in links)
+    if has_cycle:
+        _settle_bends(links, rows)
 
     left = min(row[0].x - row[0].width / 2 for row in rows)
     width = max(row[-1].x + row[-1].width / 2 for row in rows) - left
@@ -50,7 +67,9 @@ def arrange(cells: Sequence[Cell], links: Sequence[Link]) -> Point:
     for row in rows:
         height = max(cell.height for cell in row)
         own_gap = _LABEL_GAP if height <= _LABEL_HEIGHT else _ROW_GAP
-        top += min(gap, own_gap) + (gap and min(len(row) * 2, 30))  # A wide fan needs room to spread.
+        top += min(gap, own_gap) + (
+            gap and min(len(row) * (5 if has_cycle else 2), 30)
+        )  # A wide fan needs room to spread.
         for cell in row:
             cell.x, cell.y = cell.x - left, top
         top, gap = top + height, own_gap
@@ -59,6 +78,11 @@ def arrange(cells: Sequence[Cell], links: Sequence[Link]) -> Point:
     lane = width + _COLUMN_GAP
     for link in links:
         _trace(link, rows, feet, lane)
+    if has_cycle:
+        _spread_ends([link for link in links if not link.around])
+        for link in links:
+            if link.around:
+                _end_beside(link, rows)
     return (lane if any(long) else width), top
 
 
@@ -91,9 +115,13 @@ def _thread(link: Link, rows: list[list[Cell]]) -> bool:
             bend.width, bend.height = link.label_width, _LABEL_HEIGHT
         link.bends.append(bend)
         rows[number].append(bend)
-        _join(last, bend)
+        if link.around:  # It follows its first end, and draws nothing towards itself.
+            bend.weight, bend.lean = 0.001, max(link.source.width, link.target.width) / 2 + len(crossed)
+            bend.above = bend.below = [link.source]
+        else:
+            _join(last, bend)
         last = bend
-    if short:
+    if short and not link.around:
         _join(last, link.target)
     return short
 
@@ -105,7 +133,7 @@ def _join(upper: Cell, lower: Cell) -> None:
 
 def _order_and_position(rows: list[list[Cell]]) -> None:
     """Sweep down and up, moving each cell towards the middle of its neighbours in the row just left."""
-    if all(len(row) == 1 for row in rows):
+    if all(len(row) == 1 and not row[0].lean for row in rows):
         return
     for row in rows:
         _pack(row, dict.fromkeys(row, 0))
@@ -114,7 +142,7 @@ def _order_and_position(rows: list[list[Cell]]) -> None:
             wanted = {}
             for cell in row:
                 near = cell.above if downwards else cell.below
-                wanted[cell] = sum([each.x for each in near]) / len(near) if near else cell.x
+                wanted[cell] = sum([each.x for each in near]) / len(near) + cell.lean if near else cell.x
             if reorder:
                 row.sort(key=wanted.__getitem__)
             _pack(row, wanted)
@@ -122,17 +150,17 @@ def _order_and_position(rows: list[list[Cell]]) -> None:
 
 def _pack(row: list[Cell], wanted: dict[Cell, float]) -> None:
     """As near to where they want to be as their order and widths allow: cells that collide move as one block."""
-    blocks: list[tuple[float, int]] = []  # The sum of the shifts that its cells want, and their number.
+    blocks: list[tuple[float, float, int]] = []  # The weighted sum of the shifts that it wants, its weight, its cells.
     edge = 0.0
     for cell in row:
         cell.x = edge + cell.width / 2
         edge += cell.width + _COLUMN_GAP
-        total, count = wanted[cell] - cell.x, 1
-        while blocks and blocks[-1][0] / blocks[-1][1] > total / count:
+        total, weight, count = (wanted[cell] - cell.x) * cell.weight, cell.weight, 1
+        while blocks and blocks[-1][0] / blocks[-1][1] > total / weight:
             earlier = blocks.pop()
-            total, count = total + earlier[0], count + earlier[1]
-        blocks.append((total, count))
-    shifts = (total / count for total, count in blocks for _ in range(count))
+            total, weight, count = total + earlier[0], weight + earlier[1], count + earlier[2]
+        blocks.append((total, weight, count))
+    shifts = (total / weight for total, weight, count in blocks for _ in range(count))
     for cell, shift in zip(row, shifts, strict=True):
         cell.x += shift
 
@@ -151,3 +179,59 @@ def _trace(link: Link, rows: list[list[Cell]], feet: list[float], lane: float) -
     points.append((target.x, target.y))
     if link.label_width:
         link.label_at = link.bends[0].x, link.bends[0].y + _LABEL_HEIGHT / 2
+
+
+def _settle_bends(links: Sequence[Link], rows: list[list[Cell]]) -> None:
+    """A hub has two links to each step below it. Their labels go over those steps, where there is room for them."""
+    for row in rows:
+        if all(cell.height <= _LABEL_HEIGHT for cell in row):
+            _pack(row, {cell: cell.x if cell.lean or not cell.below else cell.below[0].x for cell in row})
+    for link in links:
+        if link.around:
+            _straighten(link, rows)
+
+
+def _straighten(link: Link, rows: list[list[Cell]]) -> None:
+    """Move its bends out to the furthest of them, wherever nothing is in the way."""
+    furthest = max((bend.x for bend in link.bends), default=0)
+    for bend in link.bends:
+        row = rows[bend.row]
+        following = row[row.index(bend) + 1 :][:1]
+        if all(each.x - (each.width + bend.width) / 2 - _LABEL_GAP >= furthest for each in following):
+            bend.x = furthest
+
+
+def _spread_ends(links: Sequence[Link]) -> None:
+    """On a face that a returning link touches, all links end side by side, in the order that they come in."""
+    for end, inner in (0, 1), (-1, -2):
+        faces: dict[Cell, list[Link]] = {}
+        for link in links:
+            faces.setdefault(link.target if end else link.source, []).append(link)
+        for cell, meeting in faces.items():
+            if not any(link.returns for link in meeting):
+                continue
+            other = {link: (link.bends or [link.source if end else link.target])[end].x for link in meeting}
+            gap = min(_PORT_GAP, cell.face / len(meeting))
+            for index, link in enumerate(sorted(meeting, key=other.__getitem__)):
+                x = cell.x + (index - (len(meeting) - 1) / 2) * gap
+                if not end and link.points[inner][1] < _first_turn(link):
+                    link.points[inner] = x, link.points[inner][1]
+                link.points[end] = x, link.points[end][1]
+
+
+def _end_beside(link: Link, rows: list[list[Cell]]) -> None:
+    """It keeps its line as far as its cell's side, or failing room for that, comes in along the cell's edge."""
+    for cell, foot in (link.source, True), (link.target, False):
+        ends = [index for index, (_, y) in enumerate(link.points) if (y < _first_turn(link) if foot else y == cell.y)]
+        x = link.points[ends[-1] + 1 if foot else ends[0] - 1][0]
+        side = 1 if x >= cell.x else -1
+        edge = cell.x + side * cell.width / 2
+        others = (each for each in rows[cell.row] if each is not cell and each.width)
+        is_blocked = any(0 < side * (each.x - cell.x) <= abs(x - cell.x) + each.width / 2 for each in others)
+        for index in ends:
+            link.points[index] = edge if is_blocked or side * (x - edge) < 0 else x, link.points[index][1]
+
+
+def _first_turn(link: Link) -> float:
+    """The top of the first row that it reaches."""
+    return (link.bends[0] if link.bends else link.target).y

@@ -8,7 +8,7 @@ from msgspec import Struct
 from waypost.definition.shape import Shape
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
-from waypost.history.paths import around, inside, is_indexed, parent
+from waypost.history.paths import around, edge_name, inside, is_indexed, last_name, parent
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
@@ -38,6 +38,8 @@ class Progress(Struct):
     gates: dict[str, str]  # From `before:pay` to open, approved, rejected or expired.
     laps: dict[str, int]
     items: dict[str, int]
+    visits: dict[str, int]  # Of the steps on cycles.
+    hops: dict[str, int]  # How often the way from one of those to another was taken, by names such as `check->plan`.
 
 
 class RunReport(Struct):
@@ -93,6 +95,8 @@ class StepReport(_Waiting):
     conversations: list[Conversation]
     calls: list[Call]
     finish: Moment | None
+    came_from: tuple[str, ...]  # For a visit of a step on a cycle.
+    led_to: tuple[str, ...]
 
 
 def run_report(story: Story, *, stranded: bool = False) -> RunReport:
@@ -129,7 +133,7 @@ def progress_of(run: Run, *, stranded: bool = False) -> Progress:
         if (answer := run.answers.get(key)) or key in run.interrupts
     }
     # A finished map no longer has its list, but each of its items has a node.
-    items = Counter(parent(path) for path in run.nodes if is_indexed(path))
+    items = Counter(parent(path) for path in run.nodes if is_indexed(path) and parent(path) not in run.visits)
     return Progress(
         {path: "interrupted" if stranded and node.status == "running" else node.status for path, node in nodes},
         {path: node.attempt for path, node in nodes if node.attempt > 1},
@@ -144,6 +148,16 @@ def progress_of(run: Run, *, stranded: bool = False) -> Progress:
         gates,
         run.laps,
         {**items, **{path: len(each) for path, each in run.items.items()}},
+        run.visits,
+        _hops(run),
+    )
+
+
+def _hops(run: Run) -> dict[str, int]:
+    return Counter(
+        edge_name(parent(visit), last_name(parent(target)), on_reject=hop.refusal == "handled")
+        for visit, hop in run.departures.items()
+        for target in filter(is_indexed, hop.targets)
     )
 
 
@@ -197,6 +211,8 @@ def step_report(story: Story, path: str, shape: Shape | None = None, *, stranded
         conversations_in(story, path),
         calls_in(story, path),
         finishes[-1] if finishes else None,
+        run.arrivals.get(path, ()),
+        run.departures[path].targets if path in run.departures else (),
         interrupts=_questions(asking, run, shape),
         open_questions=len(asking),
         decisions=[each for each in story.decisions.values() if each.path == path],

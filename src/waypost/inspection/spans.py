@@ -94,7 +94,7 @@ class Spans:
     def _note_gates(self, change: Change, run: Run) -> None:
         for key in change.interrupts or [*self._gates, *run.interrupts]:
             interrupt = run.interrupts.get(key)
-            if interrupt and interrupt.kind == "gate" and key not in self._gates:
+            if interrupt and interrupt.kind in ("gate", "visits") and key not in self._gates:
                 self._gates[key] = self._span(interrupt.node_name, "wait", "Waiting for approval", 0, change)
             elif not interrupt and key in self._gates:
                 self._gates.pop(key).end_ms = change.at_ms

@@ -28,6 +28,7 @@ class Moment(Struct, omit_defaults=True, gc=False):
     path: str | None = None
     status: str | None = None
     keys: tuple[str, ...] = ()
+    targets: tuple[str, ...] | None = None  # Of a hop in a cycle.
 
 
 class Recorded(Struct, gc=False):
@@ -104,7 +105,8 @@ class Story:
         if change.usage and change.state and change.type == transitions.STEP_FINISH:
             self._note_last_words(path, change.usage, [run.space(change.space)[key] for key in change.state])
         keys = tuple(change.state) if change.state else ()
-        self.moments.append(Moment(change.sequence, change.type, change.at_ms, change.path, status, keys))
+        targets = change.hop.targets if change.hop and change.hop.number else None
+        self.moments.append(Moment(change.sequence, change.type, change.at_ms, change.path, status, keys, targets))
 
     def _note_effect(self, path: str, recorded: Recorded) -> None:
         """A record is stored again when it is settled whether a retry keeps it. That is no second call."""

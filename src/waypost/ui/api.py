@@ -100,6 +100,12 @@ class ForkBody(_Body):
     idempotency_key: str | None = None
 
 
+class ForecastBody(_Body):
+    action: Literal["fork", "retry"] = "fork"
+    at: int | None = None
+    updates: dict[str, Any] | None = None
+
+
 class SignalBody(_Body):
     name: str
     value: Any = None
@@ -217,11 +223,6 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
         made = (await inspector.story(run_id)).decisions
         return [made[each] for each in ids or made if each in made]
 
-    @routes.add("GET", f"{_RUN}/forecast")
-    async def forecast(run_id: str, action: Literal["fork", "retry"] = "fork", at: At = None) -> Forecast:
-        """What a fork or a retry would run and pay again. If it cannot be made, the error says why."""
-        return await inspector.forecast(run_id, action, at)
-
     @routes.add("GET", f"{_RUN}/checkpoints")
     async def checkpoints(run_id: str, at: At = None) -> list[Moment]:
         """Every checkpoint up to `at`, oldest first."""
@@ -268,6 +269,11 @@ def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.De
         """Cancel a run for good. One that has finished stays as it is."""
         await client.cancel(run_id, reason=body.reason)
         return await _head(inspector, run_id)
+
+    @routes.add("POST", f"{_RUN}/forecast", guards)
+    async def forecast(run_id: str, body: ForecastBody) -> Forecast:
+        """What a fork or a retry would run and pay again, or why it cannot be made. It changes nothing."""
+        return await inspector.forecast(run_id, body.action, body.at, body.updates or {})
 
     @routes.add("POST", f"{_RUN}/retry", guards)
     async def retry(run_id: str) -> Head:

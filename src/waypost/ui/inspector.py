@@ -13,7 +13,7 @@ from waypost.errors import ValidationError, WorkflowDefinitionMismatchError, Wor
 from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.snapshot import latest_id
-from waypost.history.values import JsonObject, same
+from waypost.history.values import JsonObject, same, to_json_object
 from waypost.inspection.changes import MarkedDifference, differences, marked
 from waypost.inspection.forecast import Forecast, forecast
 from waypost.inspection.story import Story
@@ -122,16 +122,18 @@ class Inspector:
         workflow = self._workflow_of((await self.story(run_id)).run.header)
         return (await retry_workflow(workflow, run_id, queue=True)).run_id
 
-    async def forecast(self, run_id: str, action: Literal["fork", "retry"], at: int | None) -> Forecast:
+    async def forecast(
+        self, run_id: str, action: Literal["fork", "retry"], at: int | None, updates: JsonObject
+    ) -> Forecast:
         """The new run is made as for the real thing, so it is refused for the same reasons, but it is not stored."""
         source = (await self.story(run_id, at)).run
         operations = Operations(self._workflow_of(source.header).setup)
         if action == "retry":
             new = await operations.retry(run_id)
         else:
-            new = await operations.fork(run_id, latest_id(source), {}, None)
+            new = await operations.fork(run_id, latest_id(source), to_json_object(updates, "updates"), None)
         story = await self.story(run_id)
-        return await worked_out(lambda: forecast(story, new))
+        return await worked_out(lambda: forecast(story, new, operations.setup.plan))
 
     async def edits(self, run_id: str) -> list[MarkedDifference] | None:
         """How a fork's first state differs from its source's, or None if either is gone."""

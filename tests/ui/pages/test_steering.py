@@ -139,7 +139,7 @@ async def test_the_fork_dialog_tells_what_is_paid_again_or_why_there_can_be_no_f
     await expect(page.locator("h1")).to_have_text("payment")
     await press(page, "Fork")
     await expect(page.get_by_role("alert")).to_contain_text("step 'old' was removed")
-    await expect(page.get_by_role("button", name="Start the fork")).to_have_count(0)
+    await expect(page.get_by_role("button", name="Start the fork")).to_be_disabled()
     await WorkflowClient(store).compact(older.run_id)
     await go(page, f"/runs/{older.run_id}?at=1")
     await expect(page.locator(".problem")).to_contain_text("Its history was compacted.")

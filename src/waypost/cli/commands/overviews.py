@@ -13,6 +13,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Part, Terminal, relative, short, status
 from waypost.definition.mermaid import to_mermaid
 from waypost.errors import WorkflowRunNotFoundError
+from waypost.history.paths import indexed
 from waypost.inspection.questions import title_of
 
 
@@ -118,8 +119,9 @@ async def graph(
             if (stored := await session.client.shape(run.header.definition_digest)) is None:
                 raise WorkflowRunNotFoundError(f"The store has no definition for run {run.run_id}. Name its FILE.py.")
             shape, statuses = stored, {path: node.status for path, node in run.nodes.items()}
+            statuses |= {step: statuses.get(indexed(step, latest), "pending") for step, latest in run.visits.items()}
     if svg:
-        from waypost.inspection.diagram import to_svg
+        from waypost.inspection.svg import to_svg
 
         terminal.datum(to_svg(shape, statuses))
     else:

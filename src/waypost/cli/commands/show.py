@@ -13,7 +13,7 @@ from waypost.cli.reports import run_as_json, say_what_continues, why
 from waypost.cli.session import Session
 from waypost.cli.terminal import Part, Terminal, brief, consumed, duration, moment, relative, short, status
 from waypost.errors import ValidationError
-from waypost.history.paths import is_indexed, parent
+from waypost.history.paths import indexed, is_indexed, parent
 from waypost.history.records import PENDING
 from waypost.history.values import as_text
 from waypost.inspection.conversations import Conversation, Utterance
@@ -35,7 +35,7 @@ async def show(
         run_id, sequence = await session.locate(run)
         story = Story(await session.client.store.journal.log(run_id, whole=True), sequence)
         found, terminal = story.run, session.terminal
-        if step is not None and step not in found.nodes:
+        if step is not None and step not in found.nodes and (as_json or step not in found.visits):
             raise ValidationError(f"Run {run_id} has not reached a step {step!r}. Leave out --step to see its steps.")
         if as_json:
             whole = run_as_json(found)
@@ -115,17 +115,25 @@ def _unless_none(value: object) -> Part:
 
 
 def _step_rows(story: Story, within: str, stranded: bool) -> Iterator[list[Part]]:
-    """The items of a for_each are one count, apart from those that failed or wait, unless it is what was asked for."""
+    """Items and visits are one count, apart from those that need attention, unless they are what was asked for."""
     run, progress = story.run, progress_of(story.run, stranded=stranded)
-    listed = list(dict.fromkeys([*(() if "" in run.laps else run.header.steps), *run.nodes]))
+    listed = list(
+        dict.fromkeys([*(() if "" in run.laps else run.header.steps), *run.visits, *run.nodes, *run.arrivals])
+    )
     inner: dict[str, list[str]] = collections.defaultdict(list)
     for path in listed:
         holder = parent(path)
-        is_lap = holder not in run.nodes and is_indexed(holder)
+        is_lap = holder not in run.nodes and holder not in run.arrivals and is_indexed(holder)
         inner[parent(holder) if is_lap else holder].append(path)
     asking = {interrupt.node_name for interrupt in run.interrupts.values()}
 
     def walk(path: str) -> Iterator[list[Part]]:
+        if visits := run.visits.get(path):
+            yield [path, "", "", f"{visits:,} visit{'s' * (visits > 1)}", ""]
+            for each in inner[path]:
+                if path == within or each == indexed(path, visits) or each in progress.failed.get(path, ()):
+                    yield from walk(each)
+            return
         node, is_map = run.nodes.get(path, PENDING), path in progress.items
         took = duration(progress.durations_ms[path]) if path in progress.durations_ms else ""
         notes = [f"{node.attempt} attempts" * (node.attempt > 1), "waits for an answer" * (path in asking)]

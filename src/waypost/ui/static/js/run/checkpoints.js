@@ -31,7 +31,8 @@ const PHRASES = new Map([
   ["upgrade", "Run upgraded"],
 ]);
 
-export function describe({ type, path, status }) {
+export function describe({ type, path, status, targets }) {
+  if (targets) return [h("strong", path), " led to ", targets.join(", ") || "nothing"];
   const kind = type.replace(/^workflow-/, "");
   const ending = kind === "finish" ? `Run ${status}` : kind === "step-finish" && sentence(status ?? "finished");
   const phrase = kind === "loop-lap" && !path ? "Began a lap" : (PHRASES.get(kind) ?? sentence(kind));

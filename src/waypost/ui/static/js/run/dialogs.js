@@ -1,17 +1,27 @@
 // Retrying and cancelling. Each says first what it will do.
 
 import { bound, labelled, optional } from "../forms/fields.js";
-import { get, post, runPath } from "../lib/api.js";
+import { post, runPath } from "../lib/api.js";
 import { h, useEffect, useState } from "../lib/dom.js";
 import { cost, count, isUsed, tokens } from "../lib/format.js";
 import { runLink } from "../lib/route.js";
 import { Dialog } from "../parts/actions.js";
 import { some } from "../parts/common.js";
 
-/** A hook: `{ value }` or `{ error }` once the request is answered. It is made once. */
-export function useAnswer(request) {
+const TYPING_PAUSE_MS = 400;
+
+/** A hook: `{ value }` or `{ error }` of the last request that was answered. It asks again once `cause` has come to rest. */
+export function useAnswer(request, cause) {
   const [answer, setAnswer] = useState({});
-  useEffect(() => void request().then((value) => setAnswer({ value }), (error) => setAnswer({ error })), []);
+  useEffect(() => {
+    let wanted = true;
+    const ask = async () => {
+      const outcome = await Promise.resolve().then(request).then((value) => ({ value }), (error) => ({ error }));
+      if (wanted) setAnswer(outcome);
+    };
+    const timer = setTimeout(ask, answer.value || answer.error ? TYPING_PAUSE_MS : 0);
+    return () => ((wanted = false), clearTimeout(timer));
+  }, [cause]);
   return answer;
 }
 
@@ -41,7 +51,7 @@ export function forecastView({ again, fresh, kept, usage, nothing_runs }) {
 }
 
 export function RetryDialog({ id, close }) {
-  const forecast = useAnswer(() => get(runPath(id, "forecast"), { action: "retry" }));
+  const forecast = useAnswer(() => post(runPath(id, "forecast"), { action: "retry" }));
   const submit = async () => location.assign(runLink((await post(runPath(id, "retry"))).run_id));
   return h(
     Dialog,

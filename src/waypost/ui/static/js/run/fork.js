@@ -29,8 +29,13 @@ export function ForkDialog({ id, at: shownAt, parameters, close }) {
   const others = drafts.filter((each) => each.at !== at);
   const discard = () => setDrafts(others.length ? others : null);
   const edit = (place, text) => setDrafts([...others, { ...draft, edits: { ...draft.edits, [place]: text } }]);
-  const loaded = useAnswer(() => Promise.all([get(runPath(id, "forecast"), { action: "fork", at }), get(runPath(id, "checkpoint"), { at })]));
-  const [forecast, report] = loaded.value ?? [];
+  const loaded = useAnswer(() => get(runPath(id, "checkpoint"), { at }));
+  const report = loaded.value;
+  // An edit can change what runs, since conditions that have led to no finished work are asked again.
+  const forecast = useAnswer(
+    () => report && post(runPath(id, "forecast"), { action: "fork", at, updates: updatesOf(report.state, draft.edits) }),
+    report && JSON.stringify(draft.edits),
+  );
   const edited = Object.keys(draft.edits).length > 0;
 
   async function submit() {
@@ -48,12 +53,12 @@ export function ForkDialog({ id, at: shownAt, parameters, close }) {
 
   return h(
     Dialog,
-    { title: `Fork from checkpoint ${at}`, button: report && h("button.primary", "Start the fork"), submit, close },
+    { title: `Fork from checkpoint ${at}`, button: report && h("button.primary", { disabled: Boolean(forecast.error?.status) }, "Start the fork"), submit, close },
     report
       ? [h("p.muted", "A new run starts with this state. Its gates ask again."), h(StateEditor, { state: report.state, edits: draft.edits, edit })]
       : [unready(loaded), loaded.error && Object.entries(draft.edits).map(([place, text]) => labelled(`Your edit of ${placeName(place)}`, h("textarea.code", { readonly: true, value: text })))],
     edited && h("p.muted", "Your edits are kept until the fork starts. ", h("button.more", { type: "button", onclick: discard }, "Discard them")),
-    forecast && forecastView(forecast),
+    report && (forecast.value ? forecastView(forecast.value) : unready(forecast)),
   );
 }
 

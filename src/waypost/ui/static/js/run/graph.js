@@ -64,7 +64,7 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
           { style: { scale: String(zoom) } },
           h("div", boxes.map((box) => boxShape(box, context))),
           h("svg", { "aria-hidden": true }, arrowheads(), lines.map((line) => lineShape(line, context))),
-          h("div", lines.filter((line) => line.label).map((line) => labelShape(line, context))),
+          h("div", lines.filter((line) => line.label_at).map((line) => labelShape(line, context))),
         ),
       ),
     ),

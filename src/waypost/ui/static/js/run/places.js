@@ -1,10 +1,11 @@
-// A diagram shows each step once, but in a run it has a path for every lap and item, such as `review[2]/draft`.
-// The lap or item on show is the one that holds the selected step, else the one most worth seeing.
+// A diagram shows each step once, but in a run it has a path for every lap, item and visit, such as `review[2]/draft`.
+// The one on show is that which holds the selected step, else the one most worth seeing.
 
 export const URGENT = ["failed", "suspended", "interrupted", "running"];
 
 export function places(boxes, progress, selected) {
   const groups = new Map(boxes.filter((box) => box.kind === "group").map((box) => [box.path, box]));
+  const cyclic = new Set(boxes.filter((box) => box.cyclic).map((box) => box.path));
   const scopes = new Map();
   const itemsOf = (path) => Array.from({ length: progress.items[path] ?? 0 }, (_, i) => progress.steps[`${path}[${i}]`]);
 
@@ -35,10 +36,17 @@ export function places(boxes, progress, selected) {
     return scopes.get(name);
   }
 
-  function pathOf(name) {
+  /** The step's path, without the number of a visit. */
+  function stepOf(name) {
     const cut = name.lastIndexOf("/");
     return scope(name.slice(0, Math.max(cut, 0))).prefix + name.slice(cut + 1);
   }
 
-  return { scope, pathOf, itemsOf };
+  function pathOf(name) {
+    const step = stepOf(name);
+    const latest = cyclic.has(name) && progress.visits[step];
+    return latest ? `${step}[${pager("visit", step, 1, latest, latest).index}]` : step;
+  }
+
+  return { scope, stepOf, pathOf, itemsOf };
 }

@@ -27,7 +27,8 @@ export function boxShape(box, { progress, where, selected, folded }) {
   const status = progress.steps[path] ?? "pending";
   const pagers = box.kind === "group" ? where.scope(box.path).pagers.filter(isPaged) : [];
   const chosen = path === selected || (box.kind !== "group" && selected?.startsWith(`${path}[`));
-  const failed = progress.failed[path]?.length;
+  const step = where.stepOf(box.path);
+  const [failed, visits] = [progress.failed[step]?.length, box.cyclic && progress.visits[step]];
   return h(
     `.box.${box.kind}${box.each ? ".many" : ""}${chosen ? ".chosen" : ""}`,
     { key, style, "data-status": status, "data-path": path },
@@ -39,6 +40,7 @@ export function boxShape(box, { progress, where, selected, folded }) {
       !pagers.length && h("small", noteOf(box, path, status, progress, where)),
     ),
     failed > 0 && h("span.corner", { "data-status": "failed" }, `${failed} failed`),
+    visits > 0 && h("a.visits", { href: here({ step }), title: count(visits, "visit"), "aria-label": `${count(visits, "visit")} of ${step}` }, `×${visits}`),
     box.kind !== "step" && foldLink(box, folded),
     h(".pagers", pagers.map(pagerControl)),
   );
@@ -47,7 +49,7 @@ export function boxShape(box, { progress, where, selected, folded }) {
 export const isPaged = ({ first, last }) => last >= first;
 
 function noteOf(box, path, status, progress, where) {
-  const notes = [];
+  const notes = [box.entry && "start"];
   if (box.each) {
     const items = where.itemsOf(path);
     if (!items.length) return `for each of ${box.each}`;
@@ -55,10 +57,11 @@ function noteOf(box, path, status, progress, where) {
   } else if (box.loop) {
     notes.push(path in progress.laps ? count(progress.laps[path], "lap") : "loop");
   }
+  if (box.cyclic && status === "pending" && !path.endsWith("]")) return "not visited";
   const took = progress.durations_ms[path];
   notes.push(status === "completed" && took != null ? duration(took) : (progress.waits[path] ?? statusName(status)));
   notes.push(path in progress.attempts && `try ${progress.attempts[path]}`);
-  return notes.filter(Boolean).slice(0, 2).join(" · ");
+  return notes.filter(Boolean).slice(0, box.entry ? 3 : 2).join(" · ");
 }
 
 function foldLink({ path, kind }, folded) {
@@ -78,9 +81,11 @@ export function pagerControl({ noun, path, first, last, index, failed }) {
   return h(".pager", { key: noun }, arrow("left", "Previous", index - 1), label, arrow("right", "Next", index + 1), failure);
 }
 
-function fateOf(line, { progress, where }) {
-  const { prefix, pagers } = where.scope(line.scope ?? "");
-  const taken = line.id ? progress.edges[prefix + line.id] : pagers.at(-1)?.last > 1 || undefined;
+const timesTaken = (line, { progress, where }) => line.hop && progress.hops[where.scope(line.scope ?? "").prefix + line.hop];
+
+function fateOf(line, context) {
+  const { prefix, pagers } = context.where.scope(line.scope ?? "");
+  const taken = timesTaken(line, context) || (line.id ? context.progress.edges[prefix + line.id] : pagers.at(-1)?.last > 1 || undefined);
   return taken === undefined ? "open" : taken ? "taken" : "skipped";
 }
 
@@ -94,7 +99,9 @@ export function lineShape(line, context) {
 
 export function labelShape(line, context) {
   const style = { left: `${line.label_at[0]}px`, top: `${line.label_at[1]}px` };
-  return h("span.edge-label", { key: keyOf(line), style, "data-fate": fateOf(line, context) }, line.label);
+  const times = timesTaken(line, context);
+  const text = [line.label, times && `×${times}`].filter(Boolean).join(" ");
+  return text && h("span.edge-label", { key: keyOf(line), style, "data-edge": line.id, "data-fate": fateOf(line, context) }, text);
 }
 
 export function arrowheads() {

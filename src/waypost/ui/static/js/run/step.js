@@ -21,7 +21,8 @@ export function Step(page) {
     questionSections(page),
     waitsSection(page),
     failure && section("Error", !node.failure && h("p", "A condition failed, and not the step itself."), failureView(failure, true)),
-    parts.length > 0 && section("Inside", h(".parts", some(parts, 60, partLink))),
+    parts.length > 0 && section(path in run.progress.visits ? "Visits" : "Inside", h(".parts", some(parts, 60, partLink))),
+    way(report),
     report.input != null && section("Input", valueBlock(report.input)),
     node.status === "completed" && section("Output", valueBlock(report.output)),
     conversations.map((each) => conversationSection(each, conversations.length > 1, retried)),
@@ -89,6 +90,13 @@ export const spanView = ({ kind, status, label, start_ms, end_ms, failure }) =>
     h("header", h("i.bar", { "data-kind": kind, "data-status": status }), h("span", label), h("span.muted", end_ms == null ? "until now" : duration(end_ms - start_ms))),
     failure && failureView(failure),
   );
+
+/** How the run came to a visit of a step on a cycle, and where it went from there. */
+function way({ came_from, led_to }) {
+  const links = (paths) => h("span.parts", paths.map((path) => h("a", { href: here({ step: path }) }, path)));
+  const lines = [came_from.length > 0 && ["Came from", links(came_from)], led_to.length > 0 && ["Led to", links(led_to)]];
+  return lines.some(Boolean) && section("In the cycle", facts(lines));
+}
 
 function trail({ path, node, spans, finish }, run) {
   const checkpoint = ({ sequence }) => h("a", { href: here({ at: sequence, step: null }) }, `Checkpoint ${sequence}`);
