@@ -32,6 +32,7 @@ from waypost import (
 )
 from waypost.calls.schemas import json_schema
 from waypost.stores.transfer import export_runs, import_runs
+from waypost.testing import crash_at_every_commit, note_effect
 
 
 async def idle(ctx):
@@ -230,3 +231,25 @@ async def test_a_worker_reads_it_and_the_inbox_offers_it(store):
         await client.wait(await start_workflow(flow, prompt=note("contract")), timeout_ms=20_000)
     [shown] = (await client.inbox())[0].interrupt.payload
     assert await shown.read() == await client.attachment(json.loads(json.dumps(shown))).read() == b"CONTRACT"
+
+
+async def test_a_crash_at_any_commit_loses_no_file():
+    def scan(text):
+        note_effect(f"scan {text}")
+        return note(text)
+
+    async def collect(ctx):
+        return [await ctx.once("scan", scan, "a"), await ctx.wait_for_signal("page"), note("b"), ctx.input[0]]
+
+    async def shout(ctx):
+        return note((await ctx.input.read()).decode().upper())
+
+    steps = (
+        WorkflowStep("collect", executor=collect, output_key="files"),
+        WorkflowStep("shout", executor=shout, for_each="files", output_key="loud"),
+    )
+    inputs = {"prompt": note("d"), "signals": {"page": note("c")}}
+    results = await crash_at_every_commit(chain(None, *steps), trust_once=True, **inputs)
+    assert len(results) > 5
+    for result in results:
+        assert [await each.read() for each in result.state["loud"]] == [b"A", b"C", b"B", b"D"]

@@ -18,6 +18,9 @@ StepStatus: TypeAlias = Literal["completed", "failed", "suspended", "cancelled",
 
 CURRENT = "workflow_current"  # In a request's metadata, once a retry or an upgrade has moved its step.
 _KEY = "step_idempotency_key"
+# In a request's metadata: it is sent a second time, now with the bytes of its attachments.
+WITH_FILES = "workflow_with_attachments"
+
 # In an envelope's JSON, this key of the metadata has the bytes of attachments that are in no store, in base64.
 _ENCLOSED = "workflow_attachments"
 

@@ -170,7 +170,8 @@ def short(identifier: str) -> str:
 
 
 def brief(value: object, most: int = 100) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    # An attachment's digest would leave no room for its name.
+    text = re.sub(r'\{"\$attachment": "\w{64}", ', "{", json.dumps(value, ensure_ascii=False))
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import ClassVar
 
 from waypost.adapters import WorkflowAdapterCapabilities, WorkflowStepOutcome, WorkflowStepRequest
+from waypost.adapters.envelopes import WITH_FILES
 from waypost.engines.urls import EngineUrl
 from waypost.engines.wire import Wire, failure
 from waypost.errors import WorkflowEngineError
@@ -46,6 +47,10 @@ class EngineAdapter(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self._url}, queue {self._queue!r}>"
 
+    @property
+    def max_request_bytes(self) -> int:
+        return self._wire.max_bytes
+
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         """Cancelling this call leaves the step running, and the same request attaches to it again."""
         key, text = _key_of(request), self._wire.write_request(request)
@@ -82,6 +87,8 @@ def _key_of(request: WorkflowStepRequest) -> str:
     The turn tells those apart within a run. A retried run counts its turns from the start again, so it adds its id.
     """
     key = f"{request.step_idempotency_key}-{request.metadata.get('workflow_turn', request.attempt)}"
+    if request.metadata.get(WITH_FILES):
+        key += "-files"
     run_id = request.current.workflow_run_id
     return key if run_id == request.workflow_run_id else f"{key}-{fingerprint(run_id)[:16]}"
 

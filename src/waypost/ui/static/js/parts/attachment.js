@@ -49,14 +49,14 @@ export function Attachment({ value: { $attachment: digest, size, media_type, nam
   return h(
     "figure.attachment",
     { ref: figure },
-    // The frame has its height from the start, or a picture's arrival would move the buttons below it.
-    previewed && h(".picture", picture?.digest === digest && h("img", { src: picture.url, alt: name ?? "An attached picture", onerror })),
     h(
       "figcaption",
       name && h("strong", name),
       h("span.muted", `${media_type}, ${sizeInWords(size)}`),
       h("button", { type: "button", onclick: () => save().catch(report) }, "Download"),
     ),
+    // The frame has its height from the start, or a picture's arrival would move the buttons below it.
+    previewed && h(".picture", picture?.digest === digest && h("img", { src: picture.url, alt: name ?? "An attached picture", onerror })),
     problem && h("p.notice.failed", { role: "alert" }, problem),
   );
 }
