@@ -16,7 +16,9 @@ from waypost.adapters import (
     create_temporal_workflow_adapter,
 )
 from waypost.blocking import iter_sync, run_sync
-from waypost.calls.context import WorkflowFunctionContext, current_step
+from waypost.calls.context import Context, WorkflowFunctionContext, current_step
+from waypost.calls.retries import WorkflowRetryPolicy, WorkflowRetryPredicate
+from waypost.calls.tasks import Task, task
 from waypost.definition.agents import (
     Agent,
     AgentObserver,
@@ -41,8 +43,6 @@ from waypost.definition.steps import (
     WorkflowFunctionExecutor,
     WorkflowFunctionResult,
     WorkflowGate,
-    WorkflowRetryPolicy,
-    WorkflowRetryPredicate,
     WorkflowStep,
     WorkflowStopCondition,
     workflow_step,
@@ -132,6 +132,7 @@ from waypost.workflows.actions import (
 from waypost.workflows.base import Workflow, WorkflowAgent
 from waypost.workflows.builder import WorkflowBuilder
 from waypost.workflows.composites import LoopAgent, ParallelAgent, SequentialAgent
+from waypost.workflows.functions import FunctionWorkflow, workflow
 from waypost.workflows.graph import GraphWorkflow, WorkflowGraph
 
 __all__ = [
@@ -146,7 +147,9 @@ __all__ = [
     "Attachment",
     "CallbackWorkflowAdapter",
     "CheckpointStorage",
+    "Context",
     "FinishNotice",
+    "FunctionWorkflow",
     "GraphWorkflow",
     "InMemoryAgentRunStore",
     "InMemoryWorkflowCheckpointStore",
@@ -167,6 +170,7 @@ __all__ = [
     "Schedule",
     "SequentialAgent",
     "Spending",
+    "Task",
     "ValidationError",
     "WaypostError",
     "Worker",
@@ -253,8 +257,10 @@ __all__ = [
     "serialize_workflow_checkpoint",
     "start_workflow",
     "stream_events",
+    "task",
     "upgrade_workflow",
     "validate_workflow_expectations",
+    "workflow",
     "workflow_checkpoint_from_json",
     "workflow_checkpoint_to_json",
     "workflow_step",

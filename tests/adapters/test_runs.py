@@ -316,7 +316,7 @@ async def test_a_hosted_step_that_raises_cancelled_error_fails():
 
     workflow = alone(confused)
     outcome = await StepHost([workflow]).dispatch(request_for(workflow))
-    assert (outcome.status, outcome.error["type"]) == ("failed", "CancelledError")
+    assert (outcome.status, outcome.error["type"]) == ("failed", "StrayCancellation")
 
 
 def request_for(workflow, **more):

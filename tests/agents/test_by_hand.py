@@ -259,7 +259,7 @@ async def test_neither_a_reply_that_failed_its_effect_nor_a_reported_failure_is_
         try:
             reply = await agent.run("Count.")
         except ModelHTTPError:
-            await ctx.once("alert", Service())
+            await ctx.once("alert", Service(), per_attempt=True)
             raise
         return await ctx.once("parse", int, reply.output)
 

@@ -7,8 +7,9 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 from tests.inside_steps.flows import alone
 from waypost import open_store
+from waypost.history.records import Effect
 from waypost.integrations.pydantic_ai import WaypostDurability
-from waypost.runtime.driving.driver import Driver
+from waypost.runtime.driving.tasks import JobTasks
 
 
 class Crash(BaseException):
@@ -23,13 +24,14 @@ class Engine:
     def __init__(self, monkeypatch):
         self._runs = {}
         self._saved = []
-        save = Driver.save
+        save = JobTasks.save
 
-        async def watch(driver, execution, effect):
-            await save(driver, execution, effect)
-            self._saved.append(effect)
+        def watch(tasks, journal, entry, then):
+            save(tasks, journal, entry, then)
+            if isinstance(entry, Effect):
+                self._saved.append(entry)
 
-        monkeypatch.setattr(Driver, "save", watch)
+        monkeypatch.setattr(JobTasks, "save", watch)
 
     def durability(self):
         return WaypostDurability()
@@ -45,7 +47,7 @@ class Engine:
         async def work(ctx):
             if next(passes) == 0:
                 for effect in kept:
-                    await ctx.execution.host.save(ctx.execution, effect)
+                    await ctx._frame.journal.saved(effect)
                 raise Crash
             return (await agent.run(prompt)).output
 

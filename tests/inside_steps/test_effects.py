@@ -68,7 +68,7 @@ async def test_the_first_pass_gets_the_same_json_as_a_replay_and_cannot_change_t
     assert seen == ["{'on': '2030-01-02', 'items': [1]}"] * 2
 
 
-async def test_an_effect_replayed_with_other_arguments_fails_the_step_without_a_retry():
+async def test_an_effect_replayed_with_other_arguments_is_not_made_and_asks():
     pay, amounts = Service(), itertools.count(40)
 
     async def work(ctx):
@@ -77,7 +77,7 @@ async def test_an_effect_replayed_with_other_arguments_fails_the_step_without_a_
 
     workflow = alone(work, retry_policy=TWICE)
     result = await answer(workflow, await workflow.run())
-    assert "'pay' before with other arguments" in str(error(result))
+    assert [each.kind for each in result.interrupts] == ["changed"]
     assert (pay.calls, result.step_results[0].attempts) == ([(40,)], 1)
 
 
@@ -212,11 +212,19 @@ async def test_concurrent_effects_keep_their_own_results_whatever_order_they_fin
     assert output(await answer(workflow, await workflow.run())) == ["first", "second"]
 
 
-async def test_two_tasks_cannot_share_a_name():
+async def test_two_tasks_cannot_share_a_name_and_arguments():
     async def work(ctx):
-        await asyncio.gather(ctx.once("pay", Service(), 1), ctx.once("pay", Service(), 2))
+        await asyncio.gather(*(ctx.once("pay", Service(), amount) for amount in ctx.deps))
 
-    assert "uses the name 'pay' in two tasks at once" in str(error(await alone(work).run()))
+    assert "uses the name 'pay' in two tasks at once" in str(error(await alone(work).run(deps=[1, 1])))
+    assert (await alone(work).run(deps=[1, 2])).status == "completed"
+
+
+async def test_an_effect_takes_keyword_arguments():
+    assert output(await alone(lambda ctx: ctx.once("user", dict, name="bo", function=1)).run()) == {
+        "name": "bo",
+        "function": 1,
+    }
 
 
 async def test_effects_and_questions_inside_an_effect_are_recorded_under_it():
@@ -379,7 +387,7 @@ async def test_a_failure_that_a_later_call_like_it_made_good_is_not_tried_again(
     assert paid == ["card"]
 
 
-async def test_a_retry_of_a_loop_over_items_tries_just_the_one_that_failed():
+async def test_a_retry_of_gathered_calls_tries_just_the_one_that_failed():
     sent = []
 
     async def work(ctx):
@@ -387,22 +395,18 @@ async def test_a_retry_of_a_loop_over_items_tries_just_the_one_that_failed():
             sent.append(item)
             return 1 / (item + ctx.attempt - 1)
 
-        results = []
-        for item in range(2):
-            with contextlib.suppress(ZeroDivisionError):
-                results.append(await ctx.once("send", send, item))
-        return results[1]
+        return (await asyncio.gather(*(ctx.once("send", send, item) for item in range(2))))[1]
 
-    assert (output(await alone(work, retry_policy=TWICE).run()), sent) == (1, [0, 1, 0])
+    assert (output(await alone(work, retry_policy=TWICE).run()), sorted(sent)) == (1, [0, 0, 1])
 
 
-async def test_a_failure_is_tried_again_after_an_earlier_success_or_one_of_another_name():
+async def test_a_failure_is_tried_again_after_an_earlier_success_or_a_per_attempt_call():
     async def work(ctx):
         await ctx.once("divide", divmod, 1, 1)
         try:
             return await ctx.once("divide", lambda: 1 / (ctx.attempt - 1))
         finally:
-            await ctx.once("report", Service())
+            await ctx.once("report", Service(), per_attempt=True)
 
     assert output(await alone(work, retry_policy=TWICE).run()) == 1
 

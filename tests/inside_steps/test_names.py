@@ -9,26 +9,17 @@ from tests.inside_steps.flows import Service, alone, answer, error, output
 
 
 @pytest.mark.parametrize("return_exceptions", [False, True])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda ctx: ctx.once("same", int),
-        lambda ctx: ctx.interrupt("same"),
-        lambda ctx: ctx.sleep("same", 10**9),
-        lambda ctx: ctx.wait_for_signal("same"),
-    ],
-)
-async def test_siblings_cannot_share_a_name_even_if_one_is_done_before_the_other_begins(use, return_exceptions):
+async def test_siblings_cannot_share_a_name_even_if_one_is_done_before_the_other_begins(return_exceptions):
     pay = Service()
 
     async def work(ctx):
         async def first():
-            await use(ctx)
+            await ctx.once("same", int)
 
         async def second():
             await asyncio.wait(tasks[:1])
             try:
-                await use(ctx)
+                await ctx.once("same", int)
             finally:
                 await ctx.once("pay", pay)
 

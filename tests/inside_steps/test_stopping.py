@@ -19,6 +19,7 @@ from waypost import (
     retry_workflow,
     start_workflow,
 )
+from waypost.calls.frame import Stage
 from waypost.runtime.driving import driver
 
 
@@ -30,8 +31,8 @@ class Slow:
 
     def __call__(self):
         self.calls += 1
-        execution = current_step().execution
-        while self.calls == 1 and not (execution.closed or execution.handing_back):
+        frame = current_step()._frame
+        while self.calls == 1 and frame.stage is Stage.OPEN:
             threading.Event().wait(0.005)
         return self.calls
 
@@ -140,7 +141,7 @@ async def test_a_run_that_fails_records_a_siblings_plain_effect_first(store, kin
 
 
 async def test_an_effect_that_hangs_does_not_keep_its_run_from_failing(monkeypatch):
-    monkeypatch.setattr(driver, "_LATE_EFFECT_SECONDS", 0.05)
+    monkeypatch.setattr(driver, "_LATE_CALL_SECONDS", 0.05)
     release = threading.Event()
     result = await alone(lambda ctx: ctx.once("hang", release.wait), timeout_ms=50).run()
     release.set()

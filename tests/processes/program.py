@@ -21,9 +21,9 @@ from waypost import (
 async def noted(ctx):
     """It stays at work for as long as the file named hold has its path."""
     note(ctx, "began")
-    while (ctx.deps / "hold").read_text() == ctx.execution.path:
+    while (ctx.deps / "hold").read_text() == ctx.path:
         await asyncio.sleep(0.01)
-    return [ctx.execution.path]
+    return [ctx.path]
 
 
 def build(store, lease_ttl_ms):

@@ -41,10 +41,11 @@ class Trial:
             raise Crash
 
     async def work(self, ctx):
-        path, run = ctx.execution.path, ctx.execution.host.run
+        path, journal = ctx.path, ctx._frame.journal
+        run = journal.host._tenure.ledger.run
         stored = await self.journal.load(ctx.run_id)
         try:
-            if stored.status == "running" and stored.nodes[path].turn == ctx.execution.turn:
+            if stored.status == "running" and stored.nodes[path].turn == journal.turn:
                 check_gates(self.workflow.plan, stored, path)
                 self.questions.check(stored, path)
             assert stored.nodes[path].status != "completed", f"{path} ran again"
@@ -76,7 +77,7 @@ class Trial:
         return WorkflowFunctionResult([path], {"log": [path]})
 
     async def pay(self, path, run_id):
-        if (await self.journal.load(run_id)).records.get(path):
+        if not all(record.open for record in (await self.journal.load(run_id)).records.get(path, {}).values()):
             self.faults.append(f"{path} paid again")
 
     async def to_the_end(self):

@@ -45,7 +45,7 @@ async def faults(workflow, **options):
 async def test_a_safe_workflow_is_recovered_from_every_commit_and_its_own_store_is_left_alone(store):
     workflow = chain(store, safe, WorkflowStep("total", lambda ctx: ctx.state["amount"] * ctx.deps))
     results = await crash_at_every_commit(workflow, state={"amount": 4}, deps=2)
-    assert [result.text for result in results] == ["8"] * 5  # Unharmed; the start, the effect and two finishes.
+    assert [result.text for result in results] == ["8"] * 6  # Unharmed; the start, two for the call, two finishes.
     assert await WorkflowClient(store).runs() == []
 
 
@@ -71,7 +71,7 @@ async def test_a_condition_with_an_effect_is_found():
 
 
 async def test_trust_once_excuses_only_what_is_inside_once():
-    assert len(await crash_at_every_commit(chain(None, keyless), trust_once=True)) == 4
+    assert len(await crash_at_every_commit(chain(None, keyless), trust_once=True)) == 5
     [fault] = await faults(chain(None, keyless, bare), trust_once=True)
     assert "step 'bare'" in fault
 
@@ -90,7 +90,7 @@ async def test_a_run_that_ends_otherwise_after_a_crash_is_a_fault():
         await ctx.once("charge", lambda reference: note_effect("charge", key=ctx.effect_key), str(uuid.uuid4()))
 
     [fault] = await faults(chain(None, careless))
-    assert "ended failed, not completed" in fault and "charge" in fault
+    assert "ended suspended, not completed" in fault and "charge" in fault
 
 
 async def test_gates_questions_signals_sleeps_and_backoffs_are_all_served():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from waypost import ValidationError, WorkflowRejectedError, WorkflowTimeoutError, current_step
+from waypost.calls.recording import Recording
 from waypost.testing import step_context
 
 
@@ -98,5 +99,7 @@ def test_inside_with_it_is_the_current_step():
 
 async def test_a_question_with_an_opaque_record_goes_by_the_name_that_people_see():
     ctx = step_context(answers={"refund": True})
-    assert await ctx.execution.question("agent#1/1/refund-cc20", 40, metadata={"name": "refund"}) is True
+    with ctx:
+        asked = Recording().ask("agent#1/1/refund-cc20", 40, reason="", schema=None, metadata={"name": "refund"})
+    assert await asked is True
     assert ctx.questions == [("refund", 40)]

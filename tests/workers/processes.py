@@ -51,7 +51,7 @@ class Fleet:
 
 def note(ctx, what):
     """One append, which a kill cannot tear and other processes cannot split."""
-    facts = {"run_id": ctx.run_id, "what": what, "path": ctx.execution.path, "key": ctx.idempotency_key}
+    facts = {"run_id": ctx.run_id, "what": what, "path": ctx.path, "key": ctx.idempotency_key}
     with (ctx.deps / "notes").open("ab", buffering=0) as notes:
         notes.write(f"{json.dumps(facts | {'pid': os.getpid(), 'at': time.time()})}\n".encode())
 

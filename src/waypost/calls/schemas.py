@@ -65,3 +65,12 @@ def _adapter(schema: Any) -> Any:
     import pydantic  # Whoever made the model has it.
 
     return pydantic.TypeAdapter(schema)
+
+
+def problems(error: ValueError) -> list[JsonObject]:
+    """What a type has against an answer, by field, for a form to show."""
+    if not hasattr(error, "errors"):
+        return [{"path": [], "message": str(error)}]
+    return [
+        {"path": list(each["loc"]), "message": each["msg"].removeprefix("Value error, ")} for each in error.errors()
+    ]

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from waypost.errors import ValidationError
 from waypost.threads import in_thread
 
 # A thread cannot be stopped. These count, by step key, the ones that are still at work in this process.
@@ -18,6 +19,12 @@ _counting = threading.Lock()
 
 class PassThrough(BaseException):
     """Carries an error that is the driver's to raise, and no failure of the step's."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "PassThrough":
+        carrier = cls()
+        carrier.__cause__ = error
+        return carrier
 
 
 @contextlib.contextmanager
@@ -74,3 +81,8 @@ def has_threads(key: str) -> bool:
 async def outlast_threads(key: str) -> None:
     while key in _threads:
         await asyncio.sleep(0.005)
+
+
+def check_callable(function: object, what: str) -> None:
+    if function is not None and not callable(function):
+        raise ValidationError(f"{what} must be a function; got {function!r}. Pass it without calling it.")

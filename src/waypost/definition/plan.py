@@ -10,6 +10,8 @@ from typing import Literal
 
 import msgspec
 
+from waypost.calls.bodies import Body
+from waypost.calls.user_code import check_callable
 from waypost.definition.routes import WorkflowRoute
 from waypost.definition.shape import EdgeShape, Shape, StepShape
 from waypost.definition.state_type import StateType
@@ -22,7 +24,6 @@ from waypost.definition.steps import (
     WorkflowStopCondition,
     as_list,
     as_names,
-    check_callable,
 )
 from waypost.definition.topology import Cycle, Topology
 from waypost.definition.typed_state import RunTypes, StepTypes, check_keys
@@ -62,6 +63,11 @@ class Vertex:
     cycle: Cycle | None = None  # The outermost one that it lies on.
 
     @property
+    def body(self) -> Body | None:
+        """If it is a workflow function."""
+        return self.function if type(self.function) is Body else None
+
+    @property
     def has_handler(self) -> bool:
         return any(edge.on_error for edge in self.unrouted)
 
@@ -86,7 +92,9 @@ class Plan:
         loop: Loop | None = None,
         state_type: type | None = None,
         max_visits: int = DEFAULT_MAX_VISITS,
+        body: Body | None = None,
     ) -> None:
+        self.body = body  # If the workflow is a function, which is then its one step.
         self.name = check_name(name, "A workflow's name")
         self.version = check_name(version, "definition_version")
         self.edges = tuple(as_list(edges, "edges"))
@@ -276,6 +284,7 @@ class Plan:
                 workflow=vertex.plan.shape if vertex.plan else None,
                 cyclic=vertex.cycle is not None,
                 entry=vertex.cycle is not None and name in self.entrypoints,
+                orchestrates=vertex.body is not None,
             )
             for name, vertex in self.vertices.items()
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
 from waypost.errors import ValidationError, WorkflowRunError
@@ -15,6 +15,13 @@ from waypost.history.checkpoint import (
 )
 from waypost.history.failure import WorkflowFailure
 from waypost.history.usage import NO_USAGE, WorkflowUsage
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Value = typing_extensions.TypeVar("Value", default=Any, covariant=True)
+else:
+    Value = TypeVar("Value", covariant=True)
 
 
 @dataclass
@@ -42,7 +49,7 @@ class WorkflowTraceEvent:
 
 
 @dataclass
-class WorkflowRunResult:
+class WorkflowRunResult(Generic[Value]):
     run_id: str
     name: str
     session: AgentSession
@@ -59,6 +66,22 @@ class WorkflowRunResult:
     error: Exception | None = None  # Why it failed, or the reason that it was cancelled with.
     due_at_ms: int | None = None  # When a suspended run can move without an answer.
     stop_reason: str | None = None  # Of a loop: "stop_condition" or "max_iterations".
+
+    @property
+    def value(self) -> Value:
+        """What a workflow function returned, or a graph's last output. It raises unless the run completed."""
+        if self.raise_for_status().status != "completed":
+            advice = (
+                f"It asks: {self.interrupts[0].reason or self.interrupts[0].interrupt_id}" if self.interrupts else ""
+            )
+            message = f"Run {self.run_id} of {self.name!r} is {self.status}, and has no value yet. {advice}"
+            raise WorkflowRunError(message.strip(), run_id=self.run_id, status=self.status)
+        value: Value = self._value()
+        return value
+
+    def _value(self) -> Any:
+        outputs = [step.output for step in self.step_results if step.output]
+        return next((each.output for each in reversed(outputs) if each.text == self.text), None)
 
     def raise_for_status(self) -> Self:
         """Raise `WorkflowRunError` if the run failed or was cancelled; else return this result."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
-from waypost.definition.steps import WorkflowContext, WorkflowEdge, as_names, check_callable
+from waypost.calls.user_code import check_callable
+from waypost.definition.steps import WorkflowContext, WorkflowEdge, as_names
 from waypost.errors import ValidationError
 from waypost.history.values import JsonValue, as_text, check_name
 

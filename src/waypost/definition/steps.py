@@ -5,7 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, get_args
 
+from waypost.calls.bodies import Body
 from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.retries import WorkflowRetryPolicy
+from waypost.calls.user_code import check_callable
 from waypost.definition import template
 from waypost.definition.agents import library_of
 from waypost.definition.results import WorkflowRunResult
@@ -14,9 +17,8 @@ from waypost.history.paths import RESERVED_CHARACTERS, edge_name
 from waypost.history.values import JsonValue, check_count, check_name, to_json, to_json_object
 
 WorkflowErrorPolicy: TypeAlias = Literal["fail_fast", "continue", "capture"]
-WorkflowFunctionExecutor: TypeAlias = Callable[[WorkflowFunctionContext], Any]
+WorkflowFunctionExecutor: TypeAlias = Callable[[WorkflowFunctionContext[Any, Any]], Any]
 WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext[Any]"], bool | Awaitable[bool]]
-WorkflowRetryPredicate: TypeAlias = Callable[[Exception], bool | Awaitable[bool]]
 WorkflowStopCondition: TypeAlias = Callable[[WorkflowRunResult], bool | Awaitable[bool]]
 WorkflowReducer: TypeAlias = Callable[[Any, Any], Any]
 
@@ -58,23 +60,6 @@ class WorkflowContext(Generic[State]):
     source_output: JsonValue | None = None
     resume_values: Mapping[str, JsonValue] = field(default_factory=dict)
     iteration: int | None = None  # What the source had as its own.
-
-
-@dataclass(frozen=True, slots=True)
-class WorkflowRetryPolicy:
-    max_attempts: int = 1
-    backoff_ms: int = 250
-    max_backoff_ms: int = 5000
-    retry_if: WorkflowRetryPredicate | None = None
-
-    def __post_init__(self) -> None:
-        check_count(self.max_attempts, "max_attempts")
-        check_count(self.backoff_ms, "backoff_ms", least=0)
-        check_count(self.max_backoff_ms, "max_backoff_ms", least=0)
-        check_callable(self.retry_if, "retry_if")
-        if isinstance(self.retry_if, type) and issubclass(self.retry_if, BaseException):
-            name = self.retry_if.__name__
-            raise ValidationError(f"retry_if must be a function. Use: lambda error: isinstance(error, {name}).")
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +111,8 @@ class WorkflowStep:
             )
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise ValidationError("its function is a generator. Return the result, and use ctx.emit for progress.")
+        if isinstance(self.function, Body) and self.executor_ref:
+            raise ValidationError("only a workflow function's tasks go to an engine. Drop its executor_ref.")
         if self.nested and (self.executor_ref or self.history_key):
             raise ValidationError("executor_ref and history_key belong on the nested workflow's own steps.")
 
@@ -158,11 +145,13 @@ class WorkflowStep:
 
     @property
     def nested(self) -> bool:
-        return isinstance(self.agent, Nestable)
+        return isinstance(self.agent, Nestable) and self.agent.body is None
 
     @property
     def function(self) -> WorkflowFunctionExecutor | None:
-        if self.executor is not None or is_agent(self.agent) or self.nested:
+        if isinstance(self.agent, Nestable):
+            return self.agent.body
+        if self.executor is not None or is_agent(self.agent):
             return self.executor
         function: WorkflowFunctionExecutor | None = self.agent
         return function
@@ -177,6 +166,7 @@ class Nestable:
     """A workflow, as far as a definition needs to know it."""
 
     plan: Any
+    body: Body | None = None  # A workflow function's. As a step it is that function, with no graph around it.
 
 
 def is_agent(candidate: object) -> bool:
@@ -289,8 +279,3 @@ def as_names(given: Iterable[str], what: str) -> tuple[str, ...]:
     """One name can stand for a list of it."""
     names = [given] if isinstance(given, str) else as_list(given, what)
     return tuple(check_name(name, f"A name in {what}") for name in names)
-
-
-def check_callable(function: object, what: str) -> None:
-    if function is not None and not callable(function):
-        raise ValidationError(f"{what} must be a function; got {function!r}. Pass it without calling it.")

@@ -1,12 +1,25 @@
-"""What a step tells its run about the calls and waits inside it."""
+"""The records of the calls and waits inside a step: how they are written, and what a retry or a fork makes of them.
+
+A call's record is saved twice: `open` before the call runs, and again with its outcome. What is learnt after that,
+such as that the code gave up on the call, is a `Mark`.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from waypost.history.records import Wait
+from waypost.history.paths import made_in, record_kind, split_number
+from waypost.history.records import Effect, Mark, Record, Wait
 from waypost.history.values import JsonObject, JsonValue
 
+Records: TypeAlias = dict[str, Record]  # One step's, by name.
 
-class Ask(Struct, omit_defaults=True):
+WAIT_KINDS = frozenset({"ask", "sleep", "signal", "timer", "child", "pause"})
+
+
+class Ask(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """A wait as a step asks for it. The scheduler gives it a deadline and an interrupt."""
 
     wait: Wait
@@ -14,3 +27,116 @@ class Ask(Struct, omit_defaults=True):
     reason: str | None = None
     payload: JsonValue = None
     metadata: JsonObject = {}
+
+
+Entry: TypeAlias = Effect | Mark | list[Ask]  # What a running step tells its run.
+ENTRY_TYPES = (Effect, Mark, list)
+
+
+def write(records: Records, effect: Effect) -> None:
+    """An outcome does not repeat what was saved at the call's start."""
+    record, before = effect.record, records.get(effect.name)
+    records[effect.name] = replace(record, start=before.start) if before and record.start is None else record
+    if effect.tries_again:
+        records.update(for_next_attempt(records, within=effect.name))
+
+
+def open_wait(records: Records, wait: Wait) -> None:
+    before = records.get(wait.name)
+    if wait.start and not (before and not before.open and before.hash == wait.hash):
+        redone = before is not None and before.is_redo
+        records[wait.name] = Record(wait.hash, start=wait.start, open=True, optional=redone)
+
+
+def amend(records: Records, mark: Mark) -> None:
+    if record := records.get(mark.name):
+        if mark.abandoned and record_kind(mark.name) == "signal":  # Its signal goes back to the run.
+            record = Record(record.hash, start=record.start, open=True)
+        changed = {field: value for field in Mark.__struct_fields__[1:] if (value := getattr(mark, field)) is not None}
+        records[mark.name] = replace(record, **changed)
+
+
+def is_setback(name: str, record: Record) -> bool:
+    """Whether the call failed, timed out or was given up, so that a retry may have it go otherwise."""
+    if record.abandoned:
+        return True
+    return not record.open and (record.per_attempt if record.failure else record_kind(name) == "timer")
+
+
+def followers(records: Mapping[str, Record]) -> dict[str, str]:
+    """From each setback that the code went on from, to the first lasting call that followed it.
+
+    Say a step calls `send` until it succeeds. The good call counts as following the failed ones, so a retry replays
+    them all, and nothing is sent twice.
+    """
+    found: dict[str, str] = {}
+    failed: dict[tuple[str, str], list[str]] = {}
+    for name, record in records.items():
+        for setback in record.start.follows if record.start else ():
+            found.setdefault(setback, name)
+        if record.failure and not record.open:
+            failed.setdefault((split_number(name)[0], record.hash), []).append(name)
+    for name, record in records.items() if failed else ():
+        if not (record.open or record.per_attempt):
+            base, count = split_number(name)
+            for earlier in failed.get((base, record.hash), ()):
+                if split_number(earlier)[1] < count:
+                    found.setdefault(earlier, name)
+    return found
+
+
+def for_next_attempt(records: Records, *, within: str = "", again: Collection[str] = ()) -> Records:
+    """The records as a retry finds them: all of a step's, or those `within` one call.
+
+    Results stay. A setback stays if a lasting call followed it, unless it is named in `again`. Other setbacks, and
+    `per_attempt` results, are opened, so that they are made again under the same key. The retry may then take another
+    way, so the waits that came after them become optional.
+    """
+    prefix = f"{within}/" if within else ""
+    own = {name: each for name, each in records.items() if name.startswith(prefix) and not _is_spent_pause(name, each)}
+    standing = followers(own).keys() - again
+    reopened = {
+        name: record
+        for name, record in own.items()
+        if name not in standing and (record.per_attempt or is_setback(name, record) or name in again)
+    }
+    first_order: dict[str, int] = {}  # By the call that they were made in.
+    for name, record in reopened.items():
+        if record.order:
+            first_order[made_in(name)] = min(record.order, first_order.get(made_in(name), record.order))
+    overridden = {made_in(name) for name in again}
+    for name, record in own.items():
+        if name in reopened:
+            own[name] = _reopened(record)
+        elif (first := first_order.get(made_in(name))) and (record.order or first) >= first:
+            if record_kind(name) in WAIT_KINDS or made_in(name) in overridden:
+                own[name] = replace(record, optional=True)
+            if record.start and not set(again).isdisjoint(record.start.follows):
+                follows = tuple(each for each in record.start.follows if each not in again)
+                own[name] = replace(own[name], start=replace(record.start, follows=follows))
+    return own
+
+
+def _is_spent_pause(name: str, record: Record) -> bool:
+    return not record.open and not record.refusal and record_kind(name) == "pause"
+
+
+def _reopened(record: Record) -> Record:
+    if record.abandoned and (record.open or not record.per_attempt):
+        return replace(record, optional=True)  # A result that came too late for the last attempt serves this one.
+    return Record(record.hash, start=record.start, open=True, optional=True, order=record.order)
+
+
+def for_fork(records: Records) -> Records:
+    """A workflow function's records as a fork takes them over.
+
+    Finished calls replay where they still match, and the code is free to pass over any, since the fork may have other
+    arguments. Questions are asked again, as an approval covers one run. What was unfinished starts afresh.
+    """
+    forked: Records = {}
+    for name, record in for_next_attempt(records).items():
+        if record_kind(name) == "ask":
+            record = Record(record.hash, start=record.start, open=True, order=record.order, abandoned=record.abandoned)
+        if record_kind(name) != "pause":
+            forked[name] = replace(record, optional=True, tries=0, failure=None if record.open else record.failure)
+    return forked

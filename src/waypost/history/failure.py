@@ -23,6 +23,7 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     type: str = "Exception"
     traceback: str | None = None
     permanent: bool = False  # Another attempt would fail in the same way.
+    dead_end: str | None = None  # Why a retry could only replay it, and what to do instead.
     reason: str | None = None  # If it is a refusal: why, and who refused.
     by: str | None = None
 

@@ -19,7 +19,7 @@ from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInte
 from waypost.history.failure import WorkflowFailure
 from waypost.history.hops import Backtrack, Hop, rename_hop, rename_paths
 from waypost.history.patch import Edit, Patch
-from waypost.history.records import Answer, Effect, Header, Node, Origin, Owner, Record, Signal
+from waypost.history.records import Answer, Effect, Header, Mark, Node, Origin, Owner, Record, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
@@ -59,6 +59,13 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     effect: Effect | None = None
     usage: WorkflowUsage | None = None
     consumed: str | None = None  # It takes the oldest signal of this name.
+    mark: Mark | None = None
+
+    # The step's waits open, or close with None. It keeps the others, which `node` then leaves out.
+    waits: dict[str, Wait | None] | None = None
+
+    # A workflow function starts over with no records, and with these keys of its view replaced.
+    arguments: JsonObject | None = None
 
     # The graph gets entries in its tables of the same names. None removes an entry.
     nodes: dict[str, Node] | None = None
@@ -155,6 +162,7 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     writers: Annotated[dict[str, dict[str, str]], Rule(Kept.IF_BEGUN, "path", _rename_writers, nested=True)] = {}
     nodes: Annotated[dict[str, Node], Rule(by="path")] = {}
     records: Annotated[dict[str, dict[str, Record]], Rule(Kept.BY_RETRY, "path", nested=True)] = {}
+    generations: Annotated[dict[str, int], Rule(Kept.BY_RETRY, "path")] = {}  # How often each has continued as new.
     items: Annotated[dict[str, list[JsonValue]], Rule(Kept.IF_BEGUN, "path")] = {}
     laps: Annotated[dict[str, int], Rule(by="path")] = {}
     origins: Annotated[dict[str, Origin], Rule(Kept.BY_RETRY, "path")] = {}

@@ -16,9 +16,13 @@ A step's name may hold anything but `/`, `[` and `]`, and an edge's anything but
 import re
 from collections.abc import Callable, Iterator, Mapping
 
+from waypost.errors import ValidationError
+from waypost.history.values import check_name
+
 RESERVED_CHARACTERS = "/[]"
 _INDEX = re.compile(r"\[\d+\]")
 _SEGMENT = re.compile(r"\[(\d+)\]|([^/\[]+)")
+_OUTER_CALL = re.compile(r"(.*#\d+)/[a-z]+:", re.DOTALL)
 _STEP_NAME = re.compile(r"(?:^|(?<=/))[^/\[]+")
 
 
@@ -158,3 +162,30 @@ def split_number(record_name: str) -> tuple[str, int]:
 def made_within(record_name: str, outer: str) -> bool:
     """Whether the call was made inside the call `outer`, at any depth."""
     return record_name.startswith(f"{outer}/")
+
+
+def made_in(record_name: str) -> str:
+    """The record of the call that this one was made in, or the empty name if the step itself made it."""
+    outer = _OUTER_CALL.match(record_name)
+    return outer[1] if outer else ""
+
+
+def _own_part(record_name: str) -> str:
+    outer = made_in(record_name)
+    return record_name[len(outer) + 1 :] if outer else record_name
+
+
+def record_kind(record_name: str) -> str:
+    return _own_part(record_name).partition(":")[0]
+
+
+def record_label(record_name: str) -> str:
+    """The name that the user's code has for the call."""
+    return split_number(_own_part(record_name).partition(":")[2])[0]
+
+
+def check_label(name: object, what: str) -> str:
+    label = check_name(name, what)
+    if "#" in label and _OUTER_CALL.match(label):
+        raise ValidationError(f"{what} {label!r} reads like the record of one call inside another. Choose another.")
+    return label

@@ -6,50 +6,73 @@ from msgspec import Struct, field
 
 from waypost.history.checkpoint import WorkflowNodeStatus
 from waypost.history.failure import WorkflowFailure as WorkflowFailure
-from waypost.history.paths import split_number
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 
 
-class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What a suspended step waits for. It ends when the step has a record of this name and hash."""
+class Start(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """What is known of a call or a wait when it begins."""
 
-    kind: Literal["question", "budget", "suspension", "sleep", "signal", "child"]
+    preview: str = ""  # Of its arguments.
+    follows: tuple[str, ...] = ()  # The records of the failures that the code went on from with this call.
+    aside: bool = False  # It was made by another asyncio task than the function's own.
+
+
+class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a step waits for. It ends when the step has an outcome on record under this name and hash."""
+
+    kind: Literal["question", "budget", "suspension", "changed", "sleep", "deadline", "signal", "child"]
     name: str
     hash: str = ""
     due_at_ms: int | None = None
     interrupt_id: str | None = None
     signal: str | None = None
     child: str | None = None  # The run whose end it waits for.
+    start: Start | None = None  # With this, the wait also has an open record.
+    found_by: str | None = None  # The owner that last found the code changed.
 
 
-class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Something that happened inside a step, kept so that the step can run again without repeating it."""
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """A call or a wait inside a step, kept so that the step can run again without repeating it. See `calls.py`."""
 
-    hash: str = ""
+    hash: str = ""  # Of its arguments.
+
+    # Its outcome.
     value: JsonValue = None
     failure: WorkflowFailure | None = None
     raised: str | None = None  # The failure's classes, as `module:name`, separated by spaces.
-    per_attempt: bool = False  # The next attempt starts without it.
+    per_attempt: bool = False  # The step's next attempt makes it again. So it is with every failure, at first.
     refusal: Literal["rejected", "expired"] | None = None
     caught: bool = False  # The step was told of the refusal, and went on.
     reason: str | None = None
     by: str | None = None
+    at_ms: int = field(default=0, name="at")  # When a wait ended.
+
+    # How far it is. Format 1 has only records of outcomes, with none of these.
+    start: Start | None = None
+    open: bool = False  # It has begun, and has no outcome yet.
+    tries: int = 0  # How many attempts of an open call have failed. `failure` is the last one's.
+    order: int = 0  # Its place among the outcomes that its function has had, from 1, unless it had no rival.
+    abandoned: bool = False  # The code gave up on it,
+    waited_ms: int = 0  # after this long.
+    optional: bool = False  # The code may pass over it.
+
+    @property
+    def is_redo(self) -> bool:
+        """Whether a retry or a fork has opened it, to be made again if the code comes to it."""
+        return self.open and self.optional and not self.abandoned
 
 
-def for_next_attempt(records: dict[str, Record]) -> dict[str, Record]:
-    """A failure stays if a later call like it does: tried again, it would repeat what that call did."""
-    last_kept: dict[tuple[str, str], int] = {}
-    for name, record in records.items():
-        if not record.per_attempt:
-            base, count = split_number(name)
-            last_kept[base, record.hash] = max(count, last_kept.get((base, record.hash), 0))
+class Mark(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """New values for some fields of a record."""
 
-    def made_good(name: str, record: Record) -> bool:
-        base, count = split_number(name)
-        return record.failure is not None and count < last_kept.get((base, record.hash), 0)
-
-    return {name: record for name, record in records.items() if not record.per_attempt or made_good(name, record)}
+    name: str
+    order: int | None = None
+    abandoned: bool | None = None
+    waited_ms: int | None = None
+    optional: bool | None = None
+    per_attempt: bool | None = None
+    caught: bool | None = None
 
 
 class Reply(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -143,6 +166,7 @@ class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     tenant: str | None = None
     timeout_ms: int | None = None
     deadline_ms: int | None = None  # When that timeout cancels it.
+    again: tuple[str, ...] = ()  # The calls that a retry was told to try again.
 
 
 class Effect(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -151,3 +175,4 @@ class Effect(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     name: str
     record: Record
     usage: WorkflowUsage | None = None
+    tries_again: bool = False  # An attempt of the call has failed, so the failures inside it are opened.

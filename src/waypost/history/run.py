@@ -7,14 +7,23 @@ from typing import Annotated, TypeVar
 
 from msgspec.structs import replace
 
-from waypost.history import tables
+from waypost.history import calls, tables
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus, WorkflowTransition
 from waypost.history.format import Change, Event, StoredRun
 from waypost.history.hops import Backtrack, Hop
 from waypost.history.outputs import Outputs
 from waypost.history.patch import Patch, Splice, patched
-from waypost.history.paths import gate_id, indexed_around, is_indexed, parent, split_index, suspension_key
-from waypost.history.records import PENDING, Node, Signal, for_next_attempt
+from waypost.history.paths import (
+    gate_id,
+    indexed_around,
+    is_indexed,
+    parent,
+    record_kind,
+    record_label,
+    split_index,
+    suspension_key,
+)
+from waypost.history.records import PENDING, Mark, Node, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.usage import NO_USAGE
 from waypost.history.values import JsonObject, JsonValue
@@ -106,11 +115,19 @@ class Run(StoredRun):
         moved: str | None = change.status
         failure = change.failure
 
+        waits = self.nodes.get(change.path or "", PENDING).waits if change.waits is not None else ()
+
         if change.state:
             self._write(change, change.state)
         if change.node is not None:
             moved, failure = change.node.status, change.node.failure
             self._move_step(change, change.path or "", change.node)
+        if change.waits is not None:
+            self._update_waits(change.path or "", waits, change.waits)
+        if change.mark:
+            self._mark(change.path or "", change.mark)
+        if change.arguments is not None:
+            self._start_over(change.path or "", change.arguments)
         if change.effect or change.usage:
             self._record(change, change.path or "")
         if change.nodes or change.edges or change.ready or change.laps:
@@ -194,7 +211,7 @@ class Run(StoredRun):
                 item = self.items[change.item[0]][change.item[1]]
                 self.private[path] = {**self.space(change.space), "item": item}
             if self.was == "pending" and (records := self.records.get(path)):
-                self.records[path] = for_next_attempt(records)
+                self.records[path] = calls.for_next_attempt(records)
             return
         self.takeovers = 0
         if node.status == "completed":
@@ -207,6 +224,7 @@ class Run(StoredRun):
             else:
                 self.completed[path] = change.output
             self.records.pop(path, None)
+            self.generations.pop(path, None)
             if self.views.pop(path, None) is None:  # Only a leaf has a view.
                 for table in (self.items, self.private, self.writers):
                     table.pop(path, None)
@@ -227,7 +245,7 @@ class Run(StoredRun):
     def _record(self, change: Change, path: str) -> None:
         usage = change.usage
         if effect := change.effect:
-            self.records.setdefault(path, {})[effect.name] = effect.record
+            calls.write(self.records.setdefault(path, {}), effect)
             self.takeovers = 0
             usage = effect.usage
         if change.consumed:
@@ -235,6 +253,34 @@ class Run(StoredRun):
         if usage:
             self.usage += usage
             self.step_usage[path] = self.step_usage.get(path, NO_USAGE) + usage
+
+    def _update_waits(self, path: str, before: tuple[Wait, ...], entries: dict[str, Wait | None]) -> None:
+        waits = {wait.name: wait for wait in before}
+        _update(waits, entries)
+        self.nodes[path] = replace(self.nodes[path], waits=tuple(waits.values()))
+        for wait in filter(None, entries.values()):
+            calls.open_wait(self.records.setdefault(path, {}), wait)
+
+    def _mark(self, path: str, mark: Mark) -> None:
+        records = self.records.get(path, {})
+        taken = records.get(mark.name) if mark.abandoned and record_kind(mark.name) == "signal" else None
+        if taken and not (taken.open or taken.refusal):  # The code never had the signal, so it goes back.
+            name = record_label(mark.name)
+            kept = [Signal(name, taken.at_ms, taken.value), *self.signals.get(name, ())]
+            self.signals[name] = sorted(kept, key=lambda signal: signal.at_ms)
+        calls.amend(records, mark)
+
+    def _start_over(self, path: str, arguments: JsonObject) -> None:
+        """Whatever would grow with each generation is dropped. The log still has it."""
+        self.records.pop(path, None)
+        self.views[path] = self.views[path] | arguments
+        self.generations[path] = self.generations.get(path, 0) + 1
+        self.trace = [event for event in self.trace if event.path not in (path, None)]
+        gates = set(self.gates.values())
+        for key in [key for key, answer in self.answers.items() if answer.path == path and key not in gates]:
+            del self.answers[key]
+            self.resume_values.pop(key, None)
+        self.takeovers = 0
 
     def _update_graph(self, change: Change) -> None:
         if change.nodes:

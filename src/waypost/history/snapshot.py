@@ -46,7 +46,9 @@ def restore(snapshot: Snapshot) -> Run:
 
 def _without_values(run: Run) -> Snapshot:
     stored = clone(StoredRun(*astuple(run)[: len(StoredRun.__struct_fields__)]))
-    stored.last = run.last and replace(run.last, state=None, output=None, effect=None, inherited=None, base=None)
+    stored.last = run.last and replace(
+        run.last, state=None, output=None, effect=None, arguments=None, inherited=None, base=None
+    )
     snapshot = Snapshot(stored)
     snapshot.private = {path: diff(run.state, state) for path, state in run.private.items()}
     sharers: dict[int, list[str]] = {}

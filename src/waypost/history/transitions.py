@@ -23,16 +23,22 @@ RETRY = _transition("workflow-retry", _OPENING)
 THREAD_JOINED = _transition("workflow-thread-joined", "inherits inherited state")
 
 # A step moves. When it ends, whatever is still open inside it ends too.
-STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts")
+STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts waits")
 STEP_FINISH = _transition("workflow-step-finish", "node space state output shares usage nodes interrupts")
 STEP_RETRY = _transition("workflow-step-retry", "node nodes interrupts edges drop_views drop_gates regates backtrack")
 STEP_SKIPPED = _transition("workflow-step-skipped", "node nodes interrupts")
-STEP_SUSPENDED = _transition("workflow-step-suspended", "node nodes interrupts")
+STEP_SUSPENDED = _transition("workflow-step-suspended", "node nodes interrupts waits")
 STEP_CANCELLED = _transition("workflow-step-cancelled", "node nodes interrupts")
 
 # The run finds its way.
 EDGE_DECISIONS = _transition("workflow-edge-decisions", "edges ready hop")
 LOOP_LAP = _transition("workflow-loop-lap", "laps")
+
+# Inside a step, a call or a wait begins, something more is learnt of one, or a workflow function starts over.
+CALL_START = _transition("workflow-call-start", "effect")
+WAIT_START = _transition("workflow-wait-start", "waits interrupts")
+CALL_MARKED = _transition("workflow-call-marked", "mark waits interrupts")
+CONTINUED = _transition("workflow-continued-as-new", "node space state view arguments waits")
 
 # A step gets a record to replay: of a call, of a timer that is due, or of a signal that it takes.
 EFFECT = _transition("workflow-effect", "effect")
@@ -40,7 +46,7 @@ TIMER = _transition("workflow-timer", "effect")
 SIGNAL_RECEIVED = _transition("workflow-signal-received", "effect consumed")
 
 # A question opens, which also suspends a run that has nothing else to do. An answer or a signal arrives.
-INTERRUPT = _transition("workflow-interrupt", f"node interrupts {_SUSPENDING}")
+INTERRUPT = _transition("workflow-interrupt", f"node interrupts waits {_SUSPENDING}")
 RESUME = _transition("workflow-resume", "answer interrupts effect budget space state status")
 SIGNAL = _transition("workflow-signal", "signal status")
 

@@ -100,7 +100,7 @@ class Story:
             self.inputs[path] = told["input"] if "input" in told else _input_of(run, path)
         if change.interrupts:
             self._note_questions(change, run, list(change.interrupts))
-        if change.effect:
+        if change.effect and not change.effect.record.open:
             self._note_effect(path, Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
         if change.usage and change.state and change.type == transitions.STEP_FINISH:
             self._note_last_words(path, change.usage, [run.space(change.space)[key] for key in change.state])

@@ -1,4 +1,4 @@
-"""Spans for runs, steps and attempts in OpenTelemetry: `build(observer=OpenTelemetryObserver())`."""
+"""Spans for runs, steps, attempts and calls in OpenTelemetry: `build(observer=OpenTelemetryObserver())`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Span:
         own = dict(attributes)
         previous = trace.get_current_span(_W3C.extract({"traceparent": own.pop("waypost.previous_span", "")}))
         links = [trace.Link(previous.get_span_context())] if previous.get_span_context().is_valid else []
-        subject = own.get("waypost.step") or own.get("waypost.workflow") or ""
+        subject = own.get("waypost.call") or own.get("waypost.step") or own.get("waypost.workflow") or ""
         # Without its laps and items, so that the names of spans stay few.
         title = " ".join([name, without_indexes(subject)]).strip()
         tracer = trace.get_tracer("waypost", tracer_provider=observer.tracer_provider)
@@ -46,8 +46,8 @@ class Span:
         self._observer = observer
         self._span = tracer.start_span(title, parent, attributes=own, links=links)
         self._context = context.set_value(_OBSERVER, observer, trace.set_span_in_context(self._span, parent))
-        # An attempt begins and ends in its step's own task, so whatever the step traces falls beneath it.
-        self._token = context.attach(self._context) if name == "waypost.attempt" else None
+        # An attempt or a call begins and ends in its own task, so whatever its code traces falls beneath it.
+        self._token = context.attach(self._context) if name in ("waypost.attempt", "waypost.call") else None
 
     @property
     def link(self) -> str | None:

@@ -35,7 +35,7 @@ from waypost.runtime.answers import Response, amend, optional_object, optional_t
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
-from waypost.scheduler import commands, rewind
+from waypost.scheduler import commands, replays, rewind
 from waypost.scheduler.edits import update_state
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.origins import with_origins
@@ -77,8 +77,14 @@ def check_terms(priority: int, tenant: str | None, timeout_ms: int | None) -> No
 
 
 def as_state(plan: Plan, given: object, what: str) -> JsonObject:
-    """A first state or `state_updates`, checked against the workflow's `state_type` if it has one."""
-    return plan.types.accept(given, what) if plan.types and given is not None else optional_object(given, what)
+    """A first state or `state_updates`, checked against the workflow's `state_type` and its parameters."""
+    if given is None:
+        return {}
+    if plan.body is None or not isinstance(given, Mapping):
+        return plan.types.accept(given, what) if plan.types else optional_object(given, what)
+    rest = {key: value for key, value in given.items() if key not in plan.body.signature.parameters}
+    arguments = plan.body.signature.accept(plan.body.own_part(given), complete=False)
+    return (plan.types.accept(rest, what) if plan.types else optional_object(rest, what)) | arguments
 
 
 def needs_upgrade(run: Run, plan: Plan) -> bool:
@@ -111,7 +117,10 @@ def new_run(
     plan, now_ms = setup.plan, clock.now_ms()
     check_terms(priority, tenant, timeout_ms)
     _check_session(session)
-    given = as_state(plan, session and session.state, "session.state") | as_state(plan, state, "state")
+    given = as_state(plan, session and session.state, "session.state") | (setup.arguments or {})
+    given |= (stated := as_state(plan, state, "state"))
+    if plan.body and thread_id is None:  # A thread has keys of its own, and may supply arguments.
+        plan.body.signature.accept(plan.body.own_part(given) | ({} if plan.types else stated))
     first = given
     if plan.types and thread_id is None:  # A run on a thread gets the rest when it joins that.
         first = given | plan.types.defaults(given)
@@ -260,13 +269,14 @@ class Operations:
         )
         self._check_edit(source, state_updates)
         new = rewind.forked(source, self.setup.plan, header, state_updates)
+        replays.keep_finished_calls(source, new, self.setup.plan, state_updates)
         if source.header.thread_id is not None and not source.joined_thread:
             raise ValidationError(
                 f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
             )
         return new
 
-    async def retry(self, run_id: str) -> Run:
+    async def retry(self, run_id: str, again: tuple[str, ...] = ()) -> Run:
         journal, key = self.setup.storage.journal, retry_key(run_id)
         source = await journal.load(run_id)
         if source.status != "failed":
@@ -276,12 +286,18 @@ class Operations:
         await self.check_definition(source)
         if source.header.thread_id is not None and not await journal.find(key):
             await journal.check_thread_unmoved(source.header)
-        header = replace(self._offspring(source, None), idempotency_key=key)
-        return rewind.retried(with_origins(source), self.setup.plan, header)
+        header = replace(self._offspring(source, None), idempotency_key=key, again=again)
+        new = rewind.retried(with_origins(source), self.setup.plan, header)
+        replays.try_again(source, new, again)
+        return new
 
     async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:
         try:
-            return LazyResult(await self.enqueue(new, kind), None, self.session) if queue else await self.run(new, kind)
+            return (
+                LazyResult(await self.enqueue(new, kind), None, self.session, self.setup.plan)
+                if queue
+                else await self.run(new, kind)
+            )
         except RetryDeleted as refusal:  # Not raised, so that a job which retries every failed run goes on to the next.
             logger.warning("%s", refusal)
             return await self.result(await self.setup.storage.journal.load(new.header.forked_from_run_id or ""))
@@ -293,6 +309,7 @@ class Operations:
             created_at_ms=clock.now_ms(),
             session_id=self.session.id if self.session else source.header.session_id,
             deadline_ms=source.header.timeout_ms and clock.now_ms() + source.header.timeout_ms,
+            again=(),
             forked_from_run_id=source.run_id,
             forked_from_checkpoint_id=at or latest_id(source),
             tie=source.header.tie and "detached",  # Its parent may have ended.
@@ -377,7 +394,7 @@ class Operations:
         return await self.result(run, driver.runner.exceptions)
 
     async def result(self, run: Run, exceptions: Exceptions | None = None) -> WorkflowRunResult:
-        result = LazyResult(run, exceptions, self.session)
+        result = LazyResult(run, exceptions, self.session, self.setup.plan)
         if self.setup.run_store is not None and result.state_snapshot:
             try:
                 await self.setup.run_store.save(result.state_snapshot)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
+from waypost.definition.plan import Plan
 from waypost.definition.results import WorkflowRunResult, WorkflowStepResult, WorkflowTraceEvent
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
@@ -113,8 +114,15 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     _plain = WorkflowRunResult
 
-    def __init__(self, run: Run, exceptions: Exceptions | None = None, session: AgentSession | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        exceptions: Exceptions | None = None,
+        session: AgentSession | None = None,
+        plan: Plan | None = None,
+    ) -> None:
         header = run.header
+        self._body = plan.body if plan else None  # Without its code, the value is JSON.
         self.run, self._state = run, run.state
         self._exceptions = exceptions or Exceptions()
         self._given_session = session
@@ -126,6 +134,10 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     def __repr__(self) -> str:
         return f"WorkflowRunResult(run_id={self.run_id!r}, name={self.name!r}, status={self.status!r})"
+
+    def _value(self) -> Any:
+        output = self.run.outputs.get(next(reversed(self.run.outputs), ""))
+        return self._body.signature.result.load(output, f"The result of {self.name}") if self._body else copy(output)
 
     @cached_property
     def state(self) -> WorkflowState:  # type: ignore[override]

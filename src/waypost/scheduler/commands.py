@@ -75,7 +75,7 @@ def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, st
     where = f"Interrupt {interrupt.interrupt_id} of run {run.run_id}"
     if interrupt.deadline_ms is not None and interrupt.deadline_ms <= ledger.now_ms:
         raise WorkflowInterruptError(f"{where} expired before this answer came.")
-    change = answered(interrupt, answer)
+    change = answered(interrupt, answer, ledger.now_ms)
     if answer.approved:
         if answer.value is False and interrupt.is_approval:
             raise WorkflowInterruptError(f"{where} was answered False, yet approved. To refuse, pass approved=False.")
@@ -90,7 +90,7 @@ def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, st
     if run.status == "suspended":
         change.status = "running"
     ledger.add(change)
-    if interrupt.kind == "crashes" and not answer.approved:
+    if interrupt.kind in ("crashes", "changed") and not answer.approved:
         cancel(ledger, answer.reason)
 
 

@@ -4,12 +4,12 @@ Each ending is one change, which also cancels whatever is still open inside. The
 where `routing.py` decides what follows it.
 """
 
-import zlib
 from collections import deque
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from waypost.calls.retries import backoff_ms, has_attempts_left
 from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history import transitions
@@ -141,8 +141,7 @@ class Endings:
     def _retry(self, place: Place, node: Node, failure: WorkflowFailure) -> None:
         board, policy = self._board, place.vertex.step.retry_policy
         assert policy is not None
-        jitter = 1 + zlib.crc32(f"{node.key}{node.attempt}".encode()) / 2**34  # Up to a quarter more.
-        delay_ms = min(int(policy.backoff_ms * 2 ** min(node.attempt - 1, 40) * jitter), policy.max_backoff_ms)
+        delay_ms = backoff_ms(policy, node.key, node.attempt)
         change = Change(transitions.STEP_RETRY, place.path, detail={"attempt": node.attempt, "delay_ms": delay_ms})
         change.node = Node("pending", node.attempt, node.key, node.turn, node.started_at_ms, failure=failure)
         change.node = replace(change.node, due_at_ms=self._ledger.now_ms + delay_ms, input=node.input)
@@ -166,7 +165,7 @@ class Endings:
 
     def _close(self, place: Place, change: Change) -> None:
         """Have the change that ends an attempt deal with the attempt's questions, and cancel the steps inside."""
-        if place.body or self._run.nodes.get(place.path, PENDING).waits:
+        if place.body or self._run.nodes.get(place.path, PENDING).waits or place.path in self._run.records:
             gates.hand_over(self._run, place, change)
         self._board.clear_timers(place)
         if place.body:
@@ -214,8 +213,7 @@ def run_ending(
 
 
 def _may_retry(place: Place, node: Node, failure: WorkflowFailure) -> bool:
-    policy = place.vertex.step.retry_policy
-    return policy is not None and node.attempt < policy.max_attempts and not (failure.permanent or place.maps)
+    return has_attempts_left(place.vertex.step.retry_policy, node.attempt, failure) and not place.maps
 
 
 def _cancelled(node: Node, why: WorkflowFailure | None) -> Node:

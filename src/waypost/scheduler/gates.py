@@ -22,7 +22,7 @@ from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterruptPhase
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.paths import around, gate_id, indexed, made_within, split_gate
+from waypost.history.paths import around, gate_id, indexed, made_within, record_kind, split_gate
 from waypost.history.records import PENDING, Answer, Node, Wait
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
@@ -142,6 +142,8 @@ def hand_over(run: Run, place: Place, change: Change) -> None:
     """`change` ends an attempt of the step. Have its node take over the questions in it, or else withdraw them."""
     assert change.node is not None
     status, questions = change.node.status, _unapproved_questions(run, place)
+    if status == "failed":
+        questions += _withdrawn_questions(run, place)
     # A workflow that completes has had every approval that it needed. What is left is from an earlier attempt.
     needless = status == "cancelled" or (status == "completed" and place.body is not None)
     if needless or not (status == "pending" or _guards_anything(place)):
@@ -179,6 +181,17 @@ def _unapproved_questions(run: Run, place: Place) -> tuple[Wait, ...]:
     return tuple(wait for key, wait in asked.items() if not (key in run.answers and run.answers[key].approved))
 
 
+def _withdrawn_questions(run: Run, place: Place) -> tuple[Wait, ...]:
+    """Code may withdraw its question and go on without it. If it fails instead, a gate must stand in for that."""
+    paths = [place.path, *(inner.path for inner in place.contents())]
+    return tuple(
+        Wait("question", name)
+        for path in paths
+        for name, record in run.records.get(path, {}).items()
+        if record.abandoned and record_kind(name) == "ask"
+    )
+
+
 def _guards_anything(place: Place) -> bool:
     """Whether anything but an error's handler can follow the step. If not, its questions end with it."""
     return any(
@@ -190,8 +203,9 @@ def uncaught_refusal(run: Run, path: str) -> WorkflowFailure | None:
     """A refusal or a missed deadline that the step has not gone on from. However the step ends, it is cancelled."""
     records = run.records.get(path, {})
     for name, record in records.items():
-        # One inside a recorded effect was caught there.
-        if record.refusal and not record.caught and not any(made_within(name, other) for other in records):
+        if record.refusal and not (record.caught or record.abandoned):
+            if any(made_within(name, other) and not outer.open for other, outer in records.items()):
+                continue  # The call that it was made in has dealt with it, or has it as its own outcome.
             if record.refusal == "expired":
                 return WorkflowFailure(f"A wait of step {path!r} passed its deadline.", "WorkflowTimeoutError")
             by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."

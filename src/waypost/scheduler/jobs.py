@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from waypost.definition.steps import WorkflowEdge
-from waypost.history.calls import Ask
+from waypost.history.calls import Ask, Entry
 from waypost.history.failure import WorkflowFailure
-from waypost.history.records import Effect, Node, Reply
+from waypost.history.records import Node, Reply
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler.tree import Place, Scope
@@ -24,6 +24,7 @@ class Execute(Struct):
     node: Node
     state: JsonObject
     input: JsonValue
+    wakes: int | None = None  # If the step was suspended, the turn that it then had.
 
 
 class CheckEdges(Struct):
@@ -91,12 +92,18 @@ class Waiting(Struct):
     spent_ms: int = 0
 
 
+class Restarted(Struct):
+    """A workflow function has called `continue_as_new`."""
+
+    arguments: JsonObject
+
+
 class Verdict(Struct):
     values: list[bool]
     choice: JsonValue = None
 
 
-Outcome: TypeAlias = Completed | Failed | Refused | Waiting
+Outcome: TypeAlias = Completed | Failed | Refused | Waiting | Restarted
 
-# An `Effect` may come many times from one job; anything else ends it.
-Report: TypeAlias = tuple[JobKey, Outcome | Verdict | Effect]
+# An `Entry` may come many times from one job; anything else ends it.
+Report: TypeAlias = tuple[JobKey, Outcome | Verdict | Entry]

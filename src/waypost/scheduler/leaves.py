@@ -9,13 +9,15 @@ from msgspec.structs import replace
 
 from waypost.errors import ValidationError
 from waypost.history import transitions
+from waypost.history.calls import Entry
 from waypost.history.format import Change
-from waypost.history.records import PENDING, Effect, Node
+from waypost.history.patch import diff_member
+from waypost.history.records import PENDING, Effect, Mark, Node
 from waypost.history.values import JsonObject
 from waypost.scheduler import gates, waits
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
-from waypost.scheduler.jobs import Completed, Execute, Failed, JobKey, Outcome, Refused, Waiting
+from waypost.scheduler.jobs import Completed, Execute, Failed, JobKey, Outcome, Refused, Restarted, Waiting
 from waypost.scheduler.queries import input_of
 from waypost.scheduler.tree import Place
 
@@ -33,12 +35,20 @@ class Leaves:
             if ("step", place.path, node.turn) not in board.jobs:  # It was in flight when the run was loaded.
                 board.slots.occupy(place)
                 self._execute(place, node, self._run.views.get(place.path))
+            if node.waits and ("step", place.path, node.turn) in board.jobs:
+                waits.serve_waits(self._ledger, place.path, node)
+                self._set_timers(place, node)
         elif node.status == "pending" or waits.serve_waits(self._ledger, place.path, node):
             board.slots.ask(place)
         else:
-            for wait in node.waits:
-                if wait.due_at_ms is not None:
-                    (board.pauses if wait.kind == "sleep" else board.deadlines).set(place, wait.due_at_ms)
+            self._set_timers(place, node)
+
+    def _set_timers(self, place: Place, node: Node) -> None:
+        board = self._board
+        board.clear_timers(place)
+        for wait in node.waits:
+            if wait.due_at_ms is not None and not waits.is_over(self._run, place.path, wait):
+                (board.pauses if wait.kind == "sleep" else board.deadlines).set(place, wait.due_at_ms)
 
     def start(self, place: Place) -> None:
         """It has its slot."""
@@ -50,27 +60,40 @@ class Leaves:
         if node.waits:
             over = tuple(wait for wait in node.waits if waits.is_over(run, path, wait))
             change.interrupts = waits.withdrawn(run, over)
-            change.node = replace(change.node or node, waits=tuple(wait for wait in node.waits if wait not in over))
-            self._board.clear_timers(place)
+            change.node, change.waits = replace(change.node or node, waits=()), dict.fromkeys(w.name for w in over)
+            self._board.agenda.append(place)  # Its other waits go on while it runs.
         self._ledger.add(change)
         job = self._execute(place, run.nodes[path], run.views[path])
         step = place.vertex.step
+        if job and node.status == "suspended":
+            job.wakes = node.turn
         if job and change.view and (step.input_template or step.prompt):
             change.detail = {"input": _preview(job.input)}
 
-    def record(self, key: JobKey, effect: Effect) -> None:
-        """An effect on a thread can outlive its attempt. It is still recorded if another attempt could replay it."""
-        run, path = self._run, key[1]
-        if key in self._board.jobs or (
-            run.status == "running" and not effect.record.per_attempt and run.nodes[path].status != "completed"
-        ):
-            self._ledger.add(Change(transitions.EFFECT, path, detail={"name": effect.name}, effect=effect))
+    def record(self, key: JobKey, entry: Entry) -> None:
+        """A call on a thread can outlive its attempt. It is still recorded if another attempt could replay it."""
+        run, path, job = self._run, key[1], self._board.jobs.get(key)
+        if isinstance(entry, Effect):
+            lasts = not (entry.record.per_attempt or entry.record.open)
+            if job or (lasts and run.status == "running" and run.nodes[path].status != "completed"):
+                kind = transitions.CALL_START if entry.record.open and not entry.tries_again else transitions.EFFECT
+                self._ledger.add(Change(kind, path, detail={"name": entry.name}, effect=entry))
+        elif isinstance(job, Execute):
+            if isinstance(entry, Mark):
+                self._ledger.add(waits.marking(run, path, entry))
+            else:
+                waits.open_waits(self._ledger, path, entry)
+            agenda = self._board.agenda
+            if run.nodes[path].waits and not (agenda and agenda[-1] is job.place):
+                agenda.append(job.place)
 
     def executed(self, place: Place, outcome: Outcome) -> None:
         self._board.slots.release(place)
-        if isinstance(outcome, Completed):
+        if isinstance(outcome, Completed | Restarted):
             if refusal := gates.uncaught_refusal(self._run, place.path):
                 self._endings.cancel(place, refusal)
+            elif isinstance(outcome, Restarted):
+                self._continue_as_new(place, outcome.arguments)
             elif outcome.skipped:
                 self._endings.skip(place)
             else:
@@ -82,6 +105,20 @@ class Leaves:
             self._endings.fail(place, outcome.failure, retry=outcome.retry)
         elif isinstance(outcome, Refused):
             self._endings.cancel(place, outcome.failure)
+
+    def _continue_as_new(self, place: Place, arguments: JsonObject) -> None:
+        """It gets a new key, so that its calls do too. A run's own function also has the arguments as its state."""
+        run, path = self._run, place.path
+        node, key = run.nodes[path], self._ledger.mint("wfs", f"{place.identity}\0{run.sequence}")
+        change = Change(transitions.CONTINUED, path, space=place.scope.space, waits={})
+        change.node = Node("running", 1, key, run.sequence + 1, node.started_at_ms)
+        if place.scope.plan.body:
+            change.state = {name: diff_member(run.state, name, value) for name, value in arguments.items()} or None
+            change.view = True
+        change.arguments = {} if change.view else arguments
+        self._ledger.add(change)
+        self._board.clear_timers(place)
+        self._board.agenda.append(place)
 
     def _execute(self, place: Place, node: Node, view: JsonObject | None) -> Execute | None:
         state = self._run.lend(place.scope.space) if view is None else view

@@ -22,9 +22,10 @@ from collections.abc import Iterable
 
 from waypost.definition.plan import Plan
 from waypost.history import transitions
+from waypost.history.calls import ENTRY_TYPES
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
-from waypost.history.records import PENDING, Effect
+from waypost.history.records import PENDING
 from waypost.scheduler import commands
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
@@ -138,7 +139,7 @@ class Scheduler:
     def _receive(self, report: Report) -> None:
         """The report of a job that has been withdrawn comes too late, and is dropped."""
         key, result = report
-        if isinstance(result, Effect):
+        if isinstance(result, ENTRY_TYPES):
             self._leaves.record(key, result)
         elif (job := self._board.close_job(key)) is None:
             pass

@@ -133,7 +133,9 @@ class Commit(Struct):
         commit.usage = usage_in(changes)
         if MARK in data:
             commit.attachments = revive(changes)
+        starts_over = False  # It has just shed its records, so a snapshot is small.
         for change in changes:
+            starts_over = starts_over or change.arguments is not None
             if change.interrupts:
                 commit.interrupts = commit.interrupts or {}
                 commit.interrupts |= change.interrupts
@@ -154,7 +156,8 @@ class Commit(Struct):
         # A snapshot's size is known only once it is made, which is slow for a large run. So try when the log doubles.
         before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)
         doubled = before.bit_length() < run.log_bytes.bit_length()
-        if doubled and run.log_bytes > max(_SNAPSHOT_FLOOR_BYTES, _SNAPSHOT_GAIN * len(data)):
+        worth_a_try = doubled and run.log_bytes > max(_SNAPSHOT_FLOOR_BYTES, _SNAPSHOT_GAIN * len(data))
+        if worth_a_try or (starts_over and run.log_bytes > _SNAPSHOT_FLOOR_BYTES // 8):
             snapshot = encode_changes([(replay or Replay(run)).whole()])
             if run.log_bytes >= _SNAPSHOT_GAIN * len(snapshot):
                 commit.snapshot, run.log_bytes = snapshot, 0

@@ -40,7 +40,7 @@ def note_effect(what: str, *, key: Hashable = None) -> None:
     if (notes := _notes.get()) is not None:
         step = running_step.get()
         in_once = step is not None and step.effect_key != step.idempotency_key
-        notes.append(_Note(step.execution.path if step else "", what, key, in_once))
+        notes.append(_Note(step.path if step else "", what, key, in_once))
 
 
 async def crash_at_every_commit(
@@ -87,11 +87,16 @@ async def crash_at_every_commit(
             if count > max(1, expected[effect]):
                 faults.setdefault(effect, f"{when}, {trial.describe(*effect, count)}")
         if result.status != results[0].status:
-            why = f": {result.error}" if result.error else "."
+            why = f": {reason}" if (reason := result.error or _change_in(result)) else "."
             faults.setdefault(result.status, f"{when}, the run ended {result.status}, not {results[0].status}{why}")
     if faults:
         raise AssertionError("\n".join([f"Workflow {workflow.name!r} is not safe from crashes.", *faults.values()]))
     return results
+
+
+def _change_in(result: WorkflowRunResult) -> str | None:
+    """With the same code, only the time, chance or the like can have made a replay differ."""
+    return next((each.reason for each in result.interrupts if each.kind == "changed"), None)
 
 
 class _Crash(WorkflowStoreError):
@@ -139,7 +144,7 @@ class _Trial:
                         result = await self._workflow.run(**self._inputs)
                     except _Crash:
                         continue
-                    if result.status in FINISHED:
+                    if result.status in FINISHED or _change_in(result):
                         return result
                     await self._serve(result)
         finally:

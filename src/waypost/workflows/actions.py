@@ -1,13 +1,14 @@
 """The functions that act on a workflow's runs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost import clock
 from waypost.definition.agents import AgentSession
 from waypost.definition.prompts import Prompt
-from waypost.definition.results import WorkflowRunResult
+from waypost.definition.results import Value, WorkflowRunResult
+from waypost.definition.steps import as_names
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history import transitions
 from waypost.history.checkpoint import (
@@ -77,7 +78,7 @@ async def start_workflow(
 
 
 async def resume_workflow(
-    workflow: Workflow,
+    workflow: Workflow[Value],
     run_id: str,
     *,
     interrupt_id: str | None = None,
@@ -90,7 +91,7 @@ async def resume_workflow(
     deps: Any = None,
     session: AgentSession | None = None,
     by: str | None = None,
-) -> WorkflowRunResult:
+) -> WorkflowRunResult[Value]:
     """Answer an interrupt and run on to the next stop. Without an answer, continue a run that can move."""
     if interrupt_id is not None and approval_id not in (None, interrupt_id):
         raise ValidationError("interrupt_id and approval_id both name the interrupt. Pass one of them.")
@@ -104,7 +105,7 @@ async def resume_workflow(
 
 
 async def fork_workflow(
-    workflow: Workflow,
+    workflow: Workflow[Value],
     run_id: str,
     *,
     checkpoint_id: str | None = None,
@@ -113,7 +114,7 @@ async def fork_workflow(
     deps: Any = None,
     session: AgentSession | None = None,
     queue: bool = False,
-) -> WorkflowRunResult:
+) -> WorkflowRunResult[Value]:
     """Start a new run from one of a run's checkpoints, by default its latest. `queue` leaves it to a worker."""
     call = _call(workflow, deps, session)
     updates = as_state(workflow.plan, state_updates, "state_updates")
@@ -123,27 +124,30 @@ async def fork_workflow(
 
 
 async def cancel_workflow(
-    workflow: Workflow, run_id: str, *, reason: str | None = None, session: AgentSession | None = None
-) -> WorkflowRunResult:
+    workflow: Workflow[Value], run_id: str, *, reason: str | None = None, session: AgentSession | None = None
+) -> WorkflowRunResult[Value]:
     """Cancel a run for good, from any process. One that has finished stays as it is."""
     return await _call(workflow, None, session).cancel(run_id, reason)
 
 
 async def retry_workflow(
-    workflow: Workflow, run_id: str, *, deps: Any = None, queue: bool = False
-) -> WorkflowRunResult:
-    """Continue a failed run as a new one, with its step keys, recorded effects and approvals."""
+    workflow: Workflow[Value], run_id: str, *, deps: Any = None, queue: bool = False, again: Sequence[str] = ()
+) -> WorkflowRunResult[Value]:
+    """Continue a failed run as a new one, with its step keys, recorded calls and approvals.
+
+    `again` names failed calls to try again, though the code went on from them.
+    """
     call = _call(workflow, deps)
-    return await call.begin(await call.retry(run_id), transitions.RETRY, queue=queue)
+    return await call.begin(await call.retry(run_id, as_names(again, "again")), transitions.RETRY, queue=queue)
 
 
 async def upgrade_workflow(
-    workflow: Workflow,
+    workflow: Workflow[Value],
     run_id: str,
     *,
     renamed: Mapping[str, str] | None = None,
     state_updates: Mapping[str, object] | None = None,
-) -> WorkflowRunResult:
+) -> WorkflowRunResult[Value]:
     """Move an unfinished run to this definition. It runs no step: a worker or `resume_workflow` continues it."""
     names = {
         check_name(old, "A name in renamed"): check_name(new, "A name in renamed")

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self, TypedDict, Unpack
+from typing import Any, Generic, Protocol, Self, TypedDict, Unpack
 
 from waypost.adapters import WorkflowAdapter
 from waypost.blocking import run_sync
@@ -12,12 +12,12 @@ from waypost.definition.agents import AgentObserver, AgentRunStore, AgentSession
 from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
 from waypost.definition.prompts import Prompt
-from waypost.definition.results import WorkflowRunResult
+from waypost.definition.results import Value, WorkflowRunResult
 from waypost.definition.routes import WorkflowRoute
 from waypost.definition.steps import Nestable, WorkflowEdge, WorkflowStep
 from waypost.errors import ValidationError
 from waypost.history.usage import WorkflowBudget
-from waypost.history.values import check_count
+from waypost.history.values import JsonObject, check_count
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.storage import Storage
 from waypost.runtime.events import WorkflowStream
@@ -66,6 +66,7 @@ class Options:
     lease_heartbeat_ms: int | None
     observer: AgentObserver | None
     budget: WorkflowBudget | None
+    arguments: JsonObject | None = None
 
     def __post_init__(self) -> None:
         check_count(self.lease_ttl_ms, "lease_ttl_ms")
@@ -94,7 +95,7 @@ def as_store(store: StoreLike | None) -> WorkflowCheckpointStore | None:
     return open_store(store) if isinstance(store, str | os.PathLike) else store
 
 
-class Workflow(Nestable):
+class Workflow(Nestable, Generic[Value]):
     plan: Plan
     _options: Options
 
@@ -161,6 +162,7 @@ class Workflow(Nestable):
                 options.budget,
                 options.lease_ttl_ms,
                 heartbeat_ms,
+                options.arguments,
             )
             self._setup = circumstances, setup
         return self._setup[1]
@@ -172,6 +174,12 @@ class Workflow(Nestable):
     def with_adapter(self, adapter: WorkflowAdapter | None) -> Self:
         """The same workflow with its steps on another engine."""
         return self._with(replace(self._options, adapter=adapter))
+
+    def _with_arguments(self, arguments: JsonObject) -> Self:
+        """It shares this one's store, also where that is a default one in memory."""
+        setup, other = replace(self.setup, arguments=arguments), self._with(replace(self._options, arguments=arguments))
+        other._setup = self._setup and (self._setup[0], setup)
+        return other
 
     def _with(self, options: Options) -> Self:
         other = copy.copy(self)
@@ -200,7 +208,7 @@ class Workflow(Nestable):
         priority: int = 0,
         tenant: str | None = None,
         timeout_ms: int | None = None,
-    ) -> WorkflowRunResult:
+    ) -> WorkflowRunResult[Value]:
         """Run until it finishes or waits. With a known `idempotency_key`, return or continue that run instead."""
         setup = self.setup
         new = new_run(
@@ -218,7 +226,7 @@ class Workflow(Nestable):
         )
         return await Operations(setup, deps, session).run(new, recover=recover_running)
 
-    def run_sync(self, **inputs: Unpack[RunInputs]) -> WorkflowRunResult:
+    def run_sync(self, **inputs: Unpack[RunInputs]) -> WorkflowRunResult[Value]:
         """`run`, for synchronous code."""
         return run_sync(self.run(**inputs))
 

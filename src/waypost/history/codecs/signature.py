@@ -75,10 +75,11 @@ class Signature:
             ) from None
         return self._convert(self._with_defaults(given) if defaults else given, Codec.dump)
 
-    def accept(self, given: Mapping[str, Any], *, defaults: bool = False) -> JsonObject:
+    def accept(self, given: Mapping[str, Any], *, defaults: bool = False, complete: bool = True) -> JsonObject:
         """Like `dump`, for arguments by name that may each be a value of its type or that value as JSON."""
         self._check_known(list(given))
-        self._check_complete(given)
+        if complete:
+            self._check_complete(given)
         return self._convert(self._with_defaults(given) if defaults else given, Codec.accept)
 
     def load(self, stored: Mapping[str, JsonValue]) -> tuple[list[Any], dict[str, Any]]:

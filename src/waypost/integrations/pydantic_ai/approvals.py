@@ -17,7 +17,7 @@ from pydantic_ai import (
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
-from waypost.calls.context import current_step
+from waypost.calls.recording import Recording
 from waypost.errors import WorkflowRejectedError
 from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json_object
 
@@ -33,7 +33,7 @@ async def ask(
     ctx: RunContext[Any], requests: DeferredToolRequests, name: Callable[[str, str], str]
 ) -> DeferredToolResults:
     """All of a response's calls are asked about together, and can be answered in any order."""
-    execution, results = current_step().execution, DeferredToolResults()
+    recording, results = Recording(), DeferredToolResults()
     tools = (ctx.tool_manager.tools if ctx.tool_manager else None) or {}
 
     async def question(call: ToolCallPart, reason: str, schema: JsonObject | None, about: JsonObject) -> JsonValue:
@@ -41,14 +41,13 @@ async def ask(
         if details := requests.metadata.get(call.tool_call_id):
             shown["details"] = details
         # It is answered by the interrupt's id and not the call's, since some providers reuse theirs.
-        asked = execution.question(
+        return await recording.ask(
             name(call.tool_name, call.tool_call_id),
             to_json_object(shown, f"The call of tool {call.tool_name!r}"),
             reason=reason,
             schema=schema,
             metadata={"name": call.tool_name, "tool_call_id": call.tool_call_id, **about},
         )
-        return await execution.on_loop(asked)
 
     async def approve(call: ToolCallPart) -> None:
         is_fixed = _THROUGH_A_GATE_TOOL in (requests.metadata.get(call.tool_call_id) or {})

@@ -47,10 +47,10 @@ from pydantic_ai.models import Model
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import DynamicToolset
 
+from waypost.calls.call import Suspended
 from waypost.calls.context import current_step, running_step
-from waypost.calls.execution import Execution, Suspended
+from waypost.calls.recording import Recording
 from waypost.errors import ValidationError
-from waypost.history.values import fingerprint
 from waypost.integrations.opentelemetry import current_observer
 from waypost.integrations.pydantic_ai import approvals
 from waypost.integrations.pydantic_ai.recorder import Recorder
@@ -88,12 +88,8 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         return super().for_agent(_WithToolsets(agent))
 
     def get_default_run_id(self) -> str | None:
-        if not self.in_durable_context:
-            return None
-        execution = current_step().execution
-        execution.claim("run", self.name)  # The other hooks are called in tasks of Pydantic AI's.
-        with execution.named("id", self.name) as numbered:
-            return f"agent_{fingerprint([execution.key, numbered])[:16]}"
+        # Of all the hooks, only this one is called in the task that runs the agent.
+        return Recording().begin(self.name) if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
@@ -103,7 +99,7 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         if not self.in_durable_context:
             return self
         model = cast(Model, ctx.model)
-        streams = current_step().execution.streamed and _can_stream(model)
+        streams = Recording().is_streamed and _can_stream(model)
         recorder = Recorder(ends_step=isinstance(self, LastWord))
         own = _InStep(self.name, {ctx.model_id or "given": model}, recorder, streams=streams).bound_to(self.agent)
         instrumented = not isinstance(ctx.tracer, NoOpTracer)
@@ -144,7 +140,7 @@ class _InStep(WaypostDurability):
         return BaseDurabilityCapability.get_wrapper_toolset(self.bound_to(self.agent, toolset), toolset)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        threads = AbstractAgent.using_thread_executor(_StepThreads(current_step().execution))
+        threads = AbstractAgent.using_thread_executor(_StepThreads())
         with self._recorder.recording(self.name), replay_scope(), threads, _waits_are_no_errors(ctx):
             try:
                 return await super().wrap_run(ctx, handler=handler)
@@ -197,11 +193,8 @@ class _WithToolsets(WrapperAgent[Any, Any]):
 class _StepThreads(concurrent.futures.Executor):
     """Runs plain tools as the step's own threads, so that a retry waits for one that has outlived its timeout."""
 
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
-
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
-        return self._execution.submit(self._execution.call(functools.partial(fn, *args, **kwargs)))
+        return Recording().in_thread(functools.partial(fn, *args, **kwargs))
 
 
 @contextlib.contextmanager
@@ -210,11 +203,7 @@ def _waits_are_no_errors(ctx: RunContext[Any]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if (
-            not isinstance(error, Exception)
-            and current_step().execution.asks
-            and not isinstance(ctx.tracer, NoOpTracer)
-        ):
+        if not isinstance(error, Exception) and Recording().is_suspending and not isinstance(ctx.tracer, NoOpTracer):
             get_current_span().set_status(StatusCode.OK)
         raise
 

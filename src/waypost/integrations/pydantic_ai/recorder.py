@@ -9,7 +9,6 @@ that is asked for again, since it may be why the attempt failed.
 """
 
 import contextlib
-import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,15 +30,12 @@ from pydantic_ai.durable_exec import (
 )
 
 from waypost.calls.context import current_step
-from waypost.calls.execution import Appraisal, Execution
+from waypost.calls.recording import AgentCall, Appraisal, Recording
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import fingerprint
 from waypost.integrations.pydantic_ai import outputs, requests
 
 Operation = DurableOperation[Any, Any, Any]
-
-# For each pass through a step, by name, the per-attempt records of the agents that have failed in it.
-_failed_runs: "weakref.WeakKeyDictionary[Execution, dict[str, list[str]]]" = weakref.WeakKeyDictionary()
 
 
 class _Origin(NamedTuple):
@@ -69,18 +65,17 @@ class Recorder(DurableOperationBackend[None]):
 
     @contextlib.contextmanager
     def recording(self, name: str) -> Iterator[None]:
-        execution = current_step().execution
-        with execution.named("run", name) as numbered:
-            self.name, line = numbered.rpartition("run:")[2], numbered.rpartition("#")[0]
-            failed_runs = _failed_runs.setdefault(execution, {})
-            self._setbacks = failed_runs.pop(line, [])
+        recording = Recording()
+        with recording.running(name) as self.name:
+            # If the code runs an agent again after it failed, that failure is part of how the conversation went.
+            line = Recorder, recording.line_of(name)
+            self._setbacks = recording.notes.pop(line, [])
             self._made = self._setbacks.copy()
             try:
                 yield
             except Exception:
-                for record in self._made:
-                    execution.provisional.pop(record, None)
-                failed_runs[line] = [record for record in self._made if not execution.outlives_attempt(record)]
+                recording.drop_provisional(self._made)
+                recording.notes[line] = [record for record in self._made if not recording.lasts(record)]
                 raise
 
     def place(self, turn: int, tool_name: str | None = None, call_id: str | None = None) -> str:
@@ -91,7 +86,7 @@ class Recorder(DurableOperationBackend[None]):
         kind = operation.operation_id
         if isinstance(kind, EventStreamHandlerId):
             return None  # Only tokens are emitted, and those come from inside their request.
-        execution = current_step().execution
+        recording = Recording()
         asks_model = isinstance(kind, ModelRequestId | ModelCompactMessagesId)
         response: ModelResponse | None = None
 
@@ -109,7 +104,7 @@ class Recorder(DurableOperationBackend[None]):
                 return Appraisal(per_attempt=False)
             final = isinstance(kind, ModelRequestId) and response is not None and not _goes_on(response, params)
             usage = None if response is None else _usage(response)
-            provisional = final or bool(execution.provisional or self._setbacks)
+            provisional = final or recording.has_provisional or bool(self._setbacks)
             return Appraisal(provisional, usage, last=final and self._ends_step)
 
         ctx = getattr(params, "run_context", None) or params.ctx
@@ -133,7 +128,7 @@ class Recorder(DurableOperationBackend[None]):
         *,
         asks_model: bool = False,
     ) -> Any:
-        execution, live = current_step().execution, False
+        recording, live = Recording(), False
         name = self.place(ctx.run_step, ctx.tool_name, ctx.tool_call_id) + suffix
         origin = _Origin(ctx.run_step, ctx.tool_call_id)
 
@@ -143,11 +138,11 @@ class Recorder(DurableOperationBackend[None]):
             with durable_unit_scope():
                 return await perform()
 
+        call = AgentCall(name, as_unit, asks_model=asks_model, appraise=appraise)
         try:
-            before = execution.check_budget if asks_model else None
-            value = await execution.on_loop(execution.effect(name, as_unit, None, appraise=appraise, before=before))
+            value = await recording.make(call)
         except Exception:
-            if record := execution.latest(name):
+            if record := call.recorded:
                 self._made.append(record)
                 if asks_model:
                     self._fruitless[record] = origin
@@ -155,17 +150,16 @@ class Recorder(DurableOperationBackend[None]):
             raise
         finally:
             record_durable_unit(executed=live)
-        if record := execution.latest(name):
+        if record := call.recorded:
             self._made.append(record)
             self._fruitless[record] = origin
             said, self._setbacks = [*self._setbacks, record], []
-            execution.provisional.update({each: None for each in said if not execution.outlives_attempt(each)})
+            recording.add_provisional(said)
         return value
 
     async def keep_conversation(self) -> None:
         """A tool is about to act on what was said, so every later attempt must hear the same."""
-        if (execution := current_step().execution).provisional:
-            await execution.on_loop(execution.keep_provisional())
+        await Recording().keep_provisional()
 
     def tool_returned(self, turn: int, call_id: str) -> None:
         self._fruitless = {
@@ -176,9 +170,7 @@ class Recorder(DurableOperationBackend[None]):
 
     async def discard_fruitless(self) -> None:
         """The agent gave up on the model's answers. Replayed, they would only make it give up again."""
-        execution = current_step().execution
-        for record in reversed(self._fruitless):
-            await execution.on_loop(execution.reappraise(record, per_attempt=True))
+        await Recording().discard(reversed(self._fruitless))
 
 
 @dataclass(frozen=True)

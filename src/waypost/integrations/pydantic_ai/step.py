@@ -8,6 +8,7 @@ from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelSettings, U
 from pydantic_ai.agent import AbstractAgent
 
 from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.recording import Recording
 from waypost.definition.state_type import stored_state
 from waypost.definition.steps import WorkflowStep
 from waypost.definition.typed_state import StepTypes
@@ -22,7 +23,7 @@ _IN_EVERY_AGENT = ("ToolSearch", "PendingMessageDrainCapability")
 
 async def run_step(step: WorkflowStep, context: WorkflowFunctionContext, types: StepTypes | None) -> Completed:
     agent = cast(AbstractAgent[Any, Any], step.agent)
-    execution = context.execution
+    recording = Recording()
     durability = LastWord() if step.history_key and _ends_at_once(agent) else WaypostDurability()
     try:
         result = await agent.run(
@@ -31,7 +32,7 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext, types: 
             deps=context.deps,
             model_settings=None if step.max_retries is None else ModelSettings(max_retries=step.max_retries),
             # A budget asks before it stops an agent, so it takes the place of the limit that would fail one.
-            usage_limits=UsageLimits(request_limit=None) if execution.host.budget else None,
+            usage_limits=UsageLimits(request_limit=None) if recording.has_budget else None,
             capabilities=None if WaypostDurability.from_agent(agent) else [durability],
             infer_name=False,
         )
@@ -44,7 +45,7 @@ async def run_step(step: WorkflowStep, context: WorkflowFunctionContext, types: 
         messages=to_json(msgspec.json.decode(result.new_messages_json()), what) if step.history_key else None,
         child_run_id=result.run_id,
         reply=Reply(printable(str(agent.name))) if agent.name else None,
-        usage=execution.unsaved.usage if execution.unsaved else None,
+        usage=recording.unsaved_usage,
     )
 
 

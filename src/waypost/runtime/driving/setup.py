@@ -9,7 +9,7 @@ from waypost.definition.plan import Plan
 from waypost.errors import WorkflowDefinitionMismatchError
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowBudget
-from waypost.history.values import check_name
+from waypost.history.values import JsonObject, check_name
 from waypost.runtime.driving.storage import Storage
 
 
@@ -27,6 +27,7 @@ class Setup:
     budget: WorkflowBudget | None
     lease_ttl_ms: int
     lease_heartbeat_ms: int
+    arguments: JsonObject | None = None  # From `with_args`, for the first state of its runs.
 
     @property
     def backend(self) -> str | None:

@@ -1,17 +1,26 @@
 """Running one step in this process, and turning whatever it does into an outcome."""
 
-import asyncio
+import dataclasses
 import importlib
-import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from waypost.calls.bodies import Body
+from waypost.calls.budgets import check_budget
+from waypost.calls.call import Suspended
 from waypost.calls.context import WorkflowFunctionContext, running_step
-from waypost.calls.user_code import PassThrough as PassThrough
-from waypost.calls.user_code import call, has_threads, is_async, outlast_threads
+from waypost.calls.dead_ends import dead_end
+from waypost.calls.execution import Execution
+from waypost.calls.frame import Frame, Timeout
+from waypost.calls.journal import Journal
+from waypost.calls.pending import check_awaited
+from waypost.calls.retries import should_retry
+from waypost.calls.step_frame import StepFrame
+from waypost.calls.user_code import has_threads, outlast_threads
+from waypost.calls.workflow_frame import Restart, WorkflowFrame
 from waypost.definition.agents import AgentRunResult, library_of
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
@@ -21,113 +30,77 @@ from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Reply
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
-from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Waiting
+from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Restarted, Waiting
 from waypost.scheduler.queries import text_of, timed_out
 
-logger = logging.getLogger("waypost")
-
-Body = Callable[[Vertex, WorkflowFunctionContext], Awaitable[Completed]]
+StepCode = Callable[[Any], Awaitable[Outcome]]  # It is given the step's frame.
 
 
 async def attempt(
-    vertex: Vertex, context: WorkflowFunctionContext, spent_ms: int, body: Body
+    step: WorkflowStep, execution: Execution, context: WorkflowFunctionContext, spent_ms: int, code: StepCode
 ) -> tuple[Outcome, Exception | None]:
     """Return the outcome, and the original exception if it is a failure or a refusal."""
-    execution, step = context.execution, vertex.step
-    if has_threads(execution.key):
-        await outlast_threads(execution.key)
+    journal, timeout = execution.journal, None
+    if has_threads(journal.key):
+        await outlast_threads(journal.key)
     running_step.set(context)
-    began = time.monotonic()
+    if step.timeout_ms is not None:
+        timeout = Timeout(step.timeout_ms - spent_ms, timed_out(journal.path, step.timeout_ms).message)
     try:
-        if step.timeout_ms is None:
-            completed = await _to_the_end(vertex, context, body)
-        else:
-            completed = await _in_time(vertex, context, step.timeout_ms - spent_ms, body)
+        return await execution.run(code, timeout), None
+    except Suspended:
+        return Waiting(execution.asks, execution.take_spent_ms()), None
+    except Restart as restart:
+        return Restarted(restart.arguments), None
     except Exception as error:
-        return await _failed(step, context, error), error
-    finally:
-        execution.close()
-    return completed or Waiting(execution.asks, int((time.monotonic() - began) * 1000)), None
+        return await _failed(step, journal, error), error
 
 
-async def _in_time(vertex: Vertex, context: WorkflowFunctionContext, left_ms: int, body: Body) -> Completed | None:
-    limit = asyncio.timeout(left_ms / 1000)
-    try:
-        async with limit:
-            completed = await _to_the_end(vertex, context, body)
-    except Exception:
-        if not limit.expired():
-            raise
-    if limit.expired():  # Also if the step swallowed the cancellation.
-        raise TimeoutError(timed_out(context.execution.path, vertex.step.timeout_ms).message)
-    return completed
-
-
-async def _to_the_end(vertex: Vertex, context: WorkflowFunctionContext, body: Body) -> Completed | None:
-    """None if the step must wait, or was cut short. Unless it completes, its effects in flight are recorded first."""
-    execution = context.execution
-    try:
-        completed = await body(vertex, context)
-        execution.check_use()
-        if not (execution.asks or execution.cut_short):
-            await execution.note_caught_refusals()
-            return completed
-    except (asyncio.CancelledError, KeyboardInterrupt, SystemExit, PassThrough):
-        raise
-    except BaseException as error:
-        waiting = execution.cut_short or (execution.asks and not _misuse(error))
-        if not (waiting or execution.clash):
-            await execution.finish_effects()
-            if not execution.is_refusal(error):
-                await execution.note_caught_refusals()
-            raise
-    await execution.finish_effects()
-    if execution.clash:
-        raise execution.clash
-    return None
-
-
-def _misuse(error: BaseException) -> bool:
-    return isinstance(error, ValidationError) or (
-        isinstance(error, BaseExceptionGroup) and error.subgroup(ValidationError) is not None
+async def _failed(step: WorkflowStep, journal: Journal, error: Exception) -> Failed | Refused:
+    failure = WorkflowFailure.of(error)
+    if journal.is_refusal(error):
+        return Refused(failure)
+    if reason := dead_end(error, journal, ""):
+        failure = replace(failure, dead_end=reason)
+        error.add_note(reason)
+    return Failed(
+        failure, await should_retry(step.retry_policy, journal.attempt, error, failure, f"step {step.name!r}")
     )
 
 
-async def _failed(step: WorkflowStep, context: WorkflowFunctionContext, error: Exception) -> Failed | Refused:
-    context.execution.close()
-    failure = WorkflowFailure.of(error)
-    if context.execution.is_refusal(error):
-        return Refused(failure)
-    policy = step.retry_policy
-    retry = policy is not None and context.attempt < policy.max_attempts and not (failure.permanent or _misuse(error))
-    if retry and policy and policy.retry_if:
-        try:
-            retry = bool(await call(policy.retry_if, error))
-        except Exception:
-            logger.exception("The retry_if of step %r raised, so the step is not retried.", step.name)
-            retry = False
-    return Failed(failure, retry)
-
-
-async def run_here(vertex: Vertex, context: WorkflowFunctionContext, types: StepTypes | None = None) -> Completed:
-    step, execution, given = vertex.step, context.execution, context.input
+async def run_here(
+    vertex: Vertex, context: WorkflowFunctionContext, state: JsonObject, types: StepTypes | None, frame: Frame
+) -> Completed:
+    step, given = vertex.step, context.input
+    if vertex.function and types and types.input.is_typed:
+        context.input = types.input.load(given, f"The item of step {step.name!r}")
+    if vertex.body:
+        assert isinstance(frame, WorkflowFrame)
+        returned = await vertex.body.run(context, {**state, "item": given} if step.for_each else state, frame)
+        return as_completed(step, given, _as_declared(vertex.body, returned), types)
+    assert isinstance(frame, StepFrame)
     if vertex.function:
-        if types and types.input.is_typed:
-            context.input = types.input.load(given, f"The item of step {step.name!r}")
-        if is_async(vertex.function):
-            returned = await vertex.function(context)
-        else:
-            execution.on_thread = True
-            returned = await call(vertex.function, context, key=execution.key)
+        returned = await frame.call(vertex.function, context)
     elif library := library_of(step.agent):
         completed: Completed = await importlib.import_module(library.integration).run_step(step, context, types)
         return completed
     elif step.agent is not None:
-        await execution.check_budget()
-        returned = await call(step.agent.respond, context, key=execution.key)
+        await check_budget(frame)
+        returned = await frame.call(step.agent.respond, context)
     else:
         raise ValidationError(f"Step {step.name!r} has only an executor_ref, so the workflow needs an adapter=.")
-    return Completed() if execution.asks else as_completed(step, given, returned, types)
+    check_awaited(returned)
+    return as_completed(step, given, returned, types)
+
+
+def _as_declared(body: Body, returned: object) -> object:
+    """A workflow function's result in the stored form of its return type."""
+    codec, what = body.signature.result, f"The result of {body.name}"
+    if not codec.is_typed:
+        return returned
+    if isinstance(returned, WorkflowFunctionResult):
+        return dataclasses.replace(returned, output=codec.dump(returned.output, what))
+    return codec.dump(returned, what)
 
 
 def as_completed(step: WorkflowStep, given: JsonValue, returned: object, types: StepTypes | None) -> Completed:

@@ -1,19 +1,20 @@
 """Running a step through an adapter: the calling side, and the `StepHost` on the other."""
 
-import asyncio
 import functools
 import logging
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
 from waypost.adapters.envelopes import CURRENT
 from waypost.calls.context import WorkflowFunctionContext
-from waypost.calls.execution import EmissionKind, Execution
-from waypost.calls.user_code import outlast_threads
+from waypost.calls.frame import Frame
+from waypost.calls.journal import Journal
+from waypost.calls.user_code import PassThrough
 from waypost.calls.views import AnswersView, StateView
 from waypost.definition.plan import Plan, Vertex
 from waypost.definition.steps import Nestable, Replace
@@ -28,13 +29,14 @@ from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import static
-from waypost.history.records import Effect, Origin, Record, Reply, Wait
+from waypost.history.records import Effect, Mark, Origin, Record, Reply, Wait
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json, to_json_object
-from waypost.runtime.jobs.attempts import PassThrough, attempt, run_here
-from waypost.scheduler.jobs import Completed, Execute, Failed, Refused, Waiting
+from waypost.runtime.jobs.attempts import attempt, run_here
+from waypost.runtime.jobs.collector import Collector
+from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused, Waiting
 
 logger = logging.getLogger("waypost")
 
@@ -54,28 +56,34 @@ class _Sent(Struct, omit_defaults=True):
 class _Returned(Struct, omit_defaults=True):
     """What a Waypost step did beyond the outcome's own fields."""
 
-    effects: list[Effect] = []
-    asks: list[Ask] = []
+    withdrawn: list[Mark] = []
+    effects: list[Effect] = []  # Each record that it has made or altered, as it is in the end.
+    asks: list[Ask] = []  # The waits that are still open.
     replaced: list[str] = []
     replace_output: bool = False
     messages: list[JsonValue] | None = None
     usage: WorkflowUsage | None = None
     reply: Reply | None = None
     retry: bool | None = None  # What the worker, which had the exception itself, made of the retry policy.
+    dead_end: str | None = None
 
 
 def goes_to(adapter: WorkflowAdapter | None, vertex: Vertex) -> bool:
-    return adapter is not None and bool(vertex.step.executor_ref or getattr(adapter, "takes_every_step", False))
+    if adapter is None or vertex.body:
+        return False
+    return bool(vertex.step.executor_ref or getattr(adapter, "takes_every_step", False))
 
 
 class Dispatch:
     """One execution of a step, on the adapter."""
 
-    def __init__(self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext) -> None:
-        self._adapter = adapter
+    def __init__(
+        self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal
+    ) -> None:
+        self._adapter, self._journal, self._policy = adapter, journal, job.place.vertex.step.retry_policy
         self._answered = False
         header, path, step = run.header, job.place.path, job.place.vertex.step
-        host = context.execution.host
+        host = journal.host
         sent = _Sent(
             run.records.get(path, {}),
             host.usage,
@@ -109,7 +117,7 @@ class Dispatch:
             checkpoint_id=checkpoint_id(header.run_id, job.node.turn),
         )
 
-    async def body(self, vertex: Vertex, context: WorkflowFunctionContext) -> Completed:
+    async def send(self, _: Frame) -> Outcome:
         try:
             outcome = await self._adapter.dispatch(self._request)
         except WorkflowEngineError as error:
@@ -123,17 +131,22 @@ class Dispatch:
                 f"The adapter returned a {type(outcome).__name__}. Use WorkflowStepOutcome.for_request."
             )
         outcome.check_answers(self._request)
-        execution, policy = context.execution, vertex.step.retry_policy
+        journal, policy = self._journal, self._policy
         metadata, returned = _read_metadata(outcome)
-        await asyncio.gather(*(execution.host.save(execution, effect) for effect in returned.effects))
+        for mark in returned.withdrawn:
+            journal.save(mark)
+        for effect in returned.effects:
+            journal.save(effect)
+        if returned.asks and outcome.status != "suspended":  # Questions that it left open guard what follows it.
+            journal.host.save(journal, returned.asks, None)
         if outcome.error is None:
-            return _unpack(outcome, metadata, returned, execution)
+            return _unpack(outcome, metadata, returned, journal)
         failure = _failure_of(outcome.error)
-        if not (policy and policy.retry_if) or returned.retry is None:
+        if not returned.dead_end and (not (policy and policy.retry_if) or returned.retry is None):
             raise failure.to_exception()
-        # Raising would ask `retry_if` again, about a stand-in for the exception. `attempt` passes this on as it is.
-        logger.warning("Step %r failed on attempt %d: %s", execution.path, context.attempt, failure)
-        return cast(Completed, Failed(failure, returned.retry and context.attempt < policy.max_attempts))
+        # Raising would ask `retry_if` again, about a stand-in for the exception.
+        logger.warning("Step %r failed on attempt %d: %s", journal.path, journal.attempt, failure)
+        return Failed(replace(failure, dead_end=returned.dead_end), bool(returned.retry))
 
     async def cancel(self) -> None:
         """Tell the engine that the step is cancelled or timed out. The adapter may wait for it to end."""
@@ -164,17 +177,15 @@ def _failure_of(error: JsonObject) -> WorkflowFailure:
     return WorkflowFailure.of(described)
 
 
-def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: _Returned, execution: Execution) -> Completed:
-    what = f"The outcome of step {execution.path!r}"
+def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: _Returned, journal: Journal) -> Outcome:
+    what = f"The outcome of step {journal.path!r}"
     if outcome.status == "cancelled":
-        raise WorkflowRejectedError(
-            str(metadata.get("reason", f"Step {execution.path!r} was cancelled on its engine."))
-        )
+        raise WorkflowRejectedError(str(metadata.get("reason", f"Step {journal.path!r} was cancelled on its engine.")))
     if outcome.status == "suspended":
         suspension = to_json_object(outcome.suspension, what)
         reason = suspension.get("reason")
-        wait = Wait("suspension", "suspension", str(execution.turn))
-        execution.asks += returned.asks or [Ask(wait, None, reason if isinstance(reason, str) else None, suspension)]
+        wait = Wait("suspension", "suspension", str(journal.turn))
+        return Waiting(returned.asks or [Ask(wait, None, reason if isinstance(reason, str) else None, suspension)])
     patch = to_json_object(outcome.state_patch, what)
     return Completed(
         to_json(outcome.output, what),
@@ -192,22 +203,6 @@ def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: _Retur
 def _plain(struct: Struct) -> JsonObject:
     plain: JsonObject = msgspec.json.decode(msgspec.json.encode(struct))
     return plain
-
-
-class _Collector:
-    """A host that keeps an execution's records until its outcome takes them home."""
-
-    def __init__(self, sent: _Sent) -> None:
-        self.usage = sent.usage
-        self.budget = sent.budget
-        self.effects: list[Effect] = []
-
-    async def save(self, execution: Execution, effect: Effect) -> None:
-        self.effects.append(effect)
-        self.usage += effect.usage or NO_USAGE
-
-    def emit(self, execution: Execution, kind: EmissionKind, data: JsonValue) -> None:
-        """An engine has no channel for these."""
 
 
 class StepHost:
@@ -241,8 +236,10 @@ class StepHost:
         except msgspec.ValidationError as error:
             message = f"This worker cannot read step {path!r}: {error}. Use the same Waypost on both sides."
             return _refuse(request, ValidationError(message))
-        collector, types = _Collector(sent), self._plans[request.workflow_name, digest].types_at(static(path))
+        collector = Collector(sent.usage, sent.budget, sent.records)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
+        execution = collector.execution(path, key, request.attempt, request.state_revision)
+        types = self._plans[request.workflow_name, digest].types_at(static(path))
         prefix = path[: path.rfind("/") + 1]
         context = WorkflowFunctionContext(
             run_id,
@@ -257,26 +254,18 @@ class StepHost:
             sent.iteration,
             sent.item_index,
             sent.errors,
-            Execution(collector, path, key, request.attempt, request.state_revision, sent.records),
+            execution.frame,
         )
-        try:
-            outcome, _ = await attempt(vertex, context, 0, functools.partial(run_here, types=types))
-        except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            outcome = Failed(WorkflowFailure.of(error))  # The step's own doing; an engine would send it again.
-        finally:
-            await outlast_threads(key)
-        return _pack(request, outcome, _Returned(collector.effects))
+        code = functools.partial(run_here, vertex, context, request.state, types)
+        outcome = await collector.run(attempt(vertex.step, execution, context, 0, code))
+        return _pack(request, outcome, _Returned(collector.withdrawn, collector.effects(), collector.asks()))
 
 
 def _refuse(request: WorkflowStepRequest, error: ValidationError) -> WorkflowStepOutcome:
     return _pack(request, Failed(WorkflowFailure.of(error)), _Returned())
 
 
-def _pack(
-    request: WorkflowStepRequest, outcome: Completed | Failed | Refused | Waiting, returned: _Returned
-) -> WorkflowStepOutcome:
+def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: _Returned) -> WorkflowStepOutcome:
     fields: dict[str, Any]
     metadata: JsonObject = {}
     if isinstance(outcome, Completed):
@@ -293,7 +282,7 @@ def _pack(
         }
         metadata = outcome.metadata or {}
     elif isinstance(outcome, Failed):
-        failure, returned.retry = outcome.failure, outcome.retry
+        failure, returned.retry, returned.dead_end = outcome.failure, outcome.retry, outcome.failure.dead_end
         error = {
             "message": failure.message,
             "type": failure.type,
@@ -304,6 +293,7 @@ def _pack(
     elif isinstance(outcome, Refused):
         fields, metadata = {"status": "cancelled"}, {"reason": outcome.failure.message}
     else:
+        assert isinstance(outcome, Waiting)
         returned.asks = outcome.asks
         fields = {"status": "suspended", "suspension": {"waits": [ask.wait.name for ask in outcome.asks]}}
     return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: _plain(returned)}, **fields)

@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost.adapters import WorkflowAdapter
 from waypost.calls.context import WorkflowFunctionContext
-from waypost.calls.execution import Execution
+from waypost.calls.execution import Execution, State
 from waypost.calls.user_code import call
 from waypost.calls.views import AnswersView
 from waypost.definition.results import WorkflowStepResult
@@ -26,6 +26,7 @@ from waypost.scheduler.jobs import (
     Failed,
     Outcome,
     Refused,
+    Restarted,
     Verdict,
     Waiting,
 )
@@ -34,7 +35,7 @@ from waypost.scheduler.tree import Place
 
 logger = logging.getLogger("waypost")
 
-_STATUS = {Completed: "completed", Failed: "failed", Refused: "cancelled", Waiting: "suspended"}
+_STATUS = {Completed: "completed", Failed: "failed", Refused: "cancelled", Waiting: "suspended", Restarted: "completed"}
 
 
 def _edge_context(run: Run, source: Place, target: str, state: JsonObject) -> WorkflowContext[Any]:
@@ -66,15 +67,19 @@ class JobRunner:
         place, context = job.place, self._context(run, job, execution)
         dispatch = None
         if self._adapter and remote.goes_to(self._adapter, place.vertex):
-            dispatch = remote.Dispatch(self._adapter, run, job, context)
+            dispatch = remote.Dispatch(self._adapter, run, job, context, execution.journal)
         span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
         outcome: Outcome | None = None
         error = None
-        body = dispatch.body if dispatch else functools.partial(attempts.run_here, types=place.types)
+        code = (
+            dispatch.send
+            if dispatch
+            else functools.partial(attempts.run_here, place.vertex, context, job.state, place.types)
+        )
         try:
-            outcome, error = await attempts.attempt(place.vertex, context, job.node.spent_ms, body)
+            outcome, error = await attempts.attempt(place.vertex.step, execution, context, job.node.spent_ms, code)
         finally:
-            if dispatch and (execution.withdrawn or error):
+            if dispatch and (execution.state is State.CANCELLED or error):
                 await dispatch.cancel()
             if self.spans:
                 self.spans.end(span, _STATUS[type(outcome)] if outcome else "cancelled", error)
@@ -93,12 +98,12 @@ class JobRunner:
             scope.plan.name,
             place.vertex.step.name,
             job.node.attempt,
-            execution.key,
+            execution.journal.key,
             copy(job.input),
             scope.view(job.state),
             AnswersView(run.resume_values, scope.prefix),
             self._deps,
-            _execution=execution,
+            _own_frame=execution.frame,
         )
         context.iteration, context.item_index, context.errors = surroundings(run, place)
         return context

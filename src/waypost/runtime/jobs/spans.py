@@ -1,15 +1,19 @@
-"""A run's spans for an observer: one for each time that it is driven, for each step, and for each attempt.
+"""A run's spans for an observer: one for each time that it is driven, each step, each attempt and each call.
 
 They carry names, ids and counts, but no prompt or state. A span that has a `start_span` of its own starts those
 beneath it. An observer that raises is logged and passed over.
 """
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
+from waypost.calls.call import Suspended
 from waypost.definition.agents import AgentObserver, AgentSpan
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
+from waypost.history.paths import made_in, record_label
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.runtime.results import Exceptions
@@ -24,6 +28,7 @@ class Spans:
         self._exceptions = exceptions
         self._common = {"waypost.workflow": header.workflow_name, "waypost.run_id": header.run_id}
         self._steps: dict[str, AgentSpan | None] = {}
+        self._attempts: dict[tuple[str, str], AgentSpan | None] = {}  # Of steps and calls, by path and record.
         more = {
             "waypost.previous_span": run.span,
             "waypost.thread_id": header.thread_id,
@@ -41,7 +46,29 @@ class Spans:
         """Called in the task that runs the step."""
         if path not in self._steps:
             self._steps[path] = self._start(self._run, "waypost.step", {"waypost.step": path})
-        return self._start(self._steps[path], "waypost.attempt", {"waypost.step": path, "waypost.attempt": attempt})
+        about = {"waypost.step": path, "waypost.attempt": attempt}
+        span = self._attempts[path, ""] = self._start(self._steps[path], "waypost.attempt", about)
+        return span
+
+    @contextlib.contextmanager
+    def call(self, path: str, record_name: str, attempt: int) -> Iterator[None]:
+        """Called in the task that runs the call's attempt."""
+        parent = self._attempts.get((path, made_in(record_name))) or self._attempts.get((path, ""))
+        about = {"waypost.step": path, "waypost.call": record_label(record_name), "waypost.attempt": attempt}
+        span = self._attempts[path, record_name] = self._start(parent, "waypost.call", about)
+        status, error = "cancelled", None
+        try:
+            yield
+            status = "completed"
+        except Suspended:
+            status = "suspended"
+            raise
+        except Exception as raised:
+            status, error = "failed", raised
+            raise
+        finally:
+            self._attempts.pop((path, record_name), None)
+            self.end(span, status, error)
 
     def committed(self, run: Run, changes: list[Change]) -> None:
         for change in changes:
@@ -57,6 +84,7 @@ class Spans:
 
     def _end_step(self, run: Run, path: str) -> None:
         node = run.nodes[path]
+        self._attempts.pop((path, ""), None)
         error = self._exceptions.get(path, node.failure) if node.failure and node.status == "failed" else None
         self.end(self._steps.pop(path), node.status, error, run.step_usage.get(path))
 

@@ -222,9 +222,10 @@ class Worker:
 
         claimed = await database.write(claim)
         for digest, lease, log in claimed:
-            driver = Driver(self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS)
-            driver.listener = self._relay.hear
-            driver.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
+            driver = Driver(
+                self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS, listener=self._relay.hear
+            )
+            driver.tenure.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
             if self._stopping:
                 driver.leave(0)
             task = asyncio.create_task(self._drive(driver, lease.run_id, log), name=lease.run_id)

@@ -1,0 +1,111 @@
+"""One process's ownership of one run: its lease, the run as it was last loaded, and the commits made under both."""
+
+import asyncio
+import contextlib
+import enum
+from collections.abc import Awaitable, Callable
+
+from waypost import clock
+from waypost.errors import WaypostError, WorkflowRunNotFoundError
+from waypost.history.format import Change
+from waypost.history.records import Owner
+from waypost.history.run import Run
+from waypost.history.tables import clone
+from waypost.runtime.driving.setup import Setup
+from waypost.runtime.driving.storage import Holding
+from waypost.scheduler.ledger import Ledger
+from waypost.stores.commit import Commit
+from waypost.stores.journal import lease_lost
+from waypost.stores.protocols import WorkflowExecutionLease
+
+_SECOND_TRY_SECONDS = 5
+
+
+class Standing(enum.Enum):
+    LEASED = enum.auto()  # It has the lease, but the run's log does not name it yet.
+    ESTABLISHED = enum.auto()
+    RELEASED = enum.auto()  # Its last commit gave the lease back.
+
+
+class Tenure:
+    ledger: Ledger
+
+    def __init__(
+        self, setup: Setup, lease: WorkflowExecutionLease, on_change: Callable[[], None], on_loss: Callable[[], None]
+    ) -> None:
+        """The two functions are called when someone else has written to the run, or has taken it over."""
+        self.lease = lease
+        self.owner = Owner(lease.owner_id, lease.fencing_token)
+        self.standing = Standing.LEASED
+        self.committed = -1  # The run's sequence in the store, as far as this owner knows.
+        self.before_commit: Callable[[], Awaitable[None]] | None = None
+        self._setup, self._storage = setup, setup.storage
+        self._on_change, self._on_loss = on_change, on_loss
+        self._holding: Holding | None = None
+        self._last_loaded: Run | None = None  # Kept once others write to the run, so that each load is short.
+
+    def hold(self) -> None:
+        """Have the lease renewed, and the run watched, from now on."""
+        setup = self._setup
+        self._holding = Holding(
+            self.lease,
+            setup.lease_ttl_ms,
+            setup.lease_heartbeat_ms,
+            asyncio.get_running_loop(),
+            lambda: 2**62 if self.standing is Standing.LEASED else self.ledger.run.sequence,
+            self._on_change,
+            self._on_loss,
+        )
+        self._storage.hold(self._holding)
+
+    async def load(self, at_hand: Run | None) -> int:
+        """Begin a new ledger on the run as it is now. Return how many changes others have made meanwhile."""
+        run_id, was_established = self.lease.run_id, self.standing is not Standing.LEASED
+        try:
+            run = at_hand or await self._storage.journal.load(run_id, self._last_loaded)
+        except WorkflowRunNotFoundError:
+            if was_established:
+                raise lease_lost(run_id) from None
+            raise
+        missed = run.sequence - self.committed if self.committed >= 0 else 0
+        self.ledger, self.committed = Ledger(run, clock.now_ms()), run.sequence
+        if was_established:
+            self._last_loaded = clone(run)
+        if run.owner == self.owner:
+            self.standing = Standing.ESTABLISHED
+        elif was_established:
+            raise lease_lost(run_id)
+        return missed
+
+    async def commit(self) -> list[Change]:
+        """Store the ledger's changes, and return them."""
+        storage, plan, run, changes = self._storage, self._setup.plan, self.ledger.run, self.ledger.take()
+        commit = Commit.of(run, changes)
+        if commit.previous < 0:
+            commit.definition = plan.digest, plan.shape
+        if storage.fenced:
+            commit.lease, commit.releases = self.lease, not run.owned
+        elif not await storage.holds(self.lease):
+            raise lease_lost(run.run_id)
+        if self.before_commit:
+            await self.before_commit()
+        try:
+            await storage.journal.commit(commit)
+        except asyncio.CancelledError:
+            if commit.previous < 0 and commit.lease:
+                # A run's first commit takes the lease, and could still land after `end` has given that back. So it
+                # is sent again: once the store has answered the second, the first is no longer on its way.
+                with contextlib.suppress(WaypostError, TimeoutError):
+                    await asyncio.wait_for(storage.journal.commit(commit), _SECOND_TRY_SECONDS)
+            raise
+        self.committed = commit.sequence
+        self.standing = Standing.RELEASED if commit.releases else Standing.ESTABLISHED
+        if self._holding is None and run.owned:
+            self.hold()
+        return changes
+
+    async def end(self) -> None:
+        if self._holding:
+            self._storage.drop(self._holding)
+        if self.standing is not Standing.RELEASED:
+            await self._storage.release(self.lease)
