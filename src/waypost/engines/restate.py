@@ -6,6 +6,7 @@ Restate pushes work: a worker is an HTTP/2 server that Restate must be able to r
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import sys
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ from waypost.engines.wire import Wire
 from waypost.errors import ValidationError, WorkflowEngineError
 
 _HANDLER = "step"
+_KEY_VARIABLE = "RESTATE_AUTH_TOKEN"  # As for Restate's own command line.
 # A replay holds a request and its result together, in the 32 MiB that Restate gives an invocation.
 WIRE = Wire("restate", 10 * 2**20)
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL)
@@ -40,15 +42,30 @@ class _Server:
         self._tls = httpx.create_ssl_context()
         credentials, at, host = url.parts.netloc.rpartition("@")
         admin = cast(RestateOptions, url.options).admin or f"{host.removesuffix(f':{url.parts.port}')}:9070"
+        self._key = os.environ.get(_KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):  # httpx would quote it in its error.
+            raise ValidationError(f"{_KEY_VARIABLE} holds a character that no API key has. Copy the key again.")
+        # The variable may be meant for another Restate, so it never travels unencrypted beyond this machine.
+        hosts = {url.parts.hostname, urlsplit(f"//{admin}").hostname}
+        if credentials or not (url.parts.scheme == "https" or hosts <= {"localhost", "127.0.0.1", "::1"}):
+            self._key = ""
         self.ingress = url.target.rstrip("/")
         self.admin = f"{url.parts.scheme}://{credentials}{at}{admin}"
 
     async def call(self, method: str, url: str, *, read_s: float = 60, **arguments: Any) -> httpx.Response:
         timeout = httpx.Timeout(60, connect=10, read=read_s)
-        async with httpx.AsyncClient(verify=self._tls, timeout=timeout) as client:
+        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        async with httpx.AsyncClient(verify=self._tls, timeout=timeout, headers=headers) as client:
             return await client.request(method, url, **arguments)
 
     def checked(self, response: httpx.Response) -> httpx.Response:
+        if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            advice = (
+                f"it refused the key in {_KEY_VARIABLE}"
+                if self._key
+                else f"set {_KEY_VARIABLE}, and use restate+https://"
+            )
+            raise self._url.failure(f"it answered {response.status_code}; {advice}")
         if not response.is_success:
             raise self._url.failure(f"it answered {response.status_code} {response.text[:500]}")
         return response
