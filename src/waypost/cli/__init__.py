@@ -21,9 +21,10 @@ from waypost.stores.urls import without_passwords
 
 # For each heading in the help: the modules in cli/commands, and the commands in each.
 _COMMANDS = {
-    "Run": {"demo": "demo", "runs": "run start resume retry fork upgrade", "servers": "worker ui links"},
+    "Run": {"demo": "demo", "runs": "run start resume fork", "servers": "worker ui links"},
     "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
-    "Steer": {"controls": "approve reject answer signal cancel"},
+    "Operate": {"fleet": "status schedules spending", "repairs": "retry upgrade cancel"},
+    "Steer": {"controls": "approve reject answer signal"},
     "Keep": {"maintenance": "export import migrate delete prune"},
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
@@ -33,7 +34,9 @@ _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is w
 _ADVICE = {
     r"with upgrade_workflow\.": "with: waypost upgrade",
     r"with WorkflowClient\.wait": "with `waypost follow`",
+    r"use start_workflow with if_busy=.*": "use `waypost start`, with --if-busy queue or supersede.",
     r"use start_workflow": "use `waypost start`",
+    r"Pass a thread_id\.": "Add --thread.",
     r"pass approved=False\.": "use: waypost reject",
     r"pass renamed=\{'(.*)': 'its new name'\}\.": r"add: --rename \1=NEW",
     r"Give the workflow its (.+) adapter,": r"Add --engine with the URL of its \1,",

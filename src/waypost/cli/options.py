@@ -45,6 +45,17 @@ Checkpoint = Annotated[
     str,
     Argument(metavar="RUN[@N]", help="A run, or its checkpoint number N.", autocompletion=_complete_run),
 ]
+OptionalRunId = Annotated[
+    str | None, Argument(metavar="[RUN]", help="A run's id, unless filters choose many.", autocompletion=_complete_run)
+]
+RunAndCode = Annotated[
+    list[str],
+    Argument(
+        metavar="[RUN] FILE.py[:NAME]",
+        help="The run, unless filters choose many, and its code.",
+        autocompletion=_complete_run,
+    ),
+]
 Code = Annotated[str, Argument(metavar="FILE.py[:NAME]", help="The workflow's file, or its module.")]
 StoreUrl = Annotated[
     str | None, Option(metavar="URL", help="A path or a URL. Else WAYPOST_STORE, else .waypost/waypost.db.")
@@ -60,6 +71,15 @@ Key = Annotated[str | None, Option(metavar="TEXT", help="An idempotency key, whi
 Reason = Annotated[str | None, Option(metavar="TEXT", help="Why, for the record.")]
 WorkflowName = Annotated[str | None, Option("--workflow", metavar="NAME", help="Only this workflow's.")]
 Statuses = Annotated[list[str] | None, Option("--status", metavar="STATUS", help="Only with this status. Repeatable.")]
+OnlyTenant = Annotated[str | None, Option("--tenant", metavar="NAME", help="Only this tenant's.")]
+OnlyThread = Annotated[str | None, Option("--thread", metavar="ID", help="Only this thread's.")]
+OnlyChildren = Annotated[str | None, Option("--parent", metavar="RUN", help="Only this run's children.")]
+OnlyMetadata = Annotated[
+    list[str] | None, Option("--metadata", metavar="KEY=VALUE", help="Only with this metadata. Repeatable.")
+]
+Search = Annotated[str | None, Option("--search", metavar="TEXT", help="The start of an id or of a key.")]
+Since = Annotated[str | None, Option("--since", metavar="TIME", help="Started since this time, or this long ago.")]
+Until = Annotated[str | None, Option("--until", metavar="TIME", help="Started before it.")]
 After = Annotated[int | None, Option(metavar="N", help="Go on after this position.")]
 Limit = Annotated[int, Option(metavar="N", help="At most this many.")]
 

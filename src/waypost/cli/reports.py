@@ -1,12 +1,12 @@
 """Telling where a run stands, and what moves it on."""
 
 from waypost.cli.session import Session
-from waypost.cli.terminal import Part, consumed, moment, relative, short, status
+from waypost.cli.terminal import Exit, Part, consumed, moment, relative, short, status
 from waypost.history.checkpoint import FINISHED
 from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
-from waypost.inspection.standing import awaited_in, ending_of
+from waypost.inspection.standing import awaited_in, ending_of, shown_status
 from waypost.runtime.driving.driver import can_move
 from waypost.runtime.results import LazyResult
 
@@ -36,6 +36,11 @@ def run_as_json(run: Run) -> JsonObject:
         "thread_id": header.thread_id,
         "forked_from_run_id": header.forked_from_run_id,
         "parent_run_id": header.parent_run_id,
+        "priority": header.priority,
+        "tenant": header.tenant,
+        "deadline_ms": header.deadline_ms,
+        "queued": shown_status(run) == "queued",
+        "waits_for": awaited_in(run),
         "text": LazyResult(run).text,
         "error": _failure_as_json(run.failure),
         "interrupts": list(run.interrupts.values()),
@@ -72,7 +77,15 @@ def headline(run: Run) -> list[Part]:
     reason, usage = why(run).split("\n")[0], consumed(run.usage)
     verb = {"completed": "", "failed": "", "cancelled": "was "}.get(run.status, "is ")
     ending = f": {reason.rstrip('.')}." if reason else "."
-    return [f"Run {short(run.run_id)} {verb}", status(run.status), ending, (f" {usage}" if usage else "", "dim")]
+    return [f"Run {short(run.run_id)} {verb}", status(shown_status(run)), ending, (f" {usage}" if usage else "", "dim")]
+
+
+async def report_standing(session: Session, run_id: str) -> Exit:
+    run = await session.load(run_id)
+    if session.terminal.as_json:
+        session.terminal.json(run_as_json(run))
+    await say_what_continues(session, run)
+    return Exit.OK
 
 
 def say_outcome(session: Session, run: Run) -> None:

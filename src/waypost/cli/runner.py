@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,14 @@ def store_of(workflow: Workflow, url: str | None, *, create: bool) -> Store:
     if not create and isinstance(own.database, SQLiteDatabase) and not os.path.exists(own.database.label):
         return Store(SQLiteDatabase(own.database.label, create=False), own.namespace)
     return own
+
+
+def shared_store(sources: Sequence[Source], url: str | None, *, create: bool) -> Store:
+    """That of the files' workflows which are not steps of another."""
+    stores = [store_of(each, url, create=create) for source in sources for each in source.outermost().values()]
+    if len({(each.database.identity, each.namespace) for each in stores}) > 1:
+        raise ValidationError("These workflows have different stores. Name one as FILE.py:NAME, or pass --store.")
+    return stores[0]
 
 
 def on_store(workflow: Workflow, store: Store) -> Workflow:

@@ -15,6 +15,7 @@ from typing import Any
 
 from waypost import blocking
 from waypost.errors import ValidationError
+from waypost.runtime.schedules.schedule import Schedule
 from waypost.workflows.base import Workflow
 
 
@@ -54,6 +55,17 @@ class Source:
         if self._name:
             raise ValidationError(f"{self._place} has no workflow {self._name}. It has: {', '.join(found)}.")
         return found
+
+    def schedules(self) -> list[tuple[Schedule, Workflow]]:
+        """Those at the file's top level, alone or in a list. With `:NAME`, only that workflow's."""
+        members = (each if isinstance(each, list | tuple) else [each] for each in vars(self._module).values())
+        found = {id(each): each for some in members for each in some if isinstance(each, Schedule)}
+        plans = [workflow.plan for workflow in self.workflows.values()]
+        return [
+            (each, each.workflow)
+            for each in found.values()
+            if isinstance(each.workflow, Workflow) and (self._name is None or each.workflow.plan in plans)
+        ]
 
     def outermost(self) -> dict[str, Workflow]:
         """The file's workflows that are not steps of another, each under the first name that it has."""

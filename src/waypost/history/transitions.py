@@ -50,8 +50,9 @@ INTERRUPT = _transition("workflow-interrupt", f"node interrupts waits {_SUSPENDI
 RESUME = _transition("workflow-resume", "answer interrupts effect budget space state status")
 SIGNAL = _transition("workflow-signal", "signal status")
 
-# The end of a child that it waits for wakes a suspended run.
+# The end of a child that it waits for, or room at a limit, wakes a suspended run.
 CHILD_ENDED = _transition("workflow-child-ended", "status")
+LIMIT_READY = _transition("workflow-limit-ready", "status")
 
 # An owner lets go. Another takes the run, or takes it from an owner that died.
 SUSPENDED = _transition("workflow-suspended", _SUSPENDING)

@@ -18,7 +18,7 @@ from waypost.inspection.changes import MarkedDifference, marked
 from waypost.inspection.conversations import Conversation, conversations_in
 from waypost.inspection.questions import Decision, Question
 from waypost.inspection.spans import Span
-from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of
+from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of, shown_status
 from waypost.inspection.story import Moment, Story
 from waypost.inspection.subjects import subjects_of
 from waypost.inspection.timeline import timeline_of
@@ -63,6 +63,9 @@ class RunReport(Struct):
     ending: Ending | None
     usage: WorkflowUsage
     progress: Progress
+    queued: bool
+    priority: int
+    tenant: str | None
 
 
 class _Waiting(Struct, kw_only=True):
@@ -121,6 +124,9 @@ def run_report(story: Story, *, stranded: bool = False) -> RunReport:
         ending_of(run),
         run.usage,
         progress_of(run, stranded=stranded),
+        shown_status(run) == "queued",
+        header.priority,
+        header.tenant,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from waypost.history import transitions
+from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, split_number
 from waypost.history.records import PENDING, Node, Wait
 from waypost.history.run import Run
@@ -63,11 +64,20 @@ def _culprit(run: Run) -> str | None:
     return max(suspects, key=lambda path: len(list(around(path))), default=None)
 
 
+def shown_status(run: Run) -> str:
+    """To people, a run that no process has begun is queued."""
+    return "queued" if run.sequence == 0 and run.owner is None and run.status not in FINISHED else run.status
+
+
 def awaited_in(run: Run) -> list[Awaited]:
     if run.status == "suspended" and not run.nodes and not run.interrupts and run.due_at_ms is not None:
         return [Awaited("", "its start", "the run starts.", run.due_at_ms)]
+    if run.status == "running" and not run.owned and run.header.thread_id is not None and not run.joined_thread:
+        then = "It starts when the thread's earlier runs have ended, and a worker has room."
+        return [Awaited("", f"its turn on the thread {run.header.thread_id!r}", then)]
+    turn = [Awaited("", "its turn", "It goes on when a worker has room.")] * (run.status == "running" and not run.owned)
     waiting = [(path, node) for path, node in run.nodes.items() if node.waits or node.due_at_ms]
-    return [each for path, node in waiting for each in _awaited_by(run, path, node)]
+    return turn + [each for path, node in waiting for each in _awaited_by(run, path, node)]
 
 
 def _awaited_by(run: Run, path: str, node: Node) -> Iterator[Awaited]:

@@ -19,6 +19,7 @@ from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime import links
 from waypost.runtime.answers import Response, amend, optional_object, optional_text
 from waypost.runtime.events import WorkflowEvent
+from waypost.runtime.fleet import FleetStatus, fleet_status
 from waypost.runtime.results import LazyResult
 from waypost.runtime.schedules.controls import Schedules
 from waypost.scheduler import commands
@@ -92,6 +93,7 @@ class WorkflowClient:
         thread_id: str | None = None,
         tenant: str | None = None,
         metadata: Mapping[str, object] | None = None,
+        queued: bool = False,
         parent: str | None = None,
         forked_from: str | None = None,
         search: str | None = None,
@@ -109,7 +111,7 @@ class WorkflowClient:
         _check_names(workflow=workflow, thread_id=thread_id, parent=parent, search=search)
         _check_numbers(since_ms=since_ms, until_ms=until_ms, after=after)
         _check_limit(limit)
-        statuses = _statuses(status, _STATUSES)
+        statuses = _statuses(status, ("running", "suspended") if queued else _STATUSES)
         if labels := optional_object(metadata, "metadata"):
             if any(isinstance(value, list | dict) for value in labels.values()):
                 raise ValidationError("Runs are listed by metadata that is text, a number, a boolean or None.")
@@ -125,6 +127,7 @@ class WorkflowClient:
                     thread_id=thread_id,
                     tenant=tenant,
                     metadata=labels,
+                    queued=queued,
                     parent=parent,
                     forked_from=forked_from,
                     search=start,
@@ -162,7 +165,7 @@ class WorkflowClient:
         workflow: str | None = None,
         tenant: str | None = None,
         since_ms: int = 0,
-        until_ms: int = 2**53 - 1,
+        until_ms: int | None = None,
     ) -> list[Spending]:
         """What the stored runs have consumed, by the time of each request. Days are those of UTC."""
         _check_names(workflow=workflow, tenant=tenant)
@@ -176,6 +179,10 @@ class WorkflowClient:
                 tx, self._namespace, groups, workflow=workflow, tenant=tenant, since_ms=since_ms, until_ms=until_ms
             )
         )
+
+    async def status(self) -> FleetStatus:
+        """The live workers, the unfinished runs by workflow and tenant, the limits and the schedules."""
+        return await self._database.read(lambda tx: fleet_status(tx, self._namespace))
 
     async def workflows(self) -> list[str]:
         """The names of the workflows that have runs."""

@@ -321,7 +321,9 @@ class Operations:
         self._check_name(run)
         return await self.result(await amend(journal, run, lambda ledger: commands.cancel(ledger, reason)))
 
-    async def upgrade(self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject) -> WorkflowRunResult:
+    async def upgrade(
+        self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject, *, dry_run: bool = False
+    ) -> WorkflowRunResult:
         storage, plan = self.setup.storage, self.setup.plan
         run = await storage.journal.load(run_id)
         self._check_name(run)
@@ -348,6 +350,9 @@ class Operations:
                 setattr(latest, name, getattr(moved, name))
             ledger.add(change)
 
+        if dry_run:
+            move(Ledger(run, clock.now_ms()))
+            return LazyResult(run)
         lease = await self._lease(run_id)
         try:
             await storage.journal.define(plan.digest, plan.shape)

@@ -17,6 +17,7 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.children import CANCELLED_WITH_PARENT
 from waypost.history.format import Change, encode_changes
 from waypost.history.records import Header
+from waypost.history.values import JsonObject
 from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
 from waypost.stores.commit import Commit, checksum
@@ -68,13 +69,23 @@ async def wake_waiters(tx: Transaction, namespace: str, child_ids: Collection[st
 
 
 async def _wake(tx: Transaction, namespace: str, run_id: str, child_id: str) -> None:
-    """It adds to the run's log without reading it, so that the cost does not grow with the run."""
+    await wake(tx, namespace, run_id, transitions.CHILD_ENDED, {"run_id": child_id})
+
+
+async def wake(
+    tx: Transaction, namespace: str, run_id: str, kind: str, detail: JsonObject | None = None, *, first: bool = False
+) -> None:
+    """Have a suspended run go on. It adds to the log without reading it, so that the cost does not grow with the run.
+
+    With `first`, the run goes before those of its lane that were queued after it began.
+    """
     await _stop_waiting(tx, namespace, run_id)
-    sql = """UPDATE waypost_runs SET sequence = sequence + 1, status = 'running', updated_at_ms = $3, due_at_ms = $3
+    sql = f"""UPDATE waypost_runs SET sequence = sequence + 1, status = 'running', updated_at_ms = $3,
+                 due_at_ms = {"created_at_ms" if first else "$3"}
              WHERE namespace = $1 AND run_id = $2 AND status = 'suspended' RETURNING sequence"""
     now_ms = clock.now_ms()
     for (sequence,) in await tx.rows(sql, namespace, run_id, now_ms):
-        change = Change(transitions.CHILD_ENDED, None, sequence, now_ms, {"run_id": child_id}, status="running")
+        change = Change(kind, None, sequence, now_ms, detail, status="running")
         data = encode_changes([change])
         await tx.execute(
             """INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)

@@ -52,11 +52,11 @@ class InboxItem:
     position: int = 0  # As `after=`, it gives the questions that follow this one.
 
 
-_RUNS = """SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
+_QUEUED = """CASE WHEN sequence = 0 AND status IN ('running', 'suspended') THEN (
+    SELECT 1 FROM waypost_leases l WHERE l.namespace = r.namespace AND l.run_id = r.run_id) IS NULL END"""
+_RUNS = f"""SELECT position, run_id, workflow_name, digest, status, sequence, created_at_ms, updated_at_ms,
     CASE WHEN status = 'suspended' THEN due_at_ms END, idempotency_key, thread_id, forked_from, parent_id,
-    priority, NULLIF(tenant, ''), CASE WHEN sequence = 0 AND status IN ('running', 'suspended') THEN (
-        SELECT 1 FROM waypost_leases l WHERE l.namespace = r.namespace AND l.run_id = r.run_id) IS NULL END
-    FROM waypost_runs r"""
+    priority, NULLIF(tenant, ''), {_QUEUED} FROM waypost_runs r"""
 _ITS_RUN = "FROM waypost_runs r WHERE r.namespace = i.namespace AND r.run_id = i.run_id"
 
 
@@ -85,6 +85,7 @@ async def runs(
     thread_id: str | None = None,
     tenant: str | None = None,
     metadata: JsonObject | None = None,
+    queued: bool = False,
     parent: str | None = None,
     forked_from: str | None = None,
     search: str | None = None,
@@ -111,6 +112,7 @@ async def runs(
             where.add(
                 "run_id IN (SELECT run_id FROM waypost_labels WHERE namespace = $1 AND label = ?)", label(key, value)
             )
+        where.add(f"{_QUEUED} = ?", queued or None)
         where.add("parent_id = ?", parent)
         where.add("forked_from = ?", forked_from)
         if containing:

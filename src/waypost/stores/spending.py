@@ -30,7 +30,7 @@ async def summed(
     workflow: str | None,
     tenant: str | None,
     since_ms: int,
-    until_ms: int,
+    until_ms: int | None,
 ) -> list[Spending]:
     columns = ", ".join(column if name in by else "NULL" for name, column in GROUPS.items())
     grouped = ", ".join(column for name, column in GROUPS.items() if name in by)
@@ -41,7 +41,7 @@ async def summed(
               AND r.namespace = s.namespace AND r.run_id = s.run_id
               AND r.workflow_name = COALESCE($4, r.workflow_name) AND r.tenant = COALESCE($5, r.tenant)
               {f"GROUP BY {grouped} ORDER BY {grouped}" if by else ""}"""
-    found = []
+    found, until_ms = [], 2**62 if until_ms is None else until_ms
     for name, whose, day, *counts, cost, unpriced in await tx.rows(
         sql, namespace, since_ms, until_ms, workflow, tenant
     ):

@@ -136,7 +136,8 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     @routes.add("GET", "/runs")
     async def runs(
         workflow: str | None = None,
-        status: WorkflowRunStatus | None = None,
+        status: WorkflowRunStatus | Literal["queued"] | None = None,
+        tenant: str | None = None,
         parent: str | None = None,
         search: str | None = None,
         since_ms: int | None = None,
@@ -147,7 +148,9 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
         """Newest first. `search` is the beginning of an id or any part of a key. `after` is a page's `next`."""
         page = await client.runs(
             workflow=workflow,
-            status=status,
+            status=None if status == "queued" else status,
+            queued=status == "queued",
+            tenant=tenant,
             parent=parent,
             containing=search or None,
             since_ms=since_ms,

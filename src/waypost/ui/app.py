@@ -16,6 +16,7 @@ from waypost.runtime import links
 from waypost.ui import api
 from waypost.ui.answers import UnfitAnswerError
 from waypost.ui.files import STATIC
+from waypost.ui.fleet import add_fleet
 from waypost.ui.guards import Identify, SafeResponses, SameSiteOnly, admission, refuse_changes
 from waypost.ui.inspector import Inspector, StoreOrUrl
 from waypost.ui.question_page import LinkedQuestions
@@ -46,6 +47,7 @@ def create_app(
     routes = Routes(Depends(admission(token, identify)))
     api.add_lists(routes, inspector, read_only)
     api.add_actions(routes, inspector, [Depends(refuse_changes)] if read_only else [])
+    add_fleet(routes, inspector.client, [Depends(refuse_changes)] if read_only else [])
     api.add_views(routes, inspector)
 
     # FastAPI's own documentation pages would load from the internet.

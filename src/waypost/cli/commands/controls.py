@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from waypost.cli import options as opt
 from waypost.cli.questions import find_question, place_of, user_name
-from waypost.cli.reports import headline, run_as_json, say_what_continues
+from waypost.cli.reports import report_standing
 from waypost.cli.schemas import Schema
 from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Terminal, short
-from waypost.errors import ValidationError, WorkflowConflictError
+from waypost.errors import ValidationError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.values import JsonValue
 from waypost.inspection.questions import title_of
@@ -73,7 +73,7 @@ class _Answer:
             if deps or engine:
                 raise ValidationError("--deps and --engine are for running steps. Add --continue FILE.py.")
             async with Session.open(url, as_json) as session:
-                return await _report(session, await self.record(session))
+                return await report_standing(session, await self.record(session))
 
         from waypost.cli.runner import runner_for
 
@@ -84,14 +84,6 @@ class _Answer:
             setup.check_backend(run)
             await self.record(runner.session)
             return await runner.finish(runner.carry_on())
-
-
-async def _report(session: Session, run_id: str) -> Exit:
-    run = await session.load(run_id)
-    if session.terminal.as_json:
-        session.terminal.json(run_as_json(run))
-    await say_what_continues(session, run)
-    return Exit.OK
 
 
 async def approve(
@@ -158,16 +150,4 @@ async def signal(
             session.terminal.say(f"Sent {name!r} to run {short(run_id)}.")
         else:
             session.terminal.say(f"Run {short(run_id)} has had a signal with this key, so none was sent.")
-        return await _report(session, run_id)
-
-
-async def cancel(
-    run: opt.RunId, reason: opt.Reason = None, store: opt.StoreUrl = None, as_json: opt.Json = False
-) -> Exit:
-    """Cancel a run for good."""
-    async with Session.open(store, as_json) as session:
-        result = await session.client.cancel(await session.client.resolve(run), reason=reason)
-        if result.status != "cancelled":
-            raise WorkflowConflictError(f"Run {result.run_id} has already {result.status}, so it stays as it is.")
-        session.terminal.say(*headline(await session.load(result.run_id)))
-        return await _report(session, result.run_id)
+        return await report_standing(session, run_id)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from waypost.cli import options as opt
 from waypost.cli.questions import place_of
+from waypost.cli.selection import Filters
 from waypost.cli.session import Session
 from waypost.cli.terminal import Part, Terminal, relative, short, status
 from waypost.definition.mermaid import to_mermaid
@@ -20,11 +21,13 @@ from waypost.inspection.questions import title_of
 async def runs(
     workflow: opt.WorkflowName = None,
     statuses: opt.Statuses = None,
-    thread: Annotated[str | None, Option(metavar="ID", help="Only this thread's.")] = None,
-    parent: Annotated[str | None, Option(metavar="RUN", help="Only this run's children.")] = None,
-    search: Annotated[str | None, Option(metavar="TEXT", help="The start of an id or of a key.")] = None,
-    since: Annotated[str | None, Option(metavar="TIME", help="Started since this time, or this long ago.")] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="Started before it.")] = None,
+    tenant: opt.OnlyTenant = None,
+    metadata: opt.OnlyMetadata = None,
+    thread: opt.OnlyThread = None,
+    parent: opt.OnlyChildren = None,
+    search: opt.Search = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
     limit: opt.Limit = 20,
     after: opt.After = None,
     store: opt.StoreUrl = None,
@@ -32,17 +35,8 @@ async def runs(
 ) -> None:
     """List runs, newest first."""
     async with Session.open(store, as_json) as session:
-        page = await session.client.runs(
-            workflow=workflow,
-            status=statuses or None,
-            thread_id=thread,
-            parent=parent and await session.client.resolve(parent),
-            search=search,
-            since_ms=None if since is None else opt.read_time_ms(since, "--since"),
-            until_ms=None if until is None else opt.read_time_ms(until, "--until"),
-            after=after,
-            limit=limit,
-        )
+        filters = Filters(workflow, statuses, tenant, metadata, thread, parent, search, since, until)
+        page = await filters.page(session.client, after, limit)
     terminal = session.terminal
     if as_json:
         terminal.json(list(page))
@@ -50,15 +44,16 @@ async def runs(
         rows: list[list[Part]] = [
             [
                 short(run.run_id),
-                status(run.status),
+                status("queued" if run.queued else run.status),
                 run.workflow_name,
                 relative(run.updated_at_ms),
+                run.tenant or "",
                 run.thread_id or "",
                 (run.idempotency_key or "", "dim"),
             ]
             for run in page
         ]
-        terminal.table(rows, ["RUN", "STATUS", "WORKFLOW", "UPDATED", "THREAD", "KEY"])
+        terminal.table(rows, ["RUN", "STATUS", "WORKFLOW", "UPDATED", "TENANT", "THREAD", "KEY"])
     else:
         terminal.say(f"No run in {session.client.store.database.label} matches.")
     _say_more(terminal, page.next)

@@ -6,18 +6,26 @@ from typing import Annotated
 from typer import Option
 
 from waypost.cli import options as opt
-from waypost.cli.reports import headline, run_as_json, say_what_continues
+from waypost.cli.reports import headline, say_what_continues
 from waypost.cli.runner import runner_for
 from waypost.cli.session import CODE
-from waypost.cli.terminal import Exit, Terminal, short
+from waypost.cli.terminal import Exit, Terminal
 from waypost.history.attachments import Attachment
 from waypost.history.snapshot import latest_id
-from waypost.runtime.operations import needs_upgrade
-from waypost.workflows.actions import fork_workflow, resume_workflow, retry_workflow, start_workflow, upgrade_workflow
+from waypost.runtime.operations import IfBusy
+from waypost.workflows.actions import fork_workflow, resume_workflow, start_workflow
 
 Prompt = Annotated[str | None, Option(metavar="TEXT", help="The run's prompt.")]
 Attach = Annotated[list[Path] | None, Option(metavar="FILE", help="A file or an image for the prompt. Repeatable.")]
 Thread = Annotated[str | None, Option(metavar="ID", help="The conversation that it continues.")]
+Priority = Annotated[int, Option(metavar="N", help="Higher goes first, in the queue and at a limit.")]
+Tenant = Annotated[str | None, Option(metavar="NAME", help="Whose run it is. Tenants take turns.")]
+Timeout = Annotated[str | None, Option(metavar="TIME", help="Cancel the run if it is unfinished after this long.")]
+Metadata = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Text to find the run by. Repeatable.")]
+
+
+def _metadata(given: list[str] | None, code: list[str]) -> dict[str, object]:
+    return {**opt.pairs(given, "--metadata KEY=VALUE"), CODE: code}
 
 
 async def run(
@@ -28,6 +36,10 @@ async def run(
     settings: opt.Settings = None,
     key: opt.Key = None,
     thread: Thread = None,
+    priority: Priority = 0,
+    tenant: Tenant = None,
+    timeout: Timeout = None,
+    metadata: Metadata = None,
     deps: opt.Deps = None,
     engine: opt.Engine = None,
     no_input: opt.NoInput = False,
@@ -44,7 +56,10 @@ async def run(
                 idempotency_key=key,
                 thread_id=thread,
                 deps=runner.deps,
-                metadata={CODE: runner.session.code},
+                metadata=_metadata(metadata, runner.session.code),
+                priority=priority,
+                tenant=tenant,
+                timeout_ms=None if timeout is None else opt.read_duration_ms(timeout, "--timeout"),
             )
         )
 
@@ -57,6 +72,11 @@ async def start(
     settings: opt.Settings = None,
     key: opt.Key = None,
     thread: Thread = None,
+    if_busy: Annotated[IfBusy, Option(metavar="WHAT", help="queue, reject or supersede, on a busy thread.")] = "queue",
+    priority: Priority = 0,
+    tenant: Tenant = None,
+    timeout: Timeout = None,
+    metadata: Metadata = None,
     at: Annotated[str | None, Option(metavar="TIME", help="Not before this time, or this long from now.")] = None,
     store: opt.StoreUrl = None,
     as_json: opt.Json = False,
@@ -73,7 +93,11 @@ async def start(
             state=first,
             idempotency_key=key,
             thread_id=thread,
-            metadata={CODE: runner.session.code},
+            if_busy=if_busy,
+            metadata=_metadata(metadata, runner.session.code),
+            priority=priority,
+            tenant=tenant,
+            timeout_ms=None if timeout is None else opt.read_duration_ms(timeout, "--timeout"),
         )
         if as_json:
             terminal.json({"run_id": run_id})
@@ -99,20 +123,6 @@ async def resume(
         return await runner.finish(resume_workflow(runner.workflow, runner.run_id, deps=runner.deps))
 
 
-async def retry(
-    run: opt.RunId,
-    code: opt.Code,
-    deps: opt.Deps = None,
-    engine: opt.Engine = None,
-    no_input: opt.NoInput = False,
-    store: opt.StoreUrl = None,
-    as_json: opt.Json = False,
-) -> Exit:
-    """Continue a failed run as a new one, keeping its finished steps and approvals."""
-    async with runner_for(code, run, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
-        return await runner.finish(retry_workflow(runner.workflow, runner.run_id, deps=runner.deps))
-
-
 async def fork(
     run: opt.Checkpoint,
     code: opt.Code,
@@ -136,32 +146,6 @@ async def fork(
                 runner.workflow, run_id, checkpoint_id=at, state_updates=updates, idempotency_key=key, deps=runner.deps
             )
         )
-
-
-async def upgrade(
-    run: opt.RunId,
-    code: opt.Code,
-    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="A step's new name. Repeatable.")] = None,
-    state: opt.State = None,
-    settings: opt.Settings = None,
-    store: opt.StoreUrl = None,
-    as_json: opt.Json = False,
-) -> None:
-    """Move an unfinished run to a changed definition of its workflow."""
-    renamed = opt.pairs(rename, "--rename OLD=NEW")
-    terminal = Terminal(as_json=as_json)
-    async with runner_for(code, run, store, terminal) as runner:
-        updates = opt.read_state(state, settings, runner.workflow.plan.types)
-        session, before = runner.session, await runner.session.load(run)
-        if not needs_upgrade(before, runner.workflow.plan):
-            terminal.say(f"Run {short(before.run_id)} has this definition already, so nothing was changed.")
-        else:
-            await upgrade_workflow(runner.workflow, before.run_id, renamed=renamed, state_updates=updates)
-            terminal.say(f"Run {short(before.run_id)} now follows {session.code[0]}.")
-        after = await session.load(before.run_id)
-        if as_json:
-            terminal.json(run_as_json(after))
-        await say_what_continues(session, after)
 
 
 def _with_files(prompt: str | None, paths: list[Path] | None) -> str | list[str | Attachment] | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import signal
 import sys
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from waypost.cli import options as opt
-from waypost.cli.runner import logging_to, on_engine, on_store, store_of
+from waypost.cli.runner import logging_to, on_engine, on_store, shared_store
 from waypost.cli.source import Source
 from waypost.cli.terminal import LogLines
 from waypost.errors import ValidationError
@@ -65,8 +66,18 @@ async def worker(
             return
         shared, workflows = _served(sources, store)
         async with shared:
+            schedules = [
+                dataclasses.replace(each, workflow=on_engine([on_store(flow, shared)], send_to)[0])
+                for source in sources
+                for each, flow in source.schedules()
+            ]
             working = Worker(
-                on_engine(workflows, send_to), deps=made, concurrency=concurrency, grace_ms=grace_ms, **hooks
+                on_engine(workflows, send_to),
+                schedules=schedules,
+                deps=made,
+                concurrency=concurrency,
+                grace_ms=grace_ms,
+                **hooks,
             )
             stopping = _stopping(lambda again: working.stop(0 if again else None), "Waiting for the running steps.")
             with _logging(), stopping:
@@ -136,10 +147,8 @@ async def ui(
 
 def _served(sources: Sequence[Source], url: str | None, *, create: bool = True) -> tuple[Store, list[Workflow]]:
     """Every workflow in the files, on the store of those that are not steps of another."""
-    stores = [store_of(each, url, create=create) for source in sources for each in source.outermost().values()]
-    if len({(each.database.identity, each.namespace) for each in stores}) > 1:
-        raise ValidationError("These workflows have different stores. Name one as FILE.py:NAME, or pass --store.")
-    return stores[0], [on_store(each, stores[0]) for source in sources for each in source.workflows.values()]
+    shared = shared_store(sources, url, create=create)
+    return shared, [on_store(each, shared) for source in sources for each in source.workflows.values()]
 
 
 def _logging() -> contextlib.AbstractContextManager[None]:

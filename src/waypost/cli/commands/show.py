@@ -13,13 +13,14 @@ from waypost.cli.reports import run_as_json, say_what_continues, why
 from waypost.cli.session import Session
 from waypost.cli.terminal import Part, Terminal, brief, consumed, duration, moment, relative, short, status
 from waypost.errors import ValidationError
+from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import indexed, is_indexed, parent
 from waypost.history.records import PENDING
 from waypost.history.values import as_text
 from waypost.inspection.conversations import Conversation, Utterance
 from waypost.inspection.questions import Decision
 from waypost.inspection.reports import progress_of, step_report
-from waypost.inspection.standing import awaited_in
+from waypost.inspection.standing import awaited_in, shown_status
 from waypost.inspection.story import Story
 from waypost.inspection.subjects import subjects_of
 
@@ -64,7 +65,12 @@ async def _show_family(session: Session, run_id: str) -> None:
     children = await client.runs(parent=run_id, limit=20)
     for title, runs in ("Retries and forks", await client.runs(forked_from=run_id)), ("Children", children):
         rows: list[list[Part]] = [
-            [short(run.run_id), status(run.status), run.workflow_name, (moment(run.created_at_ms), "dim")]
+            [
+                short(run.run_id),
+                status("queued" if run.queued else run.status),
+                run.workflow_name,
+                (moment(run.created_at_ms), "dim"),
+            ]
             for run in runs
         ]
         _section(terminal, title, rows)
@@ -81,7 +87,9 @@ def _section(terminal: Terminal, title: str, rows: Iterable[list[Part]]) -> None
 
 def _show_run(terminal: Terminal, story: Story, stranded: bool) -> None:
     run, header = story.run, story.run.header
-    terminal.say((header.workflow_name, "bold"), " ", status(run.status), f": {reason}" if (reason := why(run)) else "")
+    terminal.say(
+        (header.workflow_name, "bold"), " ", status(shown_status(run)), f": {reason}" if (reason := why(run)) else ""
+    )
     about = {
         "run": run.run_id,
         "checkpoint": str(run.sequence),
@@ -89,6 +97,9 @@ def _show_run(terminal: Terminal, story: Story, stranded: bool) -> None:
         "updated": run.updated_at_ms and f"{moment(run.updated_at_ms)} ({relative(run.updated_at_ms)})",
         "key": header.idempotency_key,
         "thread": header.thread_id,
+        "tenant": header.tenant,
+        "priority": header.priority and str(header.priority),
+        "times out": run.status not in FINISHED and header.deadline_ms and moment(header.deadline_ms),
         "forked from": short(header.forked_from_checkpoint_id or header.forked_from_run_id or ""),
         "parent": short(header.parent_run_id or ""),
         "prompt": header.prompt and as_text(header.prompt),

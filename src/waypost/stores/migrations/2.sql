@@ -156,3 +156,36 @@ CREATE TABLE waypost_link_keys (
     signing_key BYTEA NOT NULL,
     until_ms BIGINT
 );
+
+-- Limits; see the package of that name.
+CREATE TABLE waypost_meters (
+    namespace TEXT NOT NULL,
+    name TEXT NOT NULL,    -- a JSON pair of the limit's name and the tenant
+    at_ms BIGINT NOT NULL,
+    data TEXT NOT NULL,
+    PRIMARY KEY (namespace, name)
+);
+CREATE TABLE waypost_tickets (
+    namespace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    line TEXT NOT NULL,
+    priority BIGINT NOT NULL,
+    tenant TEXT NOT NULL,
+    turn BIGINT NOT NULL,
+    asked_at_ms BIGINT NOT NULL,
+    state TEXT NOT NULL,
+    lease_token TEXT,
+    data TEXT NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
+CREATE INDEX waypost_tickets_line ON waypost_tickets (namespace, line, priority DESC, turn, asked_at_ms DESC)
+    WHERE state = 'waiting';
+CREATE INDEX waypost_tickets_tenant ON waypost_tickets (namespace, line, priority, tenant, turn)
+    WHERE state = 'waiting' AND tenant IS NOT NULL;
+CREATE INDEX waypost_tickets_admitted ON waypost_tickets (namespace) WHERE state <> 'waiting';
+CREATE INDEX waypost_tickets_run ON waypost_tickets (namespace, run_id) WHERE run_id IS NOT NULL;
+CREATE TABLE waypost_desks (
+    namespace TEXT PRIMARY KEY,
+    again_at_ms BIGINT     -- when someone who waits may have room
+);

@@ -16,6 +16,7 @@ let shown = {}; // The path, parameters and data that are on the screen.
 
 async function pageAt(path) {
   if (path === "/inbox") return (await import("./pages/inbox.js")).inboxPage();
+  if (path === "/fleet") return (await import("./pages/fleet.js")).fleetPage();
   if (path === "/compare") return (await import("./pages/compare.js")).comparePage();
   if (path.startsWith("/runs/")) return runPage(decodeURIComponent(path.slice("/runs/".length)));
   return (await import("./pages/runs.js")).runsPage();

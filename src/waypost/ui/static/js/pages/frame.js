@@ -10,7 +10,8 @@ const DEAD_ENDS = { 401: ["lock", "This inspector is locked"], 404: ["search", "
 
 export function Frame({ path, parameters, about, data, problem, refresh }) {
   const deadEnd = !data && DEAD_ENDS[problem?.status];
-  const inInbox = path === "/inbox";
+  const within = ["/inbox", "/fleet"].includes(path) ? path : "/runs";
+  const tab = (to, ...label) => h("a", { href: `#${to}`, "aria-current": to === within ? "page" : null }, ...label);
   return h(
     Fragment,
     h(
@@ -19,8 +20,9 @@ export function Frame({ path, parameters, about, data, problem, refresh }) {
       h(
         "nav",
         { "aria-label": "Main" },
-        h("a", { href: "#/runs", "aria-current": inInbox ? null : "page" }, "Runs"),
-        h("a", { href: "#/inbox", "aria-current": inInbox ? "page" : null }, "Inbox ", about?.open_questions > 0 && h("span.count", figure(about.open_questions))),
+        tab("/runs", "Runs"),
+        tab("/inbox", "Inbox ", about?.open_questions > 0 && h("span.count", figure(about.open_questions))),
+        tab("/fleet", "Fleet"),
       ),
       h("span.store.muted.clipped", { title: about?.store }, about?.store),
       about?.read_only && h("span.tag", "Read-only"),
