@@ -10,6 +10,7 @@ from fastapi.openapi.models import OpenAPI
 from tests.ui.calling import TOKEN, approval, caller
 from tests.ui.flows import failing, gated, pay, payment, run
 from waypost import (
+    Schedule,
     ValidationError,
     Worker,
     WorkflowBuilder,
@@ -18,6 +19,7 @@ from waypost import (
     upgrade_workflow,
     workflow_checkpoint_from_json,
 )
+from waypost.runtime.schedules.ticker import Ticker
 from waypost.ui import create_app
 from waypost.ui.inspector import Inspector
 
@@ -178,6 +180,8 @@ async def test_the_openapi_description_fits_every_answer(memory):
     OpenAPI.model_validate(described)
     query = {"path": "quote", "left": waiting.run_id, "right": failed.run_id}
     bodies = {"answer": approval(waiting), "signal": {"name": "paid"}}
+    bodies["steer_schedule"] = {"name": "nightly", "action": "pause"}
+    await Ticker(memory, [Schedule("nightly", gated.with_store(memory), "0 2 * * *")]).register()
     del described["paths"]["/api/attachments/{digest}"]  # It answers with a file.
     for path, methods in described["paths"].items():
         for method, operation in methods.items():

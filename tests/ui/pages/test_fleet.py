@@ -23,7 +23,6 @@ async def test_the_fleet_shows_its_workers_and_queue_and_steers_a_schedule(store
         await expect(page.get_by_role("region", name="Schedules")).to_contain_text("Paused")
         await press(page, "Run now")
         await expect(page.get_by_role("region", name="Schedules")).to_contain_text("triggered wf_")
-        await page.screenshot(path="/tmp/fleet.png")
     queue = page.get_by_role("region", name="Unfinished runs")
     await expect(queue.locator(".alarm")).to_have_text("1")
     await queue.get_by_role("link", name=payment.name).click()
