@@ -34,6 +34,7 @@ from waypost.definition.results import (
     WorkflowTraceEvent,
     validate_workflow_expectations,
 )
+from waypost.definition.routes import WorkflowRoute, WorkflowRouteChooser
 from waypost.definition.steps import (
     Replace,
     WorkflowContext,
@@ -210,6 +211,8 @@ __all__ = [
     "WorkflowRejectedError",
     "WorkflowRetryPolicy",
     "WorkflowRetryPredicate",
+    "WorkflowRoute",
+    "WorkflowRouteChooser",
     "WorkflowRunError",
     "WorkflowRunNotFoundError",
     "WorkflowRunResult",

@@ -1,4 +1,4 @@
-"""The whole engine on real stores: random workflows, crashed at every commit and then recovered."""
+"""The whole engine on real stores: random workflows, crashed at every commit and recovered, or cancelled there."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,16 @@ import os
 import pytest
 
 from tests.simulation.approvals import Questions, check_gates
-from tests.simulation.worlds import World, check_end, locate
-from waypost import WorkflowFunctionResult, WorkflowRejectedError, resume_workflow
+from tests.simulation.model import check_closed, check_end
+from tests.simulation.worlds import World, locate
+from waypost import (
+    WorkflowClient,
+    WorkflowFunctionResult,
+    WorkflowInterruptError,
+    WorkflowRejectedError,
+    open_store,
+    resume_workflow,
+)
 from waypost.history.checkpoint import FINISHED
 
 SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "12")))
@@ -74,7 +82,7 @@ class Trial:
             case "sleeps":
                 await ctx.sleep("nap", 1)
         await asyncio.sleep(0)
-        return WorkflowFunctionResult([path], {"log": [path]})
+        return WorkflowFunctionResult(self.world.output(vertex, path, ctx.iteration), {"log": [path]})
 
     async def pay(self, path, run_id):
         if not all(record.open for record in (await self.journal.load(run_id)).records.get(path, {}).values()):
@@ -95,6 +103,40 @@ class Trial:
             except Crash:
                 result = None
         return await self.journal.load(result.run_id)
+
+
+class CancelledTrial(Trial):
+    """A client cancels it as soon as its nth commit has landed."""
+
+    cancelled_at = None
+
+    async def commit(self, commit):
+        try:
+            await super().commit(commit)
+        except Crash:
+            await WorkflowClient(self.workflow.checkpoint_store).cancel(commit.run_id)
+            self.cancelled_at = (await self.journal.load(commit.run_id)).sequence
+            self.run_id = commit.run_id
+
+    async def to_the_end(self):
+        try:
+            return await super().to_the_end()
+        except WorkflowInterruptError:  # The cancel came between a question and its answer.
+            return await self.journal.load(self.run_id)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_cancel_at_any_commit_ends_the_run_there(seed, monkeypatch):
+    store = open_store("memory://")
+    for cancel_at in itertools.count(1):
+        trial = CancelledTrial(seed, store, cancel_at, lands=True)
+        monkeypatch.setattr(store.journal, "commit", trial.commit)
+        run = await trial.to_the_end()
+        assert not trial.faults
+        check_closed(run)
+        if trial.cancelled_at is None:
+            break
+        assert run.sequence == trial.cancelled_at
 
 
 @pytest.mark.parametrize("seed", SEEDS)

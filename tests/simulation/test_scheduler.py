@@ -8,8 +8,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from tests.simulation.approvals import Questions, check_gates, check_inner_gates, gates_before, reached
-from tests.simulation.worlds import ASKING, World, check_end
+from tests.simulation.approvals import Questions, check_gates, check_inner_gates, gates_before
+from tests.simulation.model import check_end
+from tests.simulation.worlds import ASKING, World
 from waypost import (
     WorkflowConflictError,
     WorkflowDefinitionMismatchError,
@@ -30,6 +31,7 @@ from waypost.scheduler import commands, ownership, rewind, upgrade
 from waypost.scheduler.jobs import Ask, CheckStop, Completed, Execute, Failed, Refused, Verdict, Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
+from waypost.scheduler.surroundings import iteration_of, surroundings
 
 SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "60")))
 
@@ -46,7 +48,7 @@ class Simulation:
         self.finished = {path for path, node in run.nodes.items() if node.status == "completed"}
         self.keys = {path: node.key for path, node in run.nodes.items() if node.key}
         self.views = {path: list(view["log"]) for path, view in run.views.items()}
-        self.executed, self.asked = [], []
+        self.executed, self.asked, self.rested_on = [], [], set()
         self.questions, self._noted = Questions(world), 0
         self.questions.note(run.interrupts.values())
 
@@ -92,7 +94,7 @@ class Simulation:
                 assert len(items) <= outer.vertex.step.max_concurrency
 
     def _answer(self, interrupt):
-        phase = interrupt.phase if interrupt.kind == "gate" else "question"
+        phase = interrupt.phase if interrupt.kind == "gate" else interrupt.kind
         self.asked.append(f"{phase}:{interrupt.node_name}")
         answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.world.answer(interrupt))
         commands.give_answer(self.ledger, interrupt, answer, {})
@@ -102,13 +104,17 @@ class Simulation:
             return self._execute(job)
         if isinstance(job, CheckStop):
             return [Verdict([job.scope.lap == 2])]
-        return [Verdict([self.world.takes(edge.source, edge.target) for edge, _ in job.edges])]
+        taken = [self.world.takes(edge.source, edge.target, iteration_of(source)) for edge, source in job.edges]
+        route = job.place.vertex.route
+        choice = self.world.chooses(route.source, route.targets, iteration_of(job.place)) if job.choose else None
+        return [Verdict(taken, choice)]
 
     def _execute(self, job):
         run, place, path = self.ledger.run, job.place, job.place.path
         check_gates(self.plan, run, path)
         check_inner_gates(self.plan, run, path)
         self.questions.check(run, path)
+        self.rested_on.update(gates_before(self.plan, run, path))
         assert path not in self.finished, "a finished step ran again"
         assert self.keys.setdefault(path, job.node.key) == job.node.key
         holder = place.scope.holder
@@ -121,11 +127,12 @@ class Simulation:
             return [Completed(skipped=True)]
         if self.world.fails(place.vertex, path, job.node.attempt, holder and holder.vertex, holder_attempt):
             return [Failed(WorkflowFailure(f"{path} failed"), retry=True)]
-        return self._act_out(self.world.fate(path), path, run.records.get(path, {}))
+        output = self.world.output(place.vertex, path, surroundings(run, place)[0])
+        return self._act_out(self.world.fate(path), path, output, run.records.get(path, {}))
 
-    def _act_out(self, fate, path, records):
+    def _act_out(self, fate, path, output, records):
         question, nap = Ask(Wait("question", "it")), Ask(Wait("sleep", "nap"), 5)
-        completed, record = Completed([path], {"log": [path]}), records.get("it")
+        completed, record = Completed(output, {"log": [path]}), records.get("it")
         if not records and fate == "pays":
             return [Effect("it", Record())]
         if not records and fate in ("sleeps", *ASKING):
@@ -151,8 +158,8 @@ def begin(seed):
 
 
 def lasting_approvals(run):
-    """The gates that were answered before any step failed. No restart can come before those."""
-    calm = itertools.takewhile(lambda event: event.status != "failed", run.trace)
+    """The gates that were answered before any step failed or was cancelled. No restart can come before those."""
+    calm = itertools.takewhile(lambda event: event.status not in ("failed", "cancelled"), run.trace)
     answered = collections.Counter(event.path for event in calm if event.type == "workflow-resume")
     answers = collections.Counter(answer.path for answer in run.answers.values())
     gates = {gate: run.answers[asked].path for gate, asked in run.gates.items() if asked in run.answers}
@@ -211,8 +218,7 @@ def test_a_fork_keeps_finished_work_and_owes_no_key_or_approval_to_its_source(se
         old_keys = {node.key for node in source.nodes.values()}
         for path in simulation.executed:
             assert end.nodes[path].key not in old_keys
-            for gate in gates_before(world.workflow.plan, path):
-                assert gate in simulation.asked or not reached(end, gate.partition(":")[2])
+        assert simulation.rested_on <= set(simulation.asked)
 
 
 def stays(fork, path):

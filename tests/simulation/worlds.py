@@ -1,22 +1,24 @@
-"""Random workflows, each with a fixed fate for every step, gate and condition, and a model of how it must end."""
+"""Random workflows, each with a fixed fate for every step, gate and condition."""
 
+import contextlib
 import operator
 import random
+import re
 import zlib
-from dataclasses import dataclass, field
 
 from waypost import (
     CallbackWorkflowAdapter,
     LoopAgent,
     ParallelAgent,
     SequentialAgent,
+    ValidationError,
     WorkflowEdge,
     WorkflowGraph,
     WorkflowRetryPolicy,
+    WorkflowRoute,
     WorkflowStep,
     WorkflowStepOutcome,
 )
-from waypost.history.paths import indexed, prefix_of
 
 LISTS = {"none": [], "one": [0], "three": [0, 1, 2]}
 
@@ -68,19 +70,28 @@ class World:
         """A gate that the definition does not have stands in for other questions, and is approved."""
         path = interrupt.node_name
         if interrupt.kind != "gate":
-            return self.approves(path, "question")
-        drawn = not path.endswith("]") and getattr(locate(self.workflow.plan, path)[0], interrupt.phase)
-        return not drawn or self.approves(path, interrupt.phase)
+            return self.approves(path, interrupt.kind)
+        vertex = locate(self.workflow.plan, path)[0]
+        is_item = path.rpartition("/")[2].count("[") > bool(vertex.cycle)
+        return is_item or not getattr(vertex, interrupt.phase) or self.approves(path, interrupt.phase)
 
-    def takes(self, source, target):
-        return self.chance("takes", source, target) < 0.6
+    def takes(self, source, target, iteration):
+        """Steps are numbered, and no choice leads back from a third visit."""
+        leads_back = _number(target) <= _number(source)
+        return self.chance("takes", source, target, str(iteration)) < 0.6 and not (leads_back and (iteration or 0) >= 3)
+
+    def chooses(self, source, targets, iteration):
+        return [target for target in targets if self.takes(source, target, iteration)]
+
+    def output(self, vertex, path, iteration):
+        return self.chooses(vertex.step.name, vertex.route.targets, iteration) if _routes_by_output(vertex) else [path]
 
     def fails(self, vertex, path, attempt, holder, holder_attempt):
         fate = self.fate(path)
         if fate == "flaky":
             return attempt == 1 and vertex.step.retry_policy is not None
         if fate == "shaky" and holder and holder.step.retry_policy and not vertex.step.for_each:
-            return holder_attempt == 1 and not vertex.has_handler
+            return holder_attempt == 1 and not vertex.has_handler and not _routes_by_output(vertex)
         return fate == "broken"
 
     def _workflow(self, size, depth):
@@ -99,7 +110,9 @@ class World:
             "max_concurrency": draw.choice([None, None, 1, 2]),
             "reducers": {"log": operator.add},
         }
-        kind = draw.choice(["graph", "graph", "graph", "chain", "fan", "loop"])
+        kind = draw.choice(["graph", "graph", "graph", "chain", "fan", "loop", "cycles", "cycles", "cycles"])
+        if kind == "cycles" or (depth == 0 and self.seed % 3 == 0):
+            return self._with_cycles(options)
         if kind == "loop":
             stop = draw.choice([None, lambda result: result.step_results[-1].iteration == 2])
             return LoopAgent(max_iterations=draw.randint(1, 3), stop_condition=stop, **options)
@@ -109,7 +122,7 @@ class World:
             WorkflowEdge(
                 source.name,
                 target.name,
-                (lambda ctx: self.takes(ctx.source, ctx.target)) if draw.random() < 0.3 else None,
+                self._condition if draw.random() < 0.3 else None,
                 on_error=draw.random() < 0.12,
             )
             for index, target in enumerate(steps)
@@ -117,6 +130,39 @@ class World:
             if draw.random() < 0.45
         ]
         return WorkflowGraph(edges=edges, **options)
+
+    def _condition(self, ctx):
+        return self.takes(ctx.source, ctx.target, ctx.iteration)
+
+    def _with_cycles(self, options):
+        """Also with routes and rejections. Its cycles may nest, overlap, and be entered in the middle."""
+        draw, steps = self._random, options["steps"]
+        back = draw.choice([0, 0.2, 0.35, 0.5])
+        while True:
+            edges = []
+            for index, step in enumerate(steps):
+                sources = [each for each in steps[:index] if draw.random() < 0.35] or steps[:index][-1:]
+                edges += [self._edge(source, step, plain=0.6) for source in sources]
+                edges += [self._edge(source, step, plain=0) for source in steps[index:] if draw.random() < back]
+            for step in steps:
+                arms = [edge for edge in edges if edge.source == step.name and not (edge.on_error or edge.on_reject)]
+                if arms and draw.random() < 0.4:
+                    edges = [*(edge for edge in edges if edge not in arms), self._route(step, [e.target for e in arms])]
+            with contextlib.suppress(ValidationError):  # A handler that its own refusal guards.
+                return WorkflowGraph(
+                    edges=edges, entrypoints=[steps[0].name], max_visits=draw.choice([2, 100, 100]), **options
+                )
+
+    def _edge(self, source, target, plain):
+        draw = self._random
+        kind = draw.choice([{}] * 5 + [{"on_error": True}] + [{"on_reject": True}] * 2)
+        always = draw.random() < (0.8 if kind else plain)
+        return WorkflowEdge(source.name, target.name, None if always else self._condition, **kind)
+
+    def _route(self, step, targets):
+        if step.nested or step.for_each or self._random.random() < 0.5:
+            return WorkflowRoute(step.name, targets, lambda ctx: self.chooses(ctx.source, targets, ctx.iteration))
+        return WorkflowRoute(step.name, targets)
 
     def _step(self, size, depth):
         draw, name = self._random, next(self._names)
@@ -135,6 +181,14 @@ class World:
         )
 
 
+def _number(name):
+    return int(re.sub(r"\D", "", name))
+
+
+def _routes_by_output(vertex):
+    return vertex.route is not None and vertex.route.choose is None
+
+
 def locate(plan, path):
     """The step at a path, and the nested workflow that holds it, with that one's path."""
     vertex = holder = None
@@ -143,105 +197,3 @@ def locate(plan, path):
             holder, vertex = vertex, (vertex.plan if vertex else plan).vertices[name]
     holder_path = path.rpartition("/")[0]
     return vertex, holder, holder_path.rpartition("[")[0] if holder and holder.plan.loop else holder_path
-
-
-@dataclass
-class Model:
-    """The rules, written again as plainly as can be. `statuses` leaves out whatever timing may decide."""
-
-    world: World
-    statuses: dict = field(default_factory=dict)
-    timing_decides: bool = False
-    refusals: int = 0  # Of questions inside steps, caught or not.
-
-    def status(self):
-        plan = self.world.workflow.plan
-        failed, refused, _ = self._workflow(plan, "", self.statuses)
-        return "failed" if failed else "cancelled" if refused else "completed"
-
-    def _workflow(self, plan, path, statuses):
-        loop, inner = plan.loop, {}
-        laps = [None] if not loop else range(1, min(loop.max_iterations, 2 if loop.stop_condition else 9) + 1)
-        failed = refused = aborted = False
-        for lap in laps:
-            if not (refused or aborted):
-                lap_failed, refused, aborted = self._graph(plan, prefix_of(indexed(path, lap) if lap else path), inner)
-                failed |= lap_failed
-        if not aborted:
-            statuses |= inner
-        return failed, refused, aborted
-
-    def _graph(self, plan, prefix, statuses):
-        world, blocked, failed, aborted = self.world, set(), False, False
-
-        def taken(edge):
-            status = statuses[prefix + edge.source]
-            handled = status == "failed" and plan.vertices[edge.source].has_handler
-            holds = not edge.condition or world.takes(edge.source, edge.target)
-            return status != "skipped" and edge.on_error == handled and holds
-
-        for name in plan.order:
-            vertex, path = plan.vertices[name], prefix + name
-            unreached = False
-            if any(edge.source in blocked for edge in vertex.incoming):
-                status = "cancelled"
-            elif unreached := (vertex.incoming and not any(map(taken, vertex.incoming))):
-                status = "skipped"
-            elif vertex.before and not world.approves(path, "before"):
-                status = "cancelled"
-            else:
-                status = (self._items if vertex.step.for_each else self._one)(vertex, path, statuses)
-            statuses[path] = status
-            aborted |= status == "failed" and vertex.step.error_policy == "fail_fast" and not vertex.has_handler
-            if status == "cancelled" or (not unreached and vertex.after and not world.approves(path, "after")):
-                blocked.add(name)
-        for name, vertex in plan.vertices.items():
-            if statuses[prefix + name] == "failed":
-                handlers = [edge for edge in vertex.outgoing if edge.on_error]
-                undecided = [e for e in handlers if {s.source for s in plan.vertices[e.target].incoming} & blocked]
-                failed |= not undecided and not any(map(taken, handlers))
-        return failed, bool(blocked), aborted
-
-    def _one(self, vertex, path, statuses):
-        if vertex.step.executor_ref:
-            return "skipped"
-        if vertex.plan is None:
-            fate = self.world.fate(path)
-            refused = fate in ASKING and not self.world.approves(path, "question")
-            self.timing_decides |= refused and fate == "gives up"
-            self.refusals += refused
-            if refused and fate != "catches":
-                return "cancelled"
-            return "failed" if fate in ("broken", "stumbles", "gives up") else "completed"
-        refusals = self.refusals
-        failed, refused, aborted = self._workflow(vertex.plan, path, statuses)
-        # Which comes first, a refusal or the failure that ends all waiting, is a race.
-        self.timing_decides |= (refused or self.refusals > refusals) and (
-            aborted or vertex.step.retry_policy is not None
-        )
-        return "cancelled" if refused else "failed" if failed else "completed"
-
-    def _items(self, vertex, path, statuses):
-        inner, refusals = {}, self.refusals
-        for index in LISTS[vertex.step.for_each]:
-            inner[indexed(path, index)] = self._one(vertex, indexed(path, index), inner)
-        ends = [inner[indexed(path, index)] for index in LISTS[vertex.step.for_each]]
-        if ends.count("failed") > vertex.step.max_failures:
-            self.timing_decides |= "cancelled" in ends or self.refusals > refusals
-            return "failed"
-        statuses |= inner
-        return "cancelled" if "cancelled" in ends else "completed"
-
-
-def check_end(world, run):
-    model = Model(world)
-    status = model.status()
-    passed_over = any(node.status == "skipped" and node.failure for node in run.nodes.values())  # By a loop's retry.
-    if not (model.timing_decides or passed_over):
-        assert run.status == status
-        assert {path: run.nodes[path].status for path in model.statuses} == model.statuses
-    assert not run.interrupts
-    assert not [path for path, node in run.nodes.items() if node.status in ("running", "suspended")]
-    log = run.state["log"]
-    assert len(log) == len(set(log)), "a step's write was applied twice"
-    assert all(run.nodes[path].status == "completed" for path in log)

@@ -38,11 +38,15 @@ class Backtracking:
     def latest_lap(self) -> Iterator[tuple[str, str, Hop]]:
         """The name, visit and hop of each step that has been left in it. Later steps come first."""
         for name in reversed(self.cycle.members):
-            if name in self.left and self._is_in_latest_lap(name):
+            if name in self.left and self.is_in_latest_lap(name):
                 yield name, *self.left[name]
 
-    def _is_in_latest_lap(self, name: str) -> bool:
-        return is_in_latest_lap(self._run, self._plan, self._prefix, name, self.left[name][1])
+    def is_in_latest_lap(self, name: str) -> bool:
+        """Of the step's last hop. Another lap counts from when its head has finished work."""
+        run, plan = self._run, self._plan
+        heads = ((plan.vertices[head], self.open[head]) for head in plan.topology.heads[name] if head in self.open)
+        goes_round = any(has_finished_work(run, head, visit) and visit not in self.undecided for head, visit in heads)
+        return not goes_round and is_in_latest_lap(run, plan, self._prefix, name, self.left[name][1])
 
     def undecide(self, name: str) -> bool:
         """Take back the step's last hop if that is possible, and the visits that only it has led to."""
@@ -106,5 +110,5 @@ class Backtracking:
                 if not (begins_lap(run, self._plan, other, each) and topology.bodies[other] & topology.bits[name])
             )
             guards = (followed and not self.open) or any(steps & topology.guarded[name] for steps in ahead)
-            if not hop.refusal and (topology.guarded[name] & ways_on or (guards and self._is_in_latest_lap(name))):
+            if not hop.refusal and (topology.guarded[name] & ways_on or (guards and self.is_in_latest_lap(name))):
                 yield name, visit

@@ -18,6 +18,11 @@ def with_first_visits(run: Run, plan: Plan, refusal: Callable[[str], Exception])
     return _Conversion(run, refusal).workflow(plan, "")
 
 
+def _has_begun(run: Run, step: str) -> bool:
+    node = run.nodes.get(step, PENDING)
+    return bool(node.key or node.attempt)
+
+
 class _Conversion:
     def __init__(self, run: Run, refusal: Callable[[str], Exception]) -> None:
         self._run, self._refusal = run, refusal
@@ -45,7 +50,7 @@ class _Conversion:
         run = self._run
         asked = {split_gate(gate)[1] for gate in run.gates}
         steps = [prefix + name for name in cycle.members]
-        reached = {step for step in steps if run.nodes.get(step, PENDING).key or step in asked}
+        reached = {step for step in steps if _has_begun(run, step) or step in asked}
         if not reached:
             return
         if not run.visits.keys().isdisjoint(steps):
@@ -76,7 +81,7 @@ class _Conversion:
         """Where a step has led. None if nothing after it has been reached, so that it can decide by its new edges."""
         run, vertex, topology = self._run, plan.vertices[name], plan.topology
         later = (prefix + each for each in plan.names if topology.earlier[each] & topology.bits[name])
-        if not any(step in reached or run.nodes.get(step, PENDING).key for step in later):
+        if not any(step in reached or _has_begun(run, step) for step in later):
             for edge in vertex.outgoing:
                 run.edges.pop(prefix + edge.id, None)
             return None

@@ -45,6 +45,8 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
     run.regates |= dict.fromkeys(survey.regates)
     run.backtrack(survey.backtrack())
     run.nodes |= survey.passed_nodes() | dict.fromkeys(survey.restarts, PENDING)
+    # A handled failure stays, but a retry of the workflow around it may yet run it.
+    run.nodes |= {path: replace(node, key=None) for path, node in run.nodes.items() if node.handled}
     # Forget the keys of consumed signals, so that one can be sent again to a step that starts afresh.
     run.signal_keys = {each.key: None for kept in run.signals.values() for each in kept if each.key is not None}
     _drop_answers(run, survey)

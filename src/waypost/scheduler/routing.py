@@ -45,7 +45,8 @@ class Routing:
 
     def conclude(self, place: Place, node: Node) -> None:
         """Go on from a step that has ended."""
-        if node.status == "cancelled":
+        # A visit that a refusal kept from running may be rechecked for the sake of the one before it.
+        if node.status == "cancelled" and (node.attempt or place.path not in self._run.rechecks):
             place.refused = True
             self._go_on(place)
         elif node.failure and not node.handled and (place.fan or place.vertex.step.error_policy == "fail_fast"):

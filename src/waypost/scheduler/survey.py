@@ -22,7 +22,7 @@ from waypost.history.run import Run
 from waypost.scheduler.backtracking import Backtracking
 from waypost.scheduler.gates import gated_steps, is_handled
 from waypost.scheduler.queries import prefixes, step_has_finished_work
-from waypost.scheduler.visits import failed_visits, step_name, visits_of
+from waypost.scheduler.visits import begins_lap, failed_visits, step_name, taken_back, visits_of
 
 
 @dataclass
@@ -215,6 +215,8 @@ class Survey:
                 kept |= name in lap.cycles and self._mend_cycle(lap, lap.cycles[name], stale, followed)
             elif path in self.refusals:
                 kept = True
+                if self.run.nodes[path].status == "failed":  # Its result was refused too, so it is not tried again.
+                    self.passed.append(path)
             else:
                 self._reopen_edges(lap, vertex)
                 if lap.again[name] or lap.leads_on[name]:
@@ -242,28 +244,34 @@ class Survey:
             self.regates[path] = behind
 
     def _mend_cycle(self, lap: _Lap, way: Backtracking, behind: bool, followed: bool) -> bool:
-        run, vertices = self.run, lap.plan.vertices
-        for visit in way.unvisited:
-            self._mend_visit(vertices[step_name(visit)], visit, behind=True)
+        run, plan = self.run, lap.plan
+        steps = [lap.prefix + name for name in way.cycle.members]
+        for visit in (*way.unvisited, *(visit for step in steps for visit in taken_back(run, step))):
+            self._mend_visit(plan.vertices[step_name(visit)], visit, behind=True)
+        mended = {*way.rechecks, *way.open.values()}
         relied_on = dict(way.relied_on(lambda name: lap.again[name] or lap.leads_on[name], followed=followed))
-        rechecks = {step_name(visit): visit for visit in way.rechecks}
-        rechecks |= {name: visit for name, visit in relied_on.items() if self._has_asked(vertices[name], visit)}
-        way.rechecks = list(rechecks.values())
-        restarting = 0
-        for name in way.cycle.members:
-            for visit in filter(None, (rechecks.get(name), way.open.get(name))):
-                topology = lap.plan.topology
-                awaited = topology.earlier[name] | (topology.bodies.get(name, 0) if visit in way.open.values() else 0)
-                if self._mend_visit(vertices[name], visit, behind=behind or bool(restarting & awaited)):
-                    restarting |= topology.bits[name]
-        mended = {*way.undecided, *way.rechecks}
-        for step in (lap.prefix + name for name in way.cycle.members):
-            self.passed += [visit for visit in failed_visits(run, step) if visit not in mended]
-            left = (visit for visit in visits_of(run, step) if visit in run.departures and visit not in way.undecided)
-            self.refusals.update(visit for visit in left if run.departures[visit].refusal)
+        restarting = 0  # The steps that run again in this lap.
+        for name, step in zip(way.cycle.members, steps, strict=True):
+            vertex, bit = plan.vertices[name], plan.topology.bits[name]
+            follows_restart = bool(restarting & plan.topology.earlier[name])
+            if name in way.left:
+                visit, stale = way.left[name][0], behind or (follows_restart and way.is_in_latest_lap(name))
+                if visit in mended:
+                    restarting |= bit if self._mend_visit(vertex, visit, behind=stale) else 0
+                elif name in relied_on and self._has_asked(vertex, visit):
+                    self._ask_again(visit, stale, runs_again=False)
+                    way.rechecks.append(visit)
+            if name in way.open:
+                runs_again = self._mend_visit(vertex, way.open[name], behind=behind or follows_restart)
+                restarting |= bit if runs_again and not begins_lap(run, plan, name, way.open[name]) else 0
+            self.passed += [
+                each for each in failed_visits(run, step) if each not in mended and each not in way.undecided
+            ]
+            left = (each for each in visits_of(run, step) if each in run.departures and each not in way.undecided)
+            self.refusals.update(each for each in left if run.departures[each].refusal)
         self.edges += way.exits_taken_back()
         self._backtracks.append(way.result())
-        return bool(way.left) or step_has_finished_work(run, lap.plan, lap.prefix, way.cycle.head)
+        return bool(way.left) or step_has_finished_work(run, plan, lap.prefix, way.cycle.head)
 
     def _has_asked(self, vertex: Vertex, visit: str) -> bool:
         return bool(vertex.before or vertex.after or visit in self._gated or self.run.nodes[visit].waits)
@@ -271,12 +279,14 @@ class Survey:
     def _mend_visit(self, vertex: Vertex, visit: str, *, behind: bool) -> bool:
         """Return whether it runs again."""
         node, hop = self.run.nodes.get(visit, PENDING), self.run.departures.get(visit)
-        has_result = node.status in ("completed", "skipped") or (node.handled and (hop is None or bool(hop.targets)))
-        self._ask_again(visit, behind, runs_again=not has_result)
-        if not has_result:
+        stays = node.status in ("completed", "skipped") or (node.handled and (hop is None or bool(hop.targets)))
+        # One that a refusal kept from running is rechecked only for its gates.
+        stays |= node.status == "cancelled" and not node.attempt and visit in self.run.rechecks
+        self._ask_again(visit, behind, runs_again=not stays)
+        if not stays:
             self.gates[gate_id("visits", visit)] = behind
             self._restart(vertex, visit, behind, followed=True, item=False)
-        return not has_result
+        return not stays
 
     def _restart(self, vertex: Vertex, path: str, behind: bool, followed: bool, *, item: bool) -> bool:
         if path not in self.run.nodes:

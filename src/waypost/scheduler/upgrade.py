@@ -13,7 +13,7 @@ from waypost.definition.plan import Plan, Vertex
 from waypost.definition.shape import Shape, StepShape
 from waypost.definition.steps import WorkflowEdge, WorkflowGate
 from waypost.definition.topology import Cycle
-from waypost.errors import WorkflowDefinitionMismatchError
+from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import (
     around,
@@ -23,6 +23,7 @@ from waypost.history.paths import (
     inside,
     is_indexed,
     last_name,
+    parent,
     prefix_of,
     split_edge,
     split_gate,
@@ -37,7 +38,7 @@ from waypost.scheduler.edits import update_state
 from waypost.scheduler.first_visits import with_first_visits
 from waypost.scheduler.gates import gated_steps, is_handled
 from waypost.scheduler.queries import prefixes
-from waypost.scheduler.visits import step_name, visits_of
+from waypost.scheduler.visits import step_name, taken_back, visits_of
 
 
 def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject) -> Run:
@@ -52,6 +53,7 @@ class _Step(NamedTuple):
     shape: StepShape
     incoming: set[tuple[object, ...]]  # All that its routing depends on.
     outgoing: set[tuple[object, ...]]  # All that a hop from it depends on.
+    route: set[tuple[str, str | None]]  # Its arms' targets and revision.
 
     @property
     def sources(self) -> set[object]:
@@ -65,6 +67,10 @@ class _Step(NamedTuple):
 def _is_rerouted(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
     """Without the old shape, any revision may be a new one."""
     return old.incoming != new.incoming if old else any(edge.definition_revision for edge in vertex.incoming)
+
+
+def _has_new_route(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
+    return old.route != new.route if old else bool(vertex.route and vertex.route.definition_revision)
 
 
 def _gates_of(steps: Mapping[str, _Step]) -> set[str]:
@@ -81,14 +87,12 @@ class _Renaming:
 
     def steps(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Step]]:
         """Every step at any depth, by its static path."""
-        steps = {step.name: _Step(step, set(), set()) for step in shape.steps}
-        arms: dict[str, set[str]] = {}
+        steps = {step.name: _Step(step, set(), set(), set()) for step in shape.steps}
         for edge in (edge for edge in shape.edges if edge.routed):
-            arms.setdefault(edge.source, set()).add(self.path(prefix + edge.target))
-        routes = {source: frozenset(targets) for source, targets in arms.items()}
+            steps[edge.source].route.add((self.path(prefix + edge.target), edge.definition_revision))
         for edge in shape.edges:
-            kind = edge.on_error, edge.on_reject, edge.routed and routes[edge.source]
-            facts = edge.name, kind, edge.definition_revision
+            route = edge.routed and frozenset(steps[edge.source].route)
+            facts = edge.name, edge.on_error, edge.on_reject, route, edge.definition_revision
             steps[edge.target].incoming.add((self.path(prefix + edge.source), *facts))
             steps[edge.source].outgoing.add((self.path(prefix + edge.target), *facts))
         for name, step in steps.items():
@@ -203,12 +207,19 @@ class _Upgrade:
     def _step(self, plan: Plan, prefix: str, name: str, *, afresh: bool) -> None:
         run, vertex, path = self._run, plan.vertices[name], prefix + name
         old, new = self._old.get(static(path)), self._new[static(path)]
+        if path in run.visits:
+            raise self._refusal(f"step {path!r} has been visited on a cycle, and is now on none.")
         self._take_over(vertex, path)
         if is_handled(run, prefix, vertex):
             self._refusals.add(path)
             self._gates |= {gate_id("before", path), gate_id("after", path)}
             self._edges.update(prefix + edge.id for edge in vertex.on_reject)
             self._begun.add(path)
+        arms = {prefix + edge.id for edge in vertex.outgoing if edge.routed}
+        if path in self._begun and run.edges.keys() >= arms and not _has_new_route(old, new, vertex):
+            self._edges |= arms
+        else:
+            self._check_route(vertex, path)
         unfinished = self._unfinished_sources(plan, prefix, vertex.incoming)
         if path in self._begun:
             afresh = False
@@ -217,11 +228,8 @@ class _Upgrade:
                 for source in unfinished
                 if not (old and static(prefix + source) in old.sources)
             ]
-        elif _is_rerouted(old, new, vertex):
+        elif unfinished or not self._are_decided(plan, prefix, vertex.incoming) or _is_rerouted(old, new, vertex):
             afresh = True
-        else:
-            afresh = afresh or bool(unfinished) or not self._are_decided(plan, prefix, vertex.incoming)
-            self._edges.update(prefix + edge.id for edge in vertex.incoming if edge.routed)  # Made at their sources.
         self._inside(vertex, path, afresh=afresh)
         if afresh:
             self._forget(path)
@@ -236,6 +244,14 @@ class _Upgrade:
         has_run = self._run.nodes.get(path, PENDING).key or path in self._begun
         if has_run and not (old.kind == new.kind if old else self._fits(vertex, path)):
             raise self._refusal(f"step {path!r} has run, and is now another kind of step.")
+
+    def _check_route(self, vertex: Vertex, path: str) -> None:
+        """A route that has yet to be decided by its step's output must still have the targets which that names."""
+        if vertex.route and vertex.route.choose is None:
+            try:
+                vertex.route.chosen(self._run.outputs.get(path))
+            except ValidationError:
+                self._misplaced.append(f"the output of {path!r} names a step that its route does not lead to.")
 
     def _forget(self, path: str) -> None:
         """A step with a key and no attempt waits to be retried. It keeps the key, since its effects go by that."""
@@ -274,15 +290,30 @@ class _Upgrade:
     def _cycle(self, plan: Plan, prefix: str, cycle: Cycle, *, afresh: bool) -> None:
         run = self._run
         way, steps = Backtracking(run, plan, prefix, cycle), [prefix + name for name in cycle.members]
+        hops = {
+            visit: run.departures[visit] for step in steps for visit in visits_of(run, step) if visit in run.departures
+        }
+        for visit, hop in hops.items():
+            if any(is_indexed(target) and parent(target) not in steps for target in hop.targets):
+                self._misplaced.append(f"visit {visit!r} has led to a step that is no longer on a cycle with it.")
+                self._paths.update(steps)
+                self._past.update(steps)
+                return
         if not self._begun.isdisjoint(steps) or any(hop.refusal for _, hop in way.left.values()):
             self._take_back_hops(way, prefix)
             run.edges |= {prefix + edge.id: False for edge in cycle.entries if prefix + edge.id not in run.edges}
         elif afresh or self._is_entered_anew(plan, prefix, cycle):
             way.start_over()
+        self._misplaced += [
+            f"visit {visit!r} has left its cycle for {target!r}, which is now on that cycle."
+            for visit, hop in hops.items()
+            for target in hop.targets
+            if target in steps and visit not in way.undecided
+        ]
         if way.open or way.left:
             self._edges.update(prefix + edge.id for edge in (*cycle.entries, *cycle.exits))
             self._edges.difference_update(way.exits_taken_back())
-        for visit in way.unvisited:
+        for visit in (*way.unvisited, *(visit for step in steps for visit in taken_back(run, step))):
             self._take_over(plan.vertices[step_name(visit)], visit)
             self._inside(plan.vertices[step_name(visit)], visit, afresh=True)
             self._forget(visit)
@@ -319,14 +350,15 @@ class _Upgrade:
 
     def _visit(self, vertex: Vertex, visit: str, way: Backtracking, *, is_current: bool) -> None:
         hop = None if visit in way.undecided else self._run.departures.get(visit)
+        self._take_over(vertex, visit)
         if not is_current:
-            self._paths.add(visit)
             self._past.add(visit)
             self._gates.update(gate_id(which, visit) for which in ("visits", "before", "after"))
             if hop and hop.refusal:
                 self._refusals.add(visit)
             return
-        self._take_over(vertex, visit)
+        if hop is None:
+            self._check_route(vertex, visit)
         self._inside(vertex, visit, afresh=False)
         if self._keep_gates(vertex, visit) and hop and visit not in way.rechecks:
             way.rechecks.append(visit)
@@ -366,10 +398,8 @@ class _Upgrade:
     def _drop_the_rest(self) -> None:
         run = self._run
         for step in run.visits:
-            if not (self._is_past(step) or (step in self._paths and self._new[static(step)].shape.cyclic)):
-                if step not in self._paths:
-                    raise self._missing(step)
-                raise self._refusal(f"step {step!r} has been visited on a cycle, and is now on none.")
+            if step not in self._paths and not self._is_past(step):
+                raise self._missing(step)
         for path in [path for path in run.nodes if path not in self._paths and not self._is_past(path)]:
             if run.nodes.pop(path).attempt:
                 raise self._missing(path)

@@ -1,5 +1,6 @@
 """Reading a run's way through its cycles. `step` is a step's own path, and `step[3]` its third visit."""
 
+import itertools
 from collections.abc import Iterator
 
 from waypost.definition.plan import Plan
@@ -11,6 +12,12 @@ from waypost.history.run import Run
 def visits_of(run: Run, step: str) -> Iterator[str]:
     """Latest first."""
     return (indexed(step, number) for number in range(run.visits.get(step, 0), 0, -1))
+
+
+def taken_back(run: Run, step: str) -> Iterator[str]:
+    """The visits that a retry has taken back. Their nodes keep their keys, in case the run comes that way again."""
+    later = (indexed(step, number) for number in itertools.count(run.visits.get(step, 0) + 1))
+    return itertools.takewhile(run.nodes.__contains__, later)
 
 
 def open_visit(run: Run, step: str) -> str | None:
