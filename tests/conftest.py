@@ -11,6 +11,12 @@ def _away_from_the_real_store(monkeypatch):
     monkeypatch.setenv("WAYPOST_STORE", "memory://")
 
 
+@pytest.fixture
+def uncompressed(monkeypatch):
+    """For a test that searches a store's files for text, which compression alone would hide."""
+    monkeypatch.setattr("waypost.stores.sealing.sealer.compress", lambda data: b"\0" + data)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """A server that tests share. One that restarts or pauses its server starts its own."""

@@ -19,6 +19,7 @@ from waypost.history.run import Run
 from waypost.history.tables import Kept, Rule
 from waypost.stores.commit import checksum
 from waypost.stores.log import Entry, Log
+from waypost.stores.sealing.sealer import CLEAR
 
 HEADER = Header("run", "flow", "1", "digest")
 ON_ANY = {"type", "path", "sequence", "at_ms", "detail", "backend"}
@@ -73,7 +74,7 @@ def test_a_snapshot_holds_nothing_that_only_a_process_knows():
 def test_a_reader_refuses_what_it_does_not_know_and_says_to_upgrade(change):
     data = json.dumps([START, {"type": "workflow-effect", "path": "a"} | change]).encode()
     with pytest.raises(WorkflowStoreError, match=r"newer Waypost.*novel.*Upgrade"):
-        Log("run", 1, [Entry(-1, 1, checksum(data), data)]).run()
+        Log(CLEAR, "run", 1, [Entry(-1, 1, checksum(data), data)]).run()
 
 
 def types_in(info, found):

@@ -195,7 +195,7 @@ def on_disk(folder):
     return subprocess.check_output(["cat", *folder.glob("waypost.db"), *folder.glob("waypost.db-wal")])
 
 
-async def test_deleted_runs_are_nowhere_in_the_file_or_its_log_and_the_space_is_given_back(tmp_path):
+async def test_deleted_runs_are_nowhere_in_the_file_or_its_log_and_the_space_is_given_back(tmp_path, uncompressed):
     chance = random.Random(5)
 
     async def speak(ctx):
@@ -221,7 +221,7 @@ async def test_deleted_runs_are_nowhere_in_the_file_or_its_log_and_the_space_is_
     assert len(after) < before / 3
 
 
-async def test_what_compaction_drops_is_nowhere_in_the_file(tmp_path):
+async def test_what_compaction_drops_is_nowhere_in_the_file(tmp_path, uncompressed):
     async def forget(ctx):
         await ctx.once("look", lambda: "secret-effect")
         return "public"
@@ -233,7 +233,7 @@ async def test_what_compaction_drops_is_nowhere_in_the_file(tmp_path):
         assert b"secret" not in on_disk(tmp_path)
 
 
-async def test_a_deleted_checkpoint_is_nowhere_in_the_file(tmp_path):
+async def test_a_deleted_checkpoint_is_nowhere_in_the_file(tmp_path, uncompressed):
     async with open_store(tmp_path / "waypost.db") as store:
         checkpoint_id = await store.save(WorkflowCheckpoint("c", "run", "w", "1", "digest", state={"a": "secret"}))
         assert b"secret" in on_disk(tmp_path)

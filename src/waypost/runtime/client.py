@@ -28,7 +28,7 @@ from waypost.stores import backfill, leases, link_keys, listing, presence, reten
 from waypost.stores.conversations import WorkflowThread, read_thread
 from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
-from waypost.stores.log import Entry, Log, fetch_entries
+from waypost.stores.log import Log, fetch_entries
 from waypost.stores.retention import Removal
 from waypost.stores.runs import SqlJournal, no_such_run
 from waypost.stores.spending import Spending
@@ -277,20 +277,21 @@ class WorkflowClient:
         # A follower that reconnects may have had some of what was emitted at its last position.
         emitted, emitted_after, moved = 0, position, time.monotonic()
 
-        async def fetch(tx: Transaction) -> tuple[RunSummary | None, list[Entry], list[tuple[int, bytes]]]:
+        async def fetch(tx: Transaction) -> tuple[RunSummary, Log, list[tuple[int, bytes]]]:
             head = await listing.summary(tx, self._namespace, run_id)
-            news = head is not None and head.sequence > position
-            entries = await fetch_entries(tx, self._namespace, run_id, position) if news else []
-            return head, entries, await presence.emissions(tx, self._namespace, run_id, emitted)
-
-        while True:
-            head, entries, batches = await self._database.read(fetch)
             if head is None:
                 raise no_such_run(run_id, self._database.label)
-            log = Log(run_id, head.sequence, entries, min(position, entries[0].previous if entries else head.sequence))
+            entries = await fetch_entries(tx, self._namespace, run_id, position) if head.sequence > position else []
+            start = min(position, entries[0].previous if entries else head.sequence)
+            log = Log(tx.sealer, run_id, head.sequence, entries, start)
+            return head, log, await presence.emissions(tx, self._namespace, run_id, emitted)
+
+        while True:
+            head, log, batches = await self._database.read(fetch)
             with log.reading():
                 changes = [change for _, each in log.changes() for change in each if change.sequence > position]
-                sent = [event for _, data in batches for event in msgspec.json.decode(data, type=list[WorkflowEvent])]
+                opened = (log.sealer.open(blob, "waypost_emissions", run_id) for _, blob in batches)
+                sent = [event for data in opened for event in msgspec.json.decode(data, type=list[WorkflowEvent])]
             events = [WorkflowEvent.of(run_id, change) for change in changes]
             events += [event for event in sent if event.position > emitted_after]
             for event in sorted(events, key=lambda event: (event.position, event.kind != "transition")):

@@ -116,13 +116,20 @@ def chunk_numbers(size: int) -> range:
 
 async def get_chunk(tx: Transaction, namespace: str, digest: str, number: int) -> bytes | None:
     sql = "SELECT data FROM waypost_attachment_chunks WHERE namespace = $1 AND digest = $2 AND number = $3"
-    return next((row[0] for row in await tx.rows(sql, namespace, digest, number)), None)
+    for (blob,) in await tx.rows(sql, namespace, digest, number):
+        try:
+            return tx.sealer.open(blob, "waypost_attachment_chunks", digest, number)
+        except ValueError as error:
+            message = f"The attachment {digest} is damaged in the store: {error}. Restore it from a backup."
+            raise WorkflowStoreError(message) from None
+    return None
 
 
 async def put_chunk(tx: Transaction, namespace: str, digest: str, number: int, data: bytes) -> bool:
     """Return False if it was there already."""
     sql = "INSERT INTO waypost_attachment_chunks VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"
-    return bool(await tx.execute(sql, namespace, digest, number, data))
+    blob = tx.sealer.seal(data, "waypost_attachment_chunks", digest, number)
+    return bool(await tx.execute(sql, namespace, digest, number, blob))
 
 
 async def put(tx: Transaction, namespace: str, digest: str, data: bytes) -> None:

@@ -38,7 +38,7 @@ async def _take_in_batch(tx: Transaction, namespace: str) -> None:
         labels, spent = None, []
         with contextlib.suppress(WorkflowStoreError), log.reading():  # A damaged run must not spoil the others' lists.
             spent = [(each[-1].at_ms, usage_in(each)) for entry, each in log.changes() if entry.sequence <= sequence]
-            labels = encode_labels(log.run().header.metadata)
+            labels = encode_labels(log.run().header.metadata, tx.sealer)
         if labels:
             await journal.write_labels(tx, namespace, run_id, labels)
         for at_ms, usage in spent:

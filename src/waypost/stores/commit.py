@@ -18,6 +18,7 @@ from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.stores.labels import encode_labels
 from waypost.stores.protocols import WorkflowExecutionLease
+from waypost.stores.sealing.sealer import Sealer
 
 _SNAPSHOT_FLOOR_BYTES = 64 * 1024
 _SNAPSHOT_GAIN = 3
@@ -40,6 +41,7 @@ class CommitRow(NamedTuple):
     data: bytes
     updated_at_ms: int
     token: str | None  # Of the lease that must still be held; for a new run, of the lease to take.
+    key_id: str | None  # Of the key that it is encrypted with, which must be the store's.
 
     # Only if more of the run's head changes:
     status: str | None = None
@@ -191,10 +193,11 @@ class Commit(Struct):
         large = len(self.data) > GROUP_BYTES or self.attachments
         return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
 
-    def as_row(self, namespace: str) -> CommitRow:
+    def as_row(self, namespace: str, sealer: Sealer) -> CommitRow:
         header, lease = self.header, self.lease
-        entry = (namespace, header.run_id, self.previous, self.sequence, checksum(self.data), self.data)
-        row = CommitRow(*entry, self.updated_at_ms, lease.token if lease else None)
+        data = sealer.seal(self.data, "waypost_entries", header.run_id, self.previous, self.sequence)
+        entry = (namespace, header.run_id, self.previous, self.sequence, checksum(data), data)
+        row = CommitRow(*entry, self.updated_at_ms, lease.token if lease else None, sealer.key_id)
         if self.previous < 0 or self.moved:
             row = row._replace(status=self.status, due_at_ms=self.due_at_ms, digest=header.definition_digest)
         if self.releases or self.wakes:
@@ -208,7 +211,7 @@ class Commit(Struct):
         return row._replace(
             owner_id=lease.owner_id if lease else None,
             ttl_ms=lease.expires_at_ms - lease.acquired_at_ms if lease else None,
-            shape=msgspec.json.encode(self.definition[1]) if self.definition else None,
+            shape=sealed_shape(sealer, *self.definition) if self.definition else None,
             workflow_name=header.workflow_name,
             created_at_ms=header.created_at_ms or self.updated_at_ms,
             idempotency_key=header.idempotency_key,
@@ -218,7 +221,7 @@ class Commit(Struct):
             tie=header.tie,
             priority=header.priority,
             tenant=header.tenant or "",
-            labels=encode_labels(header.metadata) if header.metadata else None,
+            labels=encode_labels(header.metadata, sealer) if header.metadata else None,
         )
 
 
@@ -230,5 +233,10 @@ def usage_in(changes: list[Change]) -> WorkflowUsage | None:
     return total
 
 
+def sealed_shape(sealer: Sealer, digest: str, shape: Shape) -> bytes:
+    return sealer.seal(msgspec.json.encode(shape), "waypost_definitions", digest)
+
+
 def checksum(data: bytes) -> int:
+    """Of a blob as it is stored, since that of its content would tell something about an encrypted one."""
     return zlib.crc32(data)

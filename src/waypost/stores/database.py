@@ -12,14 +12,19 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from waypost.history.values import check_name
-from waypost.stores.commit import Commit
+from waypost.stores.commit import Commit, CommitRow
+from waypost.stores.sealing.keyring import Keyring
+from waypost.stores.sealing.sealer import CLEAR, Sealer
 
 T = TypeVar("T")
 Row = Sequence[Any]
 
+BATCH_BYTES = 4 * 1024 * 1024
+
 
 class Transaction(Protocol):
     repeated: bool  # The operation ran before, and a lost connection left it unknown whether that committed.
+    sealer: Sealer  # All text goes through it, on its way into a table and out again.
 
     @property
     def format_version(self) -> int:
@@ -69,7 +74,22 @@ class Database(ABC):
     any_loop = True  # Whether it may be used from another event loop than the caller's.
 
     def __init__(self) -> None:
+        self.keyring: Keyring | None = None  # Its store sets it. Leases alone need none.
         self._owner: tuple[int, str] | None = None
+
+    def admitted(self, operation: Operation[T], *, writes: bool) -> Operation[T]:
+        """Every operation is wrapped in this, which refuses a process that lacks the store's key."""
+
+        async def checked(tx: Transaction) -> T:
+            tx.sealer = await self.keyring.admit(tx, writes=writes) if self.keyring else CLEAR
+            return await operation(tx)
+
+        return checked
+
+    def fast_row(self, namespace: str, commit: Commit) -> CommitRow | None:
+        """The commit as a row for the fast path, if it can take that. Call it on the committing thread."""
+        sealer = self.keyring.likely_sealer if self.keyring else CLEAR
+        return commit.as_row(namespace, sealer) if sealer and commit.is_common else None
 
     @abstractmethod
     def read(self, operation: Operation[T]) -> Awaitable[T]:
@@ -86,6 +106,11 @@ class Database(ABC):
     @abstractmethod
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         """Call `wake`, from any thread, when there may be work. Return the function that stops this."""
+
+    async def make_room(self) -> int:
+        """Call it before each batch of a long job. Others go first; then it returns how many bytes may be rewritten."""
+        await asyncio.sleep(0)
+        return BATCH_BYTES
 
     @abstractmethod
     async def reclaim(self) -> None:

@@ -86,7 +86,7 @@ async def wake(
     now_ms = clock.now_ms()
     for (sequence,) in await tx.rows(sql, namespace, run_id, now_ms):
         change = Change(kind, None, sequence, now_ms, detail, status="running")
-        data = encode_changes([change])
+        data = tx.sealer.seal(encode_changes([change]), "waypost_entries", run_id, sequence - 1, sequence)
         await tx.execute(
             """INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
                VALUES ($1, $2, $3, $4, $5, $6)""",

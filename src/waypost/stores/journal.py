@@ -1,5 +1,6 @@
 """Writing a run's log: the SQL that guards and stores any commit. Each database has a faster path for common ones."""
 
+import contextlib
 import dataclasses
 
 import msgspec
@@ -7,11 +8,11 @@ import msgspec
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
 from waypost.history.attachments import revive
-from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
+from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.records import Header
 from waypost.history.usage import WorkflowUsage
 from waypost.stores import attachments, family, notices
-from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key
+from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key, sealed_shape
 from waypost.stores.database import Transaction
 
 
@@ -64,7 +65,7 @@ async def write_with_consequences(tx: Transaction, namespace: str, commits: list
 
 async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
     """False if an earlier try has stored it."""
-    run_id, row = commit.run_id, commit.as_row(namespace)
+    run_id, row = commit.run_id, commit.as_row(namespace, tx.sealer)
     freed = commit.header.thread_id if commit.status in FINISHED else None
     if freed is not None:
         await lock_thread(tx, namespace, freed)
@@ -111,10 +112,11 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
             commit.inherits,
         )
     if commit.snapshot:
+        snapshot = tx.sealer.seal(commit.snapshot, "waypost_snapshots", run_id, commit.sequence)
         await tx.execute(
             """INSERT INTO waypost_snapshots VALUES ($1, $2, $3, $4, $5) ON CONFLICT (namespace, run_id)
                DO UPDATE SET sequence = excluded.sequence, checksum = excluded.checksum, changes = excluded.changes""",
-            *(namespace, run_id, commit.sequence, checksum(commit.snapshot), commit.snapshot),
+            *(namespace, run_id, commit.sequence, checksum(snapshot), snapshot),
         )
     if commit.definition:
         await write_definition(tx, namespace, *commit.definition)
@@ -137,14 +139,19 @@ async def write_spending(tx: Transaction, namespace: str, run_id: str, at_ms: in
 
 async def write_definition(tx: Transaction, namespace: str, digest: str, shape: Shape) -> None:
     sql = "INSERT INTO waypost_definitions VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
-    await tx.execute(sql, namespace, digest, msgspec.json.encode(shape))
+    await tx.execute(sql, namespace, digest, sealed_shape(tx.sealer, digest, shape))
 
 
 async def has_landed(tx: Transaction, namespace: str, commit: Commit) -> bool:
     """Whether an earlier try, whose reply was lost, stored this commit. The lock waits for that try to end."""
     await lock_head(tx, namespace, commit.run_id)
-    sql = "SELECT 1 FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3 AND data = $4"
-    return bool(await tx.rows(sql, namespace, commit.run_id, commit.sequence, commit.data))
+    sql = "SELECT data FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3"
+    for (data,) in await tx.rows(sql, namespace, commit.run_id, commit.sequence):
+        with contextlib.suppress(ValueError):
+            return commit.data == tx.sealer.open(
+                data, "waypost_entries", commit.run_id, commit.previous, commit.sequence
+            )
+    return False
 
 
 async def lock_head(tx: Transaction, namespace: str, run_id: str) -> tuple[int, WorkflowRunStatus] | None:
@@ -300,5 +307,10 @@ async def _index_interrupts(tx: Transaction, namespace: str, commit: Commit) -> 
         await tx.execute(f"{everything} AND interrupt_id = ANY($3)", namespace, run_id, tx.array(closed))
     for key, interrupt in interrupts.items():
         if interrupt and commit.status not in FINISHED:
-            sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
-            await tx.execute(sql, namespace, run_id, key, msgspec.json.encode(interrupt))
+            await add_to_inbox(tx, namespace, run_id, key, interrupt)
+
+
+async def add_to_inbox(tx: Transaction, namespace: str, run_id: str, key: str, interrupt: WorkflowInterrupt) -> None:
+    data = tx.sealer.seal(msgspec.json.encode(interrupt), "waypost_interrupts", run_id)
+    sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
+    await tx.execute(sql, namespace, run_id, key, data)

@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 
 from waypost.history.values import JsonObject, JsonValue
+from waypost.stores.sealing.sealer import Sealer
 
 
 def label(key: str, value: JsonValue) -> int:
@@ -13,7 +14,7 @@ def label(key: str, value: JsonValue) -> int:
     return int.from_bytes(hashlib.blake2b(msgspec.json.encode([key, text]), digest_size=8).digest()) >> 1
 
 
-def encode_labels(metadata: JsonObject) -> str | None:
+def encode_labels(metadata: JsonObject, sealer: Sealer) -> str | None:
     """As a JSON array. Lists and objects get none."""
-    found = [label(key, value) for key, value in metadata.items() if not isinstance(value, list | dict)]
+    found = [sealer.blind(label(key, value)) for key, value in metadata.items() if not isinstance(value, list | dict)]
     return msgspec.json.encode(found).decode() if found else None

@@ -2,19 +2,27 @@
 
 import secrets
 
+from waypost.errors import WorkflowStoreError
 from waypost.stores.database import Transaction
+
+
+def _opened(tx: Transaction, blob: bytes) -> bytes:
+    try:
+        return tx.sealer.open(blob, "waypost_link_keys")
+    except ValueError as error:
+        raise WorkflowStoreError(f"A key that signs links is damaged in the store: {error}. Rotate it.") from None
 
 
 async def valid(tx: Transaction, namespace: str, now_ms: int) -> list[bytes]:
     """The keys whose links are accepted."""
     sql = "SELECT signing_key FROM waypost_link_keys WHERE namespace = $1 AND (until_ms IS NULL OR until_ms > $2)"
-    return [row[0] for row in await tx.rows(sql, namespace, now_ms)]
+    return [_opened(tx, row[0]) for row in await tx.rows(sql, namespace, now_ms)]
 
 
 async def current(tx: Transaction, namespace: str) -> bytes | None:
     """The key that signs new links."""
     sql = "SELECT signing_key FROM waypost_link_keys WHERE namespace = $1 AND until_ms IS NULL"
-    return next((row[0] for row in await tx.rows(sql, namespace)), None)
+    return next((_opened(tx, row[0]) for row in await tx.rows(sql, namespace)), None)
 
 
 async def create(tx: Transaction, namespace: str) -> bytes:
@@ -22,7 +30,8 @@ async def create(tx: Transaction, namespace: str) -> bytes:
     await tx.lock(f"link keys {namespace}")
     if not (key := await current(tx, namespace)):
         key = secrets.token_bytes(32)
-        await tx.execute("INSERT INTO waypost_link_keys VALUES ($1, $2, NULL)", namespace, key)
+        sealed = tx.sealer.seal(key, "waypost_link_keys")
+        await tx.execute("INSERT INTO waypost_link_keys VALUES ($1, $2, NULL)", namespace, sealed)
     return key
 
 

@@ -109,9 +109,11 @@ async def runs(
         where.add("thread_id = ?", thread_id)
         where.add("tenant = ? AND tenant <> ''", tenant)
         for key, value in (metadata or {}).items():
-            where.add(
-                "run_id IN (SELECT run_id FROM waypost_labels WHERE namespace = $1 AND label = ?)", label(key, value)
+            blind, clear = tx.sealer.blinded(label(key, value))
+            labelled = (
+                f"SELECT run_id FROM waypost_labels WHERE namespace = $1 AND label IN (?, {where.argument(clear)})"
             )
+            where.add(f"run_id IN ({labelled})", blind)
         where.add(f"{_QUEUED} = ?", queued or None)
         where.add("parent_id = ?", parent)
         where.add("forked_from = ?", forked_from)
@@ -187,7 +189,7 @@ async def inbox(
     )
     page: Page[InboxItem] = Page()
     for position, run_id, name, digest, data in rows[:limit]:
-        interrupt = _interrupt(data, source) or WorkflowInterrupt(
+        interrupt = _interrupt(tx, run_id, data, source) or WorkflowInterrupt(
             "", "", "The inbox's copy of this question is damaged. Open the run to see it."
         )
         page.append(InboxItem(run_id, name, digest, interrupt, position))
@@ -200,13 +202,15 @@ async def question(
 ) -> WorkflowInterrupt | None:
     """One open question, without a load of its run."""
     sql = "SELECT data FROM waypost_interrupts WHERE namespace = $1 AND run_id = $2 AND interrupt_id = $3"
-    return next((_interrupt(row[0], source) for row in await tx.rows(sql, namespace, run_id, interrupt_id)), None)
+    rows = await tx.rows(sql, namespace, run_id, interrupt_id)
+    return _interrupt(tx, run_id, rows[0][0], source) if rows else None
 
 
-def _interrupt(data: bytes, source: Source | None) -> WorkflowInterrupt | None:
+def _interrupt(tx: Transaction, run_id: str, blob: bytes, source: Source | None) -> WorkflowInterrupt | None:
     try:
+        data = tx.sealer.open(blob, "waypost_interrupts", run_id)
         interrupt = msgspec.json.decode(data, type=WorkflowInterrupt)
-    except msgspec.DecodeError:
+    except (ValueError, msgspec.DecodeError):
         return None
     if MARK in data:
         revive(interrupt, lambda digest: source)

@@ -16,13 +16,14 @@ from waypost.history.tables import clone
 from waypost.history.values import JsonObject
 from waypost.stores.commit import checksum
 from waypost.stores.database import Row, Transaction
+from waypost.stores.sealing.sealer import Sealer
 
 
 class Entry(NamedTuple):
     previous: int
     sequence: int
     checksum: int
-    data: bytes
+    data: bytes  # As it is stored.
     position: int = 0
 
 
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
 class Log:
     """A run's entries after `start`, up to its head."""
 
+    sealer: Sealer
     run_id: str
     head: int
     entries: Sequence[Entry]
@@ -37,6 +39,7 @@ class Log:
     snapshot: Entry | None = None
     ancestors: "list[Log]" = field(default_factory=list)  # The runs whose state it inherits, oldest first.
     source: Source | None = None  # Of its attachments. Give it wherever the run's values reach user code.
+    size: int = 0  # Of the entries' JSON, once `changes` has read them all.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -52,14 +55,27 @@ class Log:
             ) from error
 
     def changes(self) -> Iterator[tuple[Entry, list[Change]]]:
-        sequence = self.start
+        sequence, size = self.start, 0
         for entry in self.entries:
             if entry.previous != sequence:
                 raise LookupError(f"the record after sequence {sequence} is missing")
-            yield entry, _decoded(entry, self.source)
-            sequence = entry.sequence
+            content = self.content(entry)
+            yield entry, decode_changes(content, self.source)
+            sequence, size = entry.sequence, size + len(content)
         if sequence != self.head:
             raise LookupError(f"the record after sequence {sequence} is missing")
+        self.size = size
+
+    def content(self, entry: Entry) -> bytes:
+        """The JSON of one of its entries, or of its snapshot."""
+        if not isinstance(entry.data, bytes) or checksum(entry.data) != entry.checksum:
+            raise ValueError(f"the record at sequence {entry.sequence} does not match its checksum")
+        try:
+            if entry is self.snapshot:
+                return self.sealer.open(entry.data, "waypost_snapshots", self.run_id, entry.sequence)
+            return self.sealer.open(entry.data, "waypost_entries", self.run_id, entry.previous, entry.sequence)
+        except ValueError as error:
+            raise ValueError(f"the record at sequence {entry.sequence} does not open, as {error}") from None
 
     def inherited(self) -> JsonObject | None:
         state = None
@@ -73,7 +89,7 @@ class Log:
         replay = replay or Replay(inherited=self.inherited())
         with self.reading():
             if self.snapshot:
-                replay.apply(*_decoded(self.snapshot, self.source))
+                replay.apply(*decode_changes(self.content(self.snapshot), self.source))
             for entry, changes in self.changes():
                 for change in changes:
                     replay.apply(change)
@@ -95,16 +111,6 @@ class Log:
         run.log_bytes = log_bytes + self.size
         return run
 
-    @property
-    def size(self) -> int:
-        return sum(len(entry.data) for entry in self.entries)
-
-
-def _decoded(entry: Entry, source: Source | None) -> list[Change]:
-    if not isinstance(entry.data, bytes) or checksum(entry.data) != entry.checksum:
-        raise ValueError(f"the record at sequence {entry.sequence} does not match its checksum")
-    return decode_changes(entry.data, source)
-
 
 async def fetch_log(
     tx: Transaction,
@@ -120,7 +126,7 @@ async def fetch_log(
     heads = await tx.rows(sql, namespace, run_id)
     if not heads:
         return None
-    log = Log(run_id, heads[0][0], [], after.sequence if after else -1, source=source)
+    log = Log(tx.sealer, run_id, heads[0][0], [], after.sequence if after else -1, source=source)
     if not after and not whole:
         sql = "SELECT sequence, checksum, changes FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
         for row in await tx.rows(sql, namespace, run_id):
@@ -157,7 +163,7 @@ async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list
         found = entries.setdefault((run_id, head), [])
         if entry[0] is not None:  # A run that has lost all its entries must read as damaged, not be passed over.
             found.append(Entry(*entry))
-    return [Log(run_id, head, each) for (run_id, head), each in entries.items()]
+    return [Log(tx.sealer, run_id, head, each) for (run_id, head), each in entries.items()]
 
 
 async def locate(tx: Transaction, namespace: str, checkpoint_id: str) -> tuple[str, int] | None:

@@ -9,6 +9,7 @@ from waypost.errors import WorkflowStoreError
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Operation
 from waypost.stores.leases import SqlLeaseManager
+from waypost.stores.sealing.keys import GivenKeys
 from waypost.stores.sqlite import schema
 from waypost.stores.sqlite.connection import Connection, Request
 from waypost.stores.sqlite.forks import ForkAware
@@ -47,13 +48,13 @@ class MemoryDatabase(Database, ForkAware):
         return result
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._transact(Request(operation), write=False)
+        return self._transact(Request(self.admitted(operation, writes=False)), write=False)
 
     def write(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._transact(Request(operation), write=True)
+        return self._transact(Request(self.admitted(operation, writes=True)), write=True)
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._transact(Request.to_commit(namespace, commit), write=True, wakes=commit.wakes)
+        return self._transact(Request.to_commit(self, namespace, commit), write=True, wakes=commit.wakes)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         self._listeners.append(wake)
@@ -68,8 +69,8 @@ class MemoryDatabase(Database, ForkAware):
 
 
 class InMemoryWorkflowCheckpointStore(Store):
-    def __init__(self) -> None:
-        super().__init__(MemoryDatabase())
+    def __init__(self, *, key: GivenKeys = None) -> None:
+        super().__init__(MemoryDatabase(), key=key)
 
 
 class InMemoryWorkflowLeaseManager(SqlLeaseManager):

@@ -70,10 +70,11 @@ async def publish(tx: Transaction, namespace: str, data_by_run: Mapping[str, byt
     sql = """INSERT INTO waypost_emissions (namespace, run_id, at_ms, data)
              SELECT namespace, run_id, now_ms(), $3 FROM waypost_runs WHERE namespace = $1 AND run_id = $2"""
     for run_id, data in data_by_run.items() if not tx.repeated else ():
-        await tx.execute(sql, namespace, run_id, data)
+        await tx.execute(sql, namespace, run_id, tx.sealer.seal(data, "waypost_emissions", run_id))
 
 
 async def emissions(tx: Transaction, namespace: str, run_id: str, after: int) -> list[tuple[int, bytes]]:
+    """Still sealed, by position."""
     sql = """SELECT position, data FROM waypost_emissions
              WHERE namespace = $1 AND run_id = $2 AND position > $3 ORDER BY position"""
     return [(row[0], row[1]) for row in await tx.rows(sql, namespace, run_id, after)]

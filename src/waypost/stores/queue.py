@@ -203,7 +203,7 @@ async def _first_entries(tx: Transaction, namespace: str, run_ids: list[str]) ->
     sql = """SELECT run_id, previous_sequence, sequence, checksum, data FROM waypost_entries
              WHERE namespace = $1 AND run_id = ANY($2) AND sequence + 0 = 0"""
     rows = await tx.rows(sql, namespace, tx.array(run_ids)) if run_ids else ()
-    return {run_id: Log(run_id, 0, [Entry(*entry)]) for run_id, *entry in rows}
+    return {run_id: Log(tx.sealer, run_id, 0, [Entry(*entry)]) for run_id, *entry in rows}
 
 
 async def _lease(

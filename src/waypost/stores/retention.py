@@ -148,7 +148,13 @@ async def _hand_over_state(tx: Transaction, namespace: str, run_id: str, dry_run
         return digests
     await attachments.add_uses(tx, namespace, run_id, digests)
     for entry, changes in joins:
-        await _rewrite(tx, entry, [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes])
+        await _rewrite(
+            tx,
+            namespace,
+            run_id,
+            entry,
+            [replace(c, inherits=None, inherited=state) if c.inherits else c for c in changes],
+        )
     await _stand_alone(tx, namespace, run_id)
     return digests
 
@@ -169,12 +175,15 @@ async def _stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
     await tx.execute("UPDATE waypost_runs SET inherits = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id)
 
 
-async def _rewrite(tx: Transaction, entry: Entry, changes: list[Change], *, previous: int | None = None) -> None:
-    data = encode_changes(changes)
+async def _rewrite(
+    tx: Transaction, namespace: str, run_id: str, entry: Entry, changes: list[Change], *, previous: int | None = None
+) -> None:
+    span = entry.previous if previous is None else previous, changes[-1].sequence
+    data = tx.sealer.seal(encode_changes(changes), "waypost_entries", run_id, *span)
     await tx.execute(
-        """UPDATE waypost_entries SET previous_sequence = $2, sequence = $3, checksum = $4, data = $5
-           WHERE position = $1""",
-        *(entry.position, entry.previous if previous is None else previous, changes[-1].sequence, checksum(data), data),
+        """UPDATE waypost_entries SET previous_sequence = $4, sequence = $5, checksum = $6, data = $7
+           WHERE namespace = $1 AND run_id = $2 AND sequence = $3""",
+        *(namespace, run_id, entry.sequence, *span, checksum(data), data),
     )
 
 
@@ -191,12 +200,12 @@ async def compact(tx: Transaction, namespace: str, run_id: str, *, force: bool, 
     if not force and head[1] not in FINISHED:
         raise WorkflowConflictError(f"Run {run_id} is {head[1]}. To compact it even so, force it.", run_id=run_id)
     whole = [log.replay().whole()]
-    saved = await _size(tx, namespace, tx.array([run_id])) - len(encode_changes(whole))
+    saved = await _size(tx, namespace, tx.array([run_id])) - len(tx.sealer.seal(encode_changes(whole)))
     if not dry_run:
         sql = "DELETE FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence < $3"
         await tx.execute(sql, namespace, run_id, log.head)
         await tx.execute("DELETE FROM waypost_emissions WHERE namespace = $1 AND run_id = $2", namespace, run_id)
-        await _rewrite(tx, log.entries[-1], whole, previous=-1)
+        await _rewrite(tx, namespace, run_id, log.entries[-1], whole, previous=-1)
         await _drop_snapshot(tx, namespace, run_id)
         await _stand_alone(tx, namespace, run_id)
     return Removal([run_id], max(saved, 0) + await _keep_attachments(tx, namespace, run_id, whole, dry_run), dry_run)
@@ -233,16 +242,17 @@ async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str)
         elif change.sequence == next_sequence:
             bridge = before.change_to(replay.document())
             break
-    earlier = [change for change in decode_changes(entry.data) if change.sequence < sequence]
-    later = [bridge, *(change for change in decode_changes(next_entry.data) if change.sequence > next_sequence)]
+    earlier = [change for change in decode_changes(log.content(entry)) if change.sequence < sequence]
+    later = [bridge, *(change for change in decode_changes(log.content(next_entry)) if change.sequence > next_sequence)]
     if entry is next_entry:
-        await _rewrite(tx, entry, earlier + later)
+        await _rewrite(tx, namespace, run_id, entry, earlier + later)
     else:
         if earlier:
-            await _rewrite(tx, entry, earlier)
+            await _rewrite(tx, namespace, run_id, entry, earlier)
         else:
-            await tx.execute("DELETE FROM waypost_entries WHERE position = $1", entry.position)
-        await _rewrite(tx, next_entry, later, previous=before.sequence)
+            sql = "DELETE FROM waypost_entries WHERE namespace = $1 AND run_id = $2 AND sequence = $3"
+            await tx.execute(sql, namespace, run_id, entry.sequence)
+        await _rewrite(tx, namespace, run_id, next_entry, later, previous=before.sequence)
     await _drop_snapshot(tx, namespace, run_id)
     untouched = (each for other, changes in log.changes() if other not in (entry, next_entry) for each in changes)
     await _keep_attachments(tx, namespace, run_id, [*untouched, *earlier, *later], dry_run=False)

@@ -141,11 +141,16 @@ class SqlJournal:
 
     async def shape(self, digest: str) -> Shape | None:
         sql = "SELECT shape FROM waypost_definitions WHERE namespace = $1 AND digest = $2"
-        rows = await self.database.read(lambda tx: tx.rows(sql, self.namespace, digest))
-        try:
-            return msgspec.json.decode(rows[0][0], type=Shape) if rows else None
-        except msgspec.DecodeError as error:
-            raise WorkflowStoreError(f"The definition {digest} is damaged in the store: {error}") from None
+
+        async def read(tx: Transaction) -> Shape | None:
+            for (blob,) in await tx.rows(sql, self.namespace, digest):
+                try:
+                    return msgspec.json.decode(tx.sealer.open(blob, "waypost_definitions", digest), type=Shape)
+                except (ValueError, msgspec.DecodeError) as error:
+                    raise WorkflowStoreError(f"The definition {digest} is damaged in the store: {error}") from None
+            return None
+
+        return await self.database.read(read)
 
     async def define(self, digest: str, shape: Shape) -> None:
         await self.database.write(lambda tx: journal.write_definition(tx, self.namespace, digest, shape))

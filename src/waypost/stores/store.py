@@ -20,13 +20,16 @@ from waypost.stores.database import Database, OnDatabase, Transaction, ever_true
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.log import fetch_log, locate
 from waypost.stores.runs import SqlJournal
+from waypost.stores.sealing.keyring import Keyring
+from waypost.stores.sealing.keys import GivenKeys, read_keys
 
 
 class Store(OnDatabase):
     """A built-in store. It is a `WorkflowCheckpointStore` and a `CheckpointStorage`, and brings its own leases."""
 
-    def __init__(self, database: Database, namespace: str = "default") -> None:
+    def __init__(self, database: Database, namespace: str = "default", key: GivenKeys = None) -> None:
         super().__init__(database, namespace)
+        database.keyring = database.keyring or Keyring(read_keys(key, self.namespace), self.namespace, database.label)
         self.journal = SqlJournal(database, namespace)
         self.leases = SqlLeaseManager(database, namespace)
 

@@ -8,6 +8,7 @@ import zstandard
 from waypost.errors import WorkflowStoreError
 from waypost.stores.commit import checksum
 from waypost.stores.database import Transaction
+from waypost.stores.sealing.sealer import Sealer
 
 _MAX_DEPTH = 128  # A load unpacks at most so many rows.
 
@@ -36,12 +37,17 @@ class Record(NamedTuple):
     depth: int
     checksum: int
     data: bytes
+    sealer: Sealer
+
+    def holds(self, content: bytes) -> bool:
+        return self.checksum in self.sealer.blinded(checksum(content))
 
     def unpack(self, base: bytes) -> bytes:
-        with contextlib.suppress(zstandard.ZstdError, TypeError):
+        with contextlib.suppress(zstandard.ZstdError, ValueError):
+            data = self.sealer.open(self.data, "waypost_framework", self.checkpoint_id)
             # As a stream, since a damaged header could claim any size.
-            content = zstandard.ZstdDecompressor(_dictionary(base), 2**31).decompressobj().decompress(self.data)
-            if checksum(content) == self.checksum:
+            content = zstandard.ZstdDecompressor(_dictionary(base), 2**31).decompressobj().decompress(data)
+            if self.holds(content):
                 return content
         raise WorkflowStoreError(
             f"Checkpoint {self.checkpoint_id} is damaged in the store, and so are those that follow from it. "
@@ -105,18 +111,25 @@ class Table:
         await self._lock()
         if existing := await self._find(checkpoint_id):
             await self._detach(existing)
-            await self._rewrite(existing.position, content, existing.base, await self._content(existing.base))
+            await self._rewrite(existing, content, existing.base, await self._content(existing.base))
             sql = "UPDATE waypost_framework SET workflow_name = $2 WHERE position = $1"
             await self._tx.execute(sql, existing.position, workflow_name)
             return
         position, depth, base = None, 1, b""
         if (previous := await self._find(previous_id)) and previous.depth < _MAX_DEPTH:
             position, depth = previous.position, previous.depth + 1
-            base = at_hand if at_hand and checksum(at_hand) == previous.checksum else await self._content(position)
+            base = at_hand if at_hand and previous.holds(at_hand) else await self._content(position)
         await self._tx.execute(
             """INSERT INTO waypost_framework (namespace, checkpoint_id, workflow_name, base, depth, checksum, data)
                VALUES ($1, $2, $3, $4, $5, $6, $7)""",
-            *(self._namespace, checkpoint_id, workflow_name, position, depth, checksum(content), _pack(content, base)),
+            *(
+                self._namespace,
+                checkpoint_id,
+                workflow_name,
+                position,
+                depth,
+                *self._sealed(checkpoint_id, content, base),
+            ),
         )
 
     async def delete(self, checkpoint_id: str) -> bool:
@@ -136,11 +149,15 @@ class Table:
             base = await self._content(record.base)
             content = record.unpack(base)
             for follower in followers:
-                await self._rewrite(follower.position, follower.unpack(content), record.base, base)
+                await self._rewrite(follower, follower.unpack(content), record.base, base)
 
-    async def _rewrite(self, position: int, content: bytes, base_position: int | None, base: bytes) -> None:
+    async def _rewrite(self, record: Record, content: bytes, base_position: int | None, base: bytes) -> None:
         sql = "UPDATE waypost_framework SET base = $2, checksum = $3, data = $4 WHERE position = $1"
-        await self._tx.execute(sql, position, base_position, checksum(content), _pack(content, base))
+        await self._tx.execute(sql, record.position, base_position, *self._sealed(record.checkpoint_id, content, base))
+
+    def _sealed(self, checkpoint_id: str, content: bytes, base: bytes) -> tuple[int, bytes]:
+        sealer = self._tx.sealer
+        return sealer.blind(checksum(content)), sealer.seal(_pack(content, base), "waypost_framework", checkpoint_id)
 
     async def _content(self, position: int | None) -> bytes:
         content = b""
@@ -159,4 +176,4 @@ class Table:
 
     async def _select(self, where: str, *args: object) -> list[Record]:
         rows = await self._tx.rows(f"SELECT {_COLUMNS} FROM waypost_framework WHERE {where}", *args)
-        return [Record(*row) for row in rows]
+        return [Record._make((*row, self._tx.sealer)) for row in rows]

@@ -14,6 +14,20 @@ UPDATE waypost_runs SET retried_as = retry.run_id
 FROM (SELECT namespace, run_id, forked_from FROM waypost_runs WHERE idempotency_key = 'waypost-retry:' || forked_from) retry
 WHERE waypost_runs.namespace = retry.namespace AND waypost_runs.run_id = retry.forked_from;
 
+-- The key of each namespace that is encrypted; see sealing/keyring.py.
+CREATE TABLE waypost_keys (
+    namespace TEXT PRIMARY KEY,
+    key_id TEXT NOT NULL,
+    state BYTEA NOT NULL
+);
+
+-- Runs that are deleted, but too large for one transaction: some of their rows are still to go. See removal.py.
+CREATE TABLE waypost_remains (
+    namespace TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    PRIMARY KEY (namespace, run_id)
+);
+
 -- Child runs; see family.py.
 ALTER TABLE waypost_runs ADD COLUMN parent_id TEXT;
 ALTER TABLE waypost_runs ADD COLUMN tie TEXT;

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from waypost.stores import migrations
 from waypost.stores.database import Row, Transaction
+from waypost.stores.sealing.sealer import Sealer
 
 _TABLE = re.compile(r"\bwaypost_\w+")
 _WITH = re.compile(r"\s*WITH( RECURSIVE)?\s")
@@ -67,6 +68,7 @@ def _view(table: str, old: list[Column], new: list[Column]) -> str:
 
 class _OlderFormat:
     repeated = False
+    sealer: Sealer
 
     def __init__(self, tx: Transaction, version: int) -> None:
         self._tx = tx

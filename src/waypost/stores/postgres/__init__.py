@@ -13,10 +13,12 @@ from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.history.values import check_count
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Operation
+from waypost.stores.journal import write_commit
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.migrations import FORMAT_VERSION
 from waypost.stores.migrations.older import columns_by_table
 from waypost.stores.postgres.url import PostgresUrl
+from waypost.stores.sealing.keys import GivenKeys
 from waypost.stores.store import Store
 from waypost.threads import background_loop, call_soon, in_background
 
@@ -87,14 +89,15 @@ class PostgresDatabase(Database):
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
         dispatcher = self._dispatcher()
-        return dispatcher.submit(lambda: dispatcher.pool.read(operation))
+        return dispatcher.submit(lambda: dispatcher.pool.read(self.admitted(operation, writes=False)))
 
     def write(self, operation: Operation[T]) -> Awaitable[T]:
         dispatcher = self._dispatcher()
-        return dispatcher.submit(lambda: dispatcher.pool.write(operation))
+        return dispatcher.submit(lambda: dispatcher.pool.write(self.admitted(operation, writes=True)))
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._dispatcher().commit(namespace, commit)
+        operation = self.admitted(lambda tx: write_commit(tx, namespace, commit), writes=True)
+        return self._dispatcher().commit(self.fast_row(namespace, commit), operation)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         dispatcher = self._dispatcher()
@@ -142,8 +145,8 @@ def _either(name: str, in_url: T | None, given: T, default: T) -> T:
     return given if in_url is None else in_url
 
 
-def open_postgres(url: str, *, create: bool = True) -> Store:
-    return Store(*_opened(url, "waypost", "default", None, 1, 5, create=create))
+def open_postgres(url: str, *, create: bool = True, key: GivenKeys = None) -> Store:
+    return Store(*_opened(url, "waypost", "default", None, 1, 5, create=create), key)
 
 
 class PostgresWorkflowCheckpointStore(Store):
@@ -158,8 +161,9 @@ class PostgresWorkflowCheckpointStore(Store):
         pool: Any | None = None,
         pool_min_size: int = 1,
         pool_max_size: int = 5,
+        key: GivenKeys = None,
     ) -> None:
-        super().__init__(*_opened(dsn, table_prefix, namespace, pool, pool_min_size, pool_max_size))
+        super().__init__(*_opened(dsn, table_prefix, namespace, pool, pool_min_size, pool_max_size), key)
 
 
 class PostgresWorkflowLeaseManager(SqlLeaseManager):

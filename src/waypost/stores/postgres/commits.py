@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import asyncpg
 
-from waypost.stores.commit import GROUP_BYTES, RUN_COLUMNS, Commit, CommitRow
+from waypost.stores.commit import GROUP_BYTES, RUN_COLUMNS, CommitRow
+from waypost.stores.database import Operation
 from waypost.stores.postgres.transaction import translated
 from waypost.stores.postgres.watchdog import WatchedConnection
 
@@ -34,8 +35,8 @@ CREATE_FUNCTION = f"CREATE FUNCTION {FUNCTION}\n{_DEFINITION}"
 
 
 class Waiting(NamedTuple):
-    namespace: str
-    commit: Commit
+    row: CommitRow
+    general_path: Operation[None]
     future: "asyncio.Future[None]"
 
 
@@ -43,16 +44,16 @@ def take_group(waiting: list[Waiting]) -> list[Waiting]:
     """Take the oldest commits. They are sorted, so that all processes lock rows in the same order."""
     count = size = 0
     while count < len(waiting) and size < GROUP_BYTES:
-        size += len(waiting[count].commit.data)
+        size += len(waiting[count].row.data)
         count += 1
-    group = sorted(waiting[:count], key=lambda each: (each.namespace, each.commit.run_id))
+    group = sorted(waiting[:count], key=lambda each: (each.row.namespace, each.row.run_id))
     del waiting[:count]
     return group
 
 
 async def write_group(connection: WatchedConnection, prefix: str, group: list[Waiting]) -> list[bool]:
     """Return whether each was stored. Sending a commit twice stores nothing twice."""
-    rows = [each.commit.as_row(each.namespace) for each in group]
+    rows = [each.row for each in group]
     width = max(row.width for row in rows)
     try:
         if len(rows) == 1:

@@ -7,6 +7,12 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+    IF _key_id IS DISTINCT FROM (  -- See sealing/keyring.py for the lock.
+        SELECT key_id FROM waypost_keys
+        WHERE namespace = _namespace AND NOT EXISTS (SELECT FROM waypost_keys WHERE FALSE FOR SHARE)
+    ) THEN
+        RETURN FALSE;
+    END IF;
     IF _tie = 'attached' THEN  -- Its parent must not have ended.
         PERFORM FROM waypost_runs
         WHERE namespace = _namespace AND run_id = _parent_id AND status || '' IN ('running', 'suspended') FOR SHARE;

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from waypost.errors import WorkflowStoreError
-from waypost.stores.commit import Commit
-from waypost.stores.journal import write_commit
+from waypost.stores.commit import CommitRow
+from waypost.stores.database import Operation
 from waypost.stores.postgres.commits import Waiting, take_group, write_group
 from waypost.stores.postgres.pool import Pool
 from waypost.stores.postgres.watchdog import WatchedConnection
@@ -37,10 +37,10 @@ class Dispatcher:
         self._start(self._answer, future, work)
         return future
 
-    def commit(self, namespace: str, commit: Commit) -> "asyncio.Future[None]":
-        if not commit.is_common:
-            return self.submit(lambda: self._write(namespace, commit, repeated=False))
-        waiting = Waiting(namespace, commit, asyncio.get_running_loop().create_future())
+    def commit(self, row: CommitRow | None, general_path: Operation[None]) -> "asyncio.Future[None]":
+        if row is None:
+            return self.submit(lambda: self.pool.write(general_path))
+        waiting = Waiting(row, general_path, asyncio.get_running_loop().create_future())
         with self._lock:
             self._waiting.append(waiting)
             idle, self._committing = not self._committing, True
@@ -64,9 +64,6 @@ class Dispatcher:
         except asyncio.CancelledError:
             _settle_all([future], None, self._closed())
             raise
-
-    def _write(self, namespace: str, commit: Commit, *, repeated: bool) -> Awaitable[None]:
-        return self.pool.write(lambda tx: write_commit(tx, namespace, commit), repeated=repeated)
 
     async def _commit_groups(self) -> None:
         while True:
@@ -100,7 +97,7 @@ class Dispatcher:
         _settle_all([each.future for each in itertools.compress(group, stored)], None, None)
         for each, was_stored in zip(group, stored, strict=True):
             if not was_stored:  # The general path finds out why, or that an earlier try stored it.
-                alone = functools.partial(self._write, each.namespace, each.commit, repeated=tries > 1)
+                alone = functools.partial(self.pool.write, each.general_path, repeated=tries > 1)
                 self._start(self._answer, each.future, alone)
 
     async def close(self) -> None:

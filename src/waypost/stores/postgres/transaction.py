@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from waypost.stores.database import Row
 from waypost.stores.migrations import FORMAT_VERSION
 from waypost.stores.postgres.watchdog import WatchedConnection
+from waypost.stores.sealing.sealer import Sealer
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,6 +25,7 @@ def translated(sql: str, prefix: str, *, read_only: bool = False) -> str:
 
 class PostgresTransaction:
     format_version = FORMAT_VERSION
+    sealer: Sealer
 
     def __init__(
         self, connection: WatchedConnection, prefix: str, *, repeated: bool = False, read_only: bool = False

@@ -3,6 +3,7 @@
 import os
 
 from waypost.stores.leases import SqlLeaseManager
+from waypost.stores.sealing.keys import GivenKeys
 from waypost.stores.sqlite.database import SQLiteDatabase
 from waypost.stores.store import Store
 
@@ -16,8 +17,8 @@ __all__ = [
 
 
 class SQLiteWorkflowCheckpointStore(Store):
-    def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default") -> None:
-        super().__init__(SQLiteDatabase(path), namespace)
+    def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default", key: GivenKeys = None) -> None:
+        super().__init__(SQLiteDatabase(path), namespace, key)
 
 
 class SQLiteWorkflowLeaseManager(SqlLeaseManager):

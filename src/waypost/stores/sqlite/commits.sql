@@ -3,6 +3,8 @@
 CREATE TEMP VIEW waypost_commits AS SELECT {columns};
 
 CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new.previous < 0 BEGIN
+    SELECT RAISE(ABORT, 'refused')
+    WHERE new.key_id IS NOT (SELECT key_id FROM waypost_keys WHERE namespace = new.namespace);
     SELECT RAISE(ABORT, 'refused') WHERE new.tie = 'attached' AND NOT EXISTS (
         SELECT 1 FROM waypost_runs
         WHERE namespace = new.namespace AND run_id = new.parent_id AND status || '' IN ('running', 'suspended'));
@@ -22,6 +24,8 @@ CREATE TEMP TRIGGER waypost_create INSTEAD OF INSERT ON waypost_commits WHEN new
 END;
 
 CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN new.previous >= 0 BEGIN
+    SELECT RAISE(ABORT, 'refused')
+    WHERE new.key_id IS NOT (SELECT key_id FROM waypost_keys WHERE namespace = new.namespace);
     SELECT RAISE(ABORT, 'refused') WHERE new.status = 'completed' AND EXISTS (
         SELECT 1 FROM waypost_awaits WHERE namespace = new.namespace AND child_id = new.run_id);
     UPDATE waypost_runs SET sequence = new.sequence, updated_at_ms = new.updated_at_ms

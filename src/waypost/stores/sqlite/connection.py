@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from waypost.errors import WorkflowConflictError
 from waypost.stores import migrations
 from waypost.stores.commit import Commit, CommitRow
-from waypost.stores.database import Operation, Row, Transaction
+from waypost.stores.database import Database, Operation, Row, Transaction
 from waypost.stores.journal import write_commit
 from waypost.stores.migrations import FORMAT_VERSION, check_format
 from waypost.stores.migrations.older import as_current
+from waypost.stores.sealing.sealer import Sealer
 from waypost.stores.sqlite import commits
 
 T = TypeVar("T")
@@ -28,9 +29,9 @@ class Request(NamedTuple):
     row: CommitRow | None = None  # The same commit as a row for `commits.write_group`, if it is of a common kind.
 
     @classmethod
-    def to_commit(cls, namespace: str, commit: Commit) -> "Request":
-        row = commit.as_row(namespace) if commit.is_common else None
-        return cls(lambda tx: write_commit(tx, namespace, commit), True, row)
+    def to_commit(cls, database: Database, namespace: str, commit: Commit) -> "Request":
+        operation = database.admitted(lambda tx: write_commit(tx, namespace, commit), writes=True)
+        return cls(operation, True, database.fast_row(namespace, commit))
 
 
 _JSON_FUNCTIONS = {
@@ -43,6 +44,8 @@ _JSON_FUNCTIONS = {
 @functools.lru_cache(maxsize=512)
 def _translated(sql: str) -> str:
     sql = re.sub(r"\s+FOR (UPDATE|SHARE)( OF \w+)?( SKIP LOCKED)?", "", sql)  # One writer at a time needs no row locks.
+    sql = re.sub(r"^LOCK TABLE .*", "SELECT 1", sql)
+    sql = re.sub(r"to_regclass\(('\w+')\)", r"(SELECT name FROM sqlite_master WHERE name = \1)", sql)
     sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
     for theirs, ours in _JSON_FUNCTIONS.items():
         sql = sql.replace(theirs, ours)
@@ -53,6 +56,7 @@ class Connection:
     """A `Transaction` whose methods never wait, so that a plain thread can run an operation to its end."""
 
     repeated = False
+    sealer: Sealer
 
     def __init__(self, connection: sqlite3.Connection, owner_is_gone: Callable[[str], bool]) -> None:
         self.raw = connection

@@ -39,13 +39,13 @@ class SQLiteDatabase(Database):
         weakref.finalize(self, self._threads.stop).atexit = False
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._threads.submit(Request(operation), None)
+        return self._threads.submit(Request(self.admitted(operation, writes=False)), None)
 
     def write(self, operation: Operation[T]) -> Awaitable[T]:
-        return self._threads.submit(Request(operation), self.owner_id)
+        return self._threads.submit(Request(self.admitted(operation, writes=True)), self.owner_id)
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._threads.submit(Request.to_commit(namespace, commit), self.owner_id)
+        return self._threads.submit(Request.to_commit(self, namespace, commit), self.owner_id)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         return self._threads.watch(wake)

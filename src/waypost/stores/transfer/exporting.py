@@ -61,7 +61,7 @@ async def export_runs(
         write(HeadingLine(FORMAT, len(rows)))
         exported: set[str] = set()
         for run_id, _, status, _, digest, sequence, inherits, *_ in rows:
-            log = Log(run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
+            log = Log(tx.sealer, run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
             given_ids = await _checkpoint_ids(tx, namespace, run_id)
             with log.reading():
                 entries = [
@@ -70,7 +70,8 @@ async def export_runs(
                 bases = [change.base for entry in entries for change in entry.changes if change.base]
                 for each in [*(base.run.header.definition_digest for base in bases), digest]:
                     if each in shapes:
-                        write(DefinitionLine(each, msgspec.json.decode(shapes.pop(each), type=Shape)))
+                        shape = tx.sealer.open(shapes.pop(each), "waypost_definitions", each)
+                        write(DefinitionLine(each, msgspec.json.decode(shape, type=Shape)))
             retry = await retry_of(tx, namespace, run_id) if status in ("failed", "cancelled") else None
             used = await attachments.used_by(tx, namespace, [run_id])
             for each in sorted(used - exported):

@@ -26,7 +26,7 @@ from waypost.history.values import JsonObject, check_count, check_name, fingerpr
 from waypost.stores import attachments, family, journal, leases
 from waypost.stores.commit import Commit
 from waypost.stores.database import Transaction
-from waypost.stores.log import fetch_entries, fetch_log, locate
+from waypost.stores.log import fetch_log, locate
 from waypost.stores.store import Store, as_document, write_document
 from waypost.stores.transfer.lines import (
     FORMAT,
@@ -169,8 +169,7 @@ class _Reader:
             raise ValidationError(f"the file lacks {self._runs_due} of the runs that it announces. Export it again")
         # Last, so that the inbox has them in the order in which they were asked.
         for run_id, interrupt in sorted(self._questions, key=lambda each: each[1].created_at_ms or 0):
-            sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
-            await self._tx.execute(sql, self._namespace, run_id, interrupt.interrupt_id, msgspec.json.encode(interrupt))
+            await journal.add_to_inbox(self._tx, self._namespace, run_id, interrupt.interrupt_id, interrupt)
         for run_id, child_ids in self._awaits.items():
             if child_ids:
                 await family.await_children(self._tx, self._namespace, run_id, child_ids)
@@ -218,9 +217,10 @@ class _Reader:
             raise ValidationError(f"the file lacks an attachment of run {line.run_id}. Export it again")
         stored = None
         if await journal.lock_head(self._tx, self._namespace, line.run_id):
-            stored = {
-                each.sequence: each.data for each in await fetch_entries(self._tx, self._namespace, line.run_id, -1)
-            }
+            log = await fetch_log(self._tx, self._namespace, line.run_id, whole=True)
+            assert log is not None
+            with log.reading():
+                stored = {each.sequence: log.content(each) for each in log.entries}
         self._added.setdefault(line.run_id, stored is None)
         inherited = None if line.inherits is None else await self._last_state(line.inherits)
         self._incoming = _IncomingRun(line, Replay(inherited=inherited), stored)
