@@ -57,7 +57,7 @@ async def test_a_delete_that_dies_half_way_leaves_the_run_whole(store, client):
     result = await chain(store, draft, send).run()
 
     async def dies(tx):
-        await retention.delete_run(tx, store.namespace, result.run_id, force=False, dry_run=False)
+        await retention.remove(tx, store.namespace, [result.run_id], {})
         raise ValidationError("killed")
 
     with pytest.raises(ValidationError, match="killed"):

@@ -23,19 +23,19 @@ class Replay:
         self.sequence = run.sequence if run else -1
 
     def apply(self, change: Change) -> None:
+        if change.inherits and change.inherited is None:
+            if self._inherited is None:
+                raise LookupError(f"the state of run {change.inherits}, which it continues, is missing")
+            change.inherited = self._inherited
         if change.document:
             before = None if isinstance(change.document, Put) else self.document()
             self._run, self._document = None, patched(before, change.document)
         elif change.base and change.base.run.sequence == change.sequence:
-            self._run, self._document = restore(change.base), None
+            self._run, self._document = restore(change.base, change.inherited), None
         elif change.type not in transitions.FIELDS:  # The two above are whole, and may bear a name from outside.
             raise UnknownFormat(f"the transition {change.type!r} is unknown")
         else:
             run = restore(change.base) if change.base else self._run or self.run()
-            if change.inherits and change.inherited is None:
-                if self._inherited is None:
-                    raise LookupError(f"the state of run {change.inherits}, which it continues, is missing")
-                change.inherited = self._inherited
             run.apply(change)
             self._run, self._document = run, None
         self.sequence = change.sequence

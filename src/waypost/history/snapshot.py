@@ -19,9 +19,10 @@ from waypost.history.values import JsonObject, JsonValue, copy
 LEASE = "execution_lease"
 
 
-def take_snapshot(run: Run) -> Snapshot:
+def take_snapshot(run: Run, inherited: JsonObject | None = None) -> Snapshot:
+    """With the state that it `inherited`, only what differs from that is stored, and `restore` needs it too."""
     snapshot = _without_values(run)
-    latest: JsonObject = {}
+    latest = dict(inherited or {})
     for path, output in run.outputs.items():
         key = run.nodes[path].output_key or ""
         snapshot.outputs[path] = diff_member(latest, key, output)
@@ -31,9 +32,9 @@ def take_snapshot(run: Run) -> Snapshot:
     return snapshot
 
 
-def restore(snapshot: Snapshot) -> Run:
+def restore(snapshot: Snapshot, inherited: JsonObject | None = None) -> Run:
     run = Run(*astuple(clone(snapshot.run)))
-    latest: JsonObject = {}
+    latest = dict(inherited or {})
     for path, patch in snapshot.outputs.items():
         key = run.nodes[path].output_key or ""
         output = patched(latest.get(key), patch)

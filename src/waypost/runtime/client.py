@@ -26,10 +26,11 @@ from waypost.scheduler import commands
 from waypost.scheduler.ledger import Ledger
 from waypost.stores import backfill, leases, link_keys, listing, presence, retention, spending
 from waypost.stores.conversations import WorkflowThread, read_thread
-from waypost.stores.database import Database, Operation, Transaction
+from waypost.stores.database import Database, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.log import Log, fetch_entries
-from waypost.stores.retention import Removal
+from waypost.stores.removal import Remover
+from waypost.stores.retention import Removal, Selection
 from waypost.stores.runs import SqlJournal, no_such_run
 from waypost.stores.spending import Spending
 from waypost.stores.store import Store
@@ -354,15 +355,15 @@ class WorkflowClient:
     async def delete(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
         """Without `force`, it refuses an unfinished run, and one that holds its thread's state."""
         await self.summary(run_id)
-        return await self._remove(
-            lambda tx: retention.delete_run(tx, self._namespace, run_id, force=force, dry_run=dry_run), dry_run=dry_run
+        return await self._remover.together(
+            lambda tx: retention.lock_run(tx, self._namespace, run_id, force=force), dry_run=dry_run
         )
 
     async def delete_thread(self, thread_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
         """Delete every turn of a conversation. Without `force`, it refuses while one is unfinished."""
         check_name(thread_id, "thread_id")
-        return await self._remove(
-            lambda tx: retention.delete_thread(tx, self._namespace, thread_id, force=force, dry_run=dry_run),
+        return await self._remover.together(
+            lambda tx: retention.lock_turns(tx, self._namespace, thread_id, force=force),
             dry_run=dry_run,
         )
 
@@ -384,41 +385,16 @@ class WorkflowClient:
         _check_numbers(older_than_ms=older_than_ms)
         statuses = _statuses(status, tuple(FINISHED))
         before_ms = 2**62 if older_than_ms is None else clock.now_ms() - older_than_ms
-        return await self._remove(
-            lambda tx: retention.prune(
-                tx,
-                self._namespace,
-                before_ms=before_ms,
-                statuses=statuses,
-                workflow=workflow,
-                threads=threads,
-                dry_run=dry_run,
-            ),
-            dry_run=dry_run,
-        )
+        return await self._remover.prune(Selection(before_ms, statuses, workflow, threads), dry_run=dry_run)
 
     async def compact(self, run_id: str, *, force: bool = False, dry_run: bool = False) -> Removal:
         """Keep only the run's latest checkpoint. Without `force`, it refuses an unfinished run."""
         await self.summary(run_id)
-        return await self._remove(
-            lambda tx: retention.compact(tx, self._namespace, run_id, force=force, dry_run=dry_run), dry_run=dry_run
-        )
+        return await self._remover.compact(run_id, force=force, dry_run=dry_run)
 
-    async def _remove(self, operation: Operation[Removal], *, dry_run: bool) -> Removal:
-        if dry_run:  # A write would migrate an older store.
-            return await self._database.read(operation)
-        tries: list[Removal] = []
-
-        async def remove(tx: Transaction) -> Removal:
-            # After a lost reply it runs again, and finds nothing left if the first try was stored.
-            removal = await operation(tx)
-            tries.append(tries[-1] if tx.repeated and not removal.bytes else removal)
-            return tries[-1]
-
-        removal = await self._database.write(remove)
-        if removal.run_ids:
-            await self._database.reclaim()
-        return removal
+    @property
+    def _remover(self) -> Remover:
+        return Remover(self._database, self._namespace)
 
 
 def served_as(digest: str, backend: str | None) -> str:

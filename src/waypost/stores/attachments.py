@@ -135,6 +135,7 @@ async def put_chunk(tx: Transaction, namespace: str, digest: str, number: int, d
 async def put(tx: Transaction, namespace: str, digest: str, data: bytes) -> None:
     """Store a file, or hold the copy that is there."""
     while not await lock_stored(tx, namespace, [digest]):
+        await _lock_digest(tx, namespace, digest)
         if await put_chunk(tx, namespace, digest, 0, data[:CHUNK_BYTES]):
             for number in chunk_numbers(len(data))[1:]:
                 await put_chunk(tx, namespace, digest, number, data[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES])
@@ -185,6 +186,29 @@ async def release(
         sql = "DELETE FROM waypost_attachment_uses WHERE namespace = $1 AND run_id = ANY($2) AND digest = ANY($3)"
         await tx.execute(sql, namespace, tx.array(run_ids), tx.array(digests))
     return await drop_unused(tx, namespace, digests, but_by=run_ids, dry_run=dry_run) if digests else 0
+
+
+async def release_some(tx: Transaction, namespace: str, run_ids: Collection[str], digest: str, room: int) -> int:
+    """Release one attachment for runs that are gone, deleting about `room` bytes of it. Return the room that is left.
+
+    Chunk 0 goes first, so nobody takes the rest for a whole file. Their uses go last, and so say what is left to do.
+    """
+    await _lock_digest(tx, namespace, digest)
+    chunks = "FROM waypost_attachment_chunks WHERE namespace = $1 AND digest = $2"
+    sizes = await tx.rows(f"SELECT number, LENGTH(data) {chunks} ORDER BY number FOR UPDATE", namespace, digest)
+    uses = "FROM waypost_attachment_uses WHERE namespace = $1 AND digest = $2"
+    if not await tx.rows(f"SELECT 1 {uses} AND NOT (run_id = ANY($3)) LIMIT 1", namespace, digest, tx.array(run_ids)):
+        for number, size in sizes:
+            await tx.execute(f"DELETE {chunks} AND number = $3", namespace, digest, number)
+            if (room := room - int(size)) <= 0:
+                return room
+    await tx.execute(f"DELETE {uses} AND run_id = ANY($3)", namespace, digest, tx.array(run_ids))
+    return room
+
+
+async def _lock_digest(tx: Transaction, namespace: str, digest: str) -> None:
+    """A file that is stored again keeps the chunks that are left of it, so those may not be deleted meanwhile."""
+    await tx.lock(f"attachment {namespace} {digest}")
 
 
 async def drop_unused(

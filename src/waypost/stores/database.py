@@ -19,7 +19,7 @@ from waypost.stores.sealing.sealer import CLEAR, Sealer
 T = TypeVar("T")
 Row = Sequence[Any]
 
-BATCH_BYTES = 4 * 1024 * 1024
+BATCH_BYTES = 2 * 1024 * 1024
 
 
 class Transaction(Protocol):

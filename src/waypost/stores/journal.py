@@ -127,6 +127,22 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
     return True
 
 
+async def rewrite_entry(
+    tx: Transaction, namespace: str, run_id: str, was: int, content: bytes, previous: int, sequence: int
+) -> None:
+    """Replace the entry that ends at the sequence `was`. Only a removal does this."""
+    data = tx.sealer.seal(content, "waypost_entries", run_id, previous, sequence)
+    await tx.execute(
+        """UPDATE waypost_entries SET previous_sequence = $4, sequence = $5, checksum = $6, data = $7
+           WHERE namespace = $1 AND run_id = $2 AND sequence = $3""",
+        *(namespace, run_id, was, previous, sequence, checksum(data), data),
+    )
+
+
+async def stand_alone(tx: Transaction, namespace: str, run_id: str) -> None:
+    await tx.execute("UPDATE waypost_runs SET inherits = NULL WHERE namespace = $1 AND run_id = $2", namespace, run_id)
+
+
 async def write_labels(tx: Transaction, namespace: str, run_id: str, encoded: str) -> None:
     sql = "INSERT INTO waypost_labels SELECT $1, $2, CAST(value AS BIGINT) FROM json_array_elements_text($3)"
     await tx.execute(sql, namespace, run_id, encoded)

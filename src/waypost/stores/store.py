@@ -14,11 +14,12 @@ from waypost.history.checkpoint import (
 )
 from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
-from waypost.stores import journal, leases, retention
+from waypost.stores import journal, leases, remains, retention
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, OnDatabase, Transaction, ever_true
 from waypost.stores.leases import SqlLeaseManager
 from waypost.stores.log import fetch_log, locate
+from waypost.stores.removal import Remover
 from waypost.stores.runs import SqlJournal
 from waypost.stores.sealing.keyring import Keyring
 from waypost.stores.sealing.keys import GivenKeys, read_keys
@@ -116,7 +117,7 @@ class Store(OnDatabase):
         check_name(checkpoint_id, "checkpoint_id")
         delete = ever_true(lambda tx: retention.delete_checkpoint(tx, self.namespace, checkpoint_id))
         if deleted := await self.database.write(delete):
-            await self.database.reclaim()
+            await Remover(self.database, self.namespace).finish()
         return deleted
 
 
@@ -142,6 +143,7 @@ def as_document(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:
 
 async def write_document(tx: Transaction, namespace: str, document: JsonObject) -> None:
     """Make a whole checkpoint the run's latest, storing only how it differs from the one before."""
+    await remains.sweep_all(tx, namespace)
     await tx.lock(f"checkpoint {namespace} {document['checkpoint_id']}")
     if await _read_checkpoint(tx, namespace, document["checkpoint_id"]):
         raise _conflict(document, "another checkpoint has its id")

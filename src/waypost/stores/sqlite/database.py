@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.stores.commit import Commit
-from waypost.stores.database import Database, Operation
+from waypost.stores.database import BATCH_BYTES, Database, Operation
+from waypost.stores.sqlite import scrubbing
 from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.sqlite.forks import ForkAware
@@ -50,13 +51,26 @@ class SQLiteDatabase(Database):
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         return self._threads.watch(wake)
 
+    async def make_room(self) -> int:
+        await asyncio.sleep(scrubbing.TURN_SECONDS)
+        return await in_thread(self._make_room)
+
+    def _make_room(self) -> int:
+        with contextlib.suppress(sqlite3.Error, OSError):  # The batch itself will report what is wrong.
+            if scrubbing.room_beside(self._file.path) < BATCH_BYTES:
+                with contextlib.closing(Session(self._file, self.owner_id)) as session:
+                    session.empty_log()
+                    scrubbing.shrink(session)
+            return scrubbing.room_beside(self._file.path)
+        return 1
+
     async def reclaim(self) -> None:
         await in_thread(self._reclaim)
 
     def _reclaim(self) -> None:
         try:
             with contextlib.closing(Session(self._file, self.owner_id)) as session:
-                session.erase_deleted()
+                scrubbing.scrub(session)
         except (sqlite3.Error, OSError) as error:
             raise WorkflowStoreError(
                 f"The data is deleted, but its bytes are still in {self.label}: {error}. The next deletion erases them."

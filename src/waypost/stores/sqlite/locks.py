@@ -23,6 +23,8 @@ _RESET_INDEX = Bytes(128)
 _OPENING = Bytes(0x4000_0200)
 _WRITING = Bytes(0x4000_0202)
 _READERS_WAIT = Bytes(0x4000_0204)
+_SCRUBBING = Bytes(0x4000_0206)
+_READING = Bytes(0x4000_0208)
 
 # The start of the -shm file: two copies of a header, which differ only while a commit writes them, then checkpoints.
 _INDEX = Bytes(0, 132)
@@ -54,9 +56,23 @@ class Locks:
         """
         return Holding(self.database, _WRITING, seconds)
 
-    def holding_readers_back(self, seconds: float) -> Holding:
-        """Start no new reads, so that a checkpoint need only wait for those under way."""
-        return Holding(self.database, _READERS_WAIT, seconds)
+    def scrubbing(self, seconds: float) -> Holding:
+        """One at a time, since each keeps off the checkpoints that the other needs."""
+        return Holding(self.database, _SCRUBBING, seconds)
+
+    @contextlib.contextmanager
+    def without_readers(self, seconds: float) -> Iterator[bool]:
+        """Start no new reads, and wait for those under way. Yield whether they ended in time.
+
+        Take it before `writing`, so that commits do not have to wait for readers too.
+        """
+        with contextlib.ExitStack() as held:
+            is_quiet = False
+            with contextlib.suppress(TimeoutError):
+                held.enter_context(Holding(self.database, _READERS_WAIT, seconds))
+                held.enter_context(Holding(self.database, _READING, seconds))
+                is_quiet = True
+            yield is_quiet
 
     @contextlib.contextmanager
     def reading(self, seconds: float) -> Iterator[None]:
@@ -67,8 +83,9 @@ class Locks:
         for _ in tries(seconds):
             if not self.database.is_taken(_READERS_WAIT):
                 break
-        index.take(_CHECKPOINT, shared=True, seconds=seconds)
+        self.database.take(_READING, shared=True, seconds=seconds)
         try:
+            index.take(_CHECKPOINT, shared=True, seconds=seconds)
             start = index.read(_INDEX)
             if start[:_HEADER_BYTES] == start[_HEADER_BYTES : 2 * _HEADER_BYTES]:
                 frames, _, copied, _ = _PROGRESS.unpack(start)
@@ -81,6 +98,7 @@ class Locks:
                     yield
         finally:
             index.release(Bytes(_CHECKPOINT.start, _RESET_INDEX.start - _CHECKPOINT.start))
+            self.database.release(_READING)
 
     def keep_log(self, seconds: float) -> None:
         """No connection that closes takes itself for the last, and deletes the -wal and -shm files."""
@@ -103,6 +121,15 @@ class Locks:
     def no_checkpoints(self, seconds: float) -> Holding:
         """Wait out those of other programs, which do not take `writing`, and let none start."""
         return Holding(self._index, _CHECKPOINT, seconds, shared=True)
+
+    def forbid_checkpoints(self, seconds: float) -> None:
+        """The same, until `allow_checkpoints`."""
+        if self._index:
+            self._index.take(_CHECKPOINT, shared=True, seconds=seconds)
+
+    def allow_checkpoints(self) -> None:
+        if self._index:
+            self._index.release(_CHECKPOINT)
 
     def checkpoint_mark(self) -> object:
         """A value that changes before a checkpoint writes to the database, or None if there is no telling."""

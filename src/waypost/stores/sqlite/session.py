@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from waypost.errors import WorkflowStoreError
 from waypost.stores.migrations import check_format
-from waypost.stores.sqlite import schema, scrubbing
+from waypost.stores.sqlite import schema
 from waypost.stores.sqlite.connection import Connection
 from waypost.stores.sqlite.descriptors import tries
 from waypost.stores.sqlite.file import OpenFiles, StoreFile
@@ -15,7 +15,8 @@ from waypost.stores.sqlite.forks import ForkAware
 from waypost.stores.sqlite.locks import Locks
 
 BUSY_TIMEOUT_SECONDS = 60
-_CHECKPOINT_SECONDS = 1  # How long one try at a checkpoint keeps everyone else waiting.
+READERS_SECONDS = 1  # How long one try at a checkpoint keeps new readers waiting for earlier ones,
+_CHECKPOINT_SECONDS = 0.03  # and commits for the readers of other programs.
 _SETTINGS = """PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
                PRAGMA journal_size_limit = 8388608;"""
 
@@ -24,6 +25,7 @@ class Session(ForkAware):
     """It connects when it is used. One that has an `owner_id` writes, and one without only reads."""
 
     def __init__(self, file: StoreFile, owner_id: str | None = None) -> None:
+        self.path = file.path
         self._file = file
         self._owner_id = owner_id
         self._connection: Connection | None = None
@@ -99,36 +101,21 @@ class Session(ForkAware):
             self._files = OpenFiles(file.path)
             file.open_files.append(self._files)
 
-    def erase_deleted(self) -> None:
-        """Give back the space of deleted rows, and leave none of their bytes in the database or its log."""
-        with self.transaction() as connection:
-            assert self._locks
-            in_place = self._locks.keep_files and scrubbing.can_zero_gaps(connection.raw)
-            connection.raw.executescript("PRAGMA incremental_vacuum" if in_place else "VACUUM")
-        for _ in tries(BUSY_TIMEOUT_SECONDS):
-            # Both under one lock: a commit between them could copy a gap that is not yet zeroed back into the log.
-            with self.transaction() as connection:
-                if self._try_to_empty_log(connection.raw):
-                    if in_place and self._locks.database:
-                        with self._locks.no_checkpoints(BUSY_TIMEOUT_SECONDS):
-                            scrubbing.zero_gaps(self._locks.database)
-                    return
-            time.sleep(_CHECKPOINT_SECONDS)  # Let the others work.
-        raise TimeoutError("a read that began earlier has not ended")
-
-    def _try_to_empty_log(self, raw: sqlite3.Connection) -> bool:
-        """Copy the log into the database, and cut it to nothing. Return False if a reader kept that from happening."""
+    @property
+    def locks(self) -> Locks:
+        """From its first transaction on."""
         assert self._locks
-        raw.execute("PRAGMA busy_timeout = 0")
-        try:
-            with self._locks.holding_readers_back(_CHECKPOINT_SECONDS):
-                # SQLite reports a checkpoint that was kept waiting in its first column, not as an error.
-                results = (
-                    raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall() for _ in tries(_CHECKPOINT_SECONDS)
-                )
-                return any(not rows[0][0] for rows in results)
-        finally:
-            raw.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT_SECONDS * 1000}")
+        return self._locks
+
+    def empty_log(self) -> bool:
+        """Return False if a reader kept that from happening."""
+        with self.transaction():
+            locks = self.locks
+        with locks.without_readers(READERS_SECONDS) as is_quiet:
+            if not is_quiet:
+                return False
+            with self.transaction() as connection:
+                return try_to_empty_log(connection.raw)
 
     def close(self) -> None:
         """Leave every commit in the database file. The last connection to close also removes -wal and -shm."""
@@ -144,8 +131,12 @@ class Session(ForkAware):
 
     def _close_connection(self, raw: sqlite3.Connection, locks: Locks) -> None:
         if self._owner_id:
-            with contextlib.suppress(TimeoutError), locks.writing(_CHECKPOINT_SECONDS):
-                self._try_to_empty_log(raw)
+            with contextlib.suppress(TimeoutError), locks.without_readers(READERS_SECONDS) as is_quiet:
+                for _ in tries(READERS_SECONDS) if is_quiet else ():
+                    with locks.writing(READERS_SECONDS):
+                        if try_to_empty_log(raw):
+                            break
+                    time.sleep(_CHECKPOINT_SECONDS)
         with locks.opening(BUSY_TIMEOUT_SECONDS):
             locks.let_log_go()
             raw.close()
@@ -177,3 +168,14 @@ class Session(ForkAware):
 
 def _has_log(raw: sqlite3.Connection) -> bool:
     return bool(raw.execute("PRAGMA journal_mode").fetchall()[0][0] == "wal")
+
+
+def try_to_empty_log(raw: sqlite3.Connection) -> bool:
+    """Copy the log into the database, and cut it to nothing. Return False if a reader kept that from happening."""
+    raw.execute("PRAGMA busy_timeout = 0")
+    try:
+        # SQLite reports a checkpoint that was kept waiting in its first column, not as an error.
+        results = (raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall() for _ in tries(_CHECKPOINT_SECONDS))
+        return any(not rows[0][0] for rows in results)
+    finally:
+        raw.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT_SECONDS * 1000}")

@@ -23,7 +23,7 @@ from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
-from waypost.stores import attachments, family, journal, leases
+from waypost.stores import attachments, family, journal, leases, remains
 from waypost.stores.commit import Commit
 from waypost.stores.database import Transaction
 from waypost.stores.log import fetch_log, locate
@@ -221,6 +221,7 @@ class _Reader:
             assert log is not None
             with log.reading():
                 stored = {each.sequence: log.content(each) for each in log.entries}
+        await remains.sweep_all(self._tx, self._namespace)
         self._added.setdefault(line.run_id, stored is None)
         inherited = None if line.inherits is None else await self._last_state(line.inherits)
         self._incoming = _IncomingRun(line, Replay(inherited=inherited), stored)
