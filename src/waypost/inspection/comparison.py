@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from waypost.history.checkpoint import WorkflowRunStatus
-from waypost.history.patch import Put, Splice
+from waypost.history.patch import Edit, Keep, Pieces, Put, Splice
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
@@ -76,9 +76,25 @@ def _with_writes(log: Log) -> tuple[Run, dict[str, JsonObject]]:
                 if isinstance(patch, Put | None) or len(value) <= _MOST_KEPT:
                     written[key] = value
                 else:
-                    written[key] = patch.added if isinstance(patch, Splice) else {k: value[k] for k in patch.members}
+                    written[key] = _new_part(patch, value)
     with log.reading():
         return replay.run(), writes
+
+
+def _new_part(patch: Splice | Edit | Pieces, value: JsonValue) -> JsonValue:
+    if isinstance(patch, Splice):
+        return patch.added
+    if isinstance(patch, Edit):
+        return {key: value[key] for key in patch.members}
+    parts, at = [], 0
+    for piece in patch.pieces:
+        length = (
+            piece.stop - piece.start if isinstance(piece, Keep) else len(piece.value) if isinstance(piece, Put) else 1
+        )
+        if not isinstance(piece, Keep):
+            parts.append(value[at : at + length])
+        at += length
+    return "".join(parts) if isinstance(value, str) else [item for part in parts for item in part]
 
 
 def _side(run: Run) -> Side:
