@@ -124,7 +124,7 @@ WorkflowFailure WorkflowFunctionExecutor WorkflowGate WorkflowInterruptError Wor
 WorkflowLeaseLostError WorkflowNodeStatus WorkflowRejectedError WorkflowRetryPredicate WorkflowRunError
 WorkflowRunNotFoundError WorkflowRunStatus WorkflowState WorkflowStepError WorkflowStepExecutor WorkflowStepStatus
 WorkflowStopCondition WorkflowStoreError WorkflowStream WorkflowTimeoutError WorkflowUsage current_step open_store
-iter_sync run_sync retry_workflow start_workflow stream_events upgrade_workflow
+ChildRun iter_sync run_sync retry_workflow start_workflow stream_events upgrade_workflow
 """
 PROMISED = {
     name: ast.parse(f"def f({parameters}): ...").body[0].args

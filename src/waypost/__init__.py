@@ -16,6 +16,7 @@ from waypost.adapters import (
     create_temporal_workflow_adapter,
 )
 from waypost.blocking import iter_sync, run_sync
+from waypost.calls.children import ChildRun
 from waypost.calls.context import Context, WorkflowFunctionContext, current_step
 from waypost.calls.retries import WorkflowRetryPolicy, WorkflowRetryPredicate
 from waypost.calls.tasks import Task, task
@@ -148,6 +149,7 @@ __all__ = [
     "Attachment",
     "CallbackWorkflowAdapter",
     "CheckpointStorage",
+    "ChildRun",
     "Context",
     "FinishNotice",
     "FunctionWorkflow",

@@ -4,7 +4,8 @@ from tests.graphs.kit import graph
 from waypost import LoopAgent, WorkflowEdge, WorkflowRetryPolicy, WorkflowStep
 from waypost.history import transitions
 from waypost.history.calls import Ask
-from waypost.history.records import Answer, Header, Wait, WorkflowFailure
+from waypost.history.failure import WorkflowFailure
+from waypost.history.records import Answer, Header, Wait
 from waypost.history.run import Run
 from waypost.history.tables import clone
 from waypost.scheduler import commands

@@ -5,9 +5,9 @@ import copy
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, Unpack, cast, get_args, overload
 
-from waypost.calls import questions, waits
+from waypost.calls import children, questions, waits
 from waypost.calls.call import Call
 from waypost.calls.deadlines import Deadline
 from waypost.calls.frame import Frame, current_frame
@@ -132,6 +132,12 @@ class WorkflowFunctionContext(Generic[State, Deps]):
         """Return the value of the oldest unconsumed signal of this name, waiting for one if need be."""
         site, signal = self._site(), waits.signal(check_label(name, "The name of a signal"), timeout_ms)
         return site.dispatch(f"ctx.wait_for_signal({name!r})", site.make(signal))
+
+    def start(
+        self, workflow: children.Startable[T], /, *, detached: bool = False, **options: Unpack[children.StartOptions]
+    ) -> Coroutine[Any, Any, children.ChildRun[T]]:
+        """Queue another run, exactly once. Unless it is `detached`, it is cancelled if this one fails or is."""
+        return children.start(self._site, self.run_id, self.attempt, workflow, detached, options)
 
     def timeout(self, name: str, duration_ms: int) -> Deadline:
         """`async with` it, like `asyncio.timeout`. Its time also runs while the step is suspended."""

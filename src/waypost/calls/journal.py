@@ -29,6 +29,10 @@ class Host(Protocol):
     def budget(self) -> WorkflowBudget | None: ...
 
     @property
+    def children(self) -> Any:
+        """Its `children.Children`, or None if it has no store to start a child in."""
+
+    @property
     def is_streamed(self) -> bool:
         """Whether what a step emits reaches someone."""
 

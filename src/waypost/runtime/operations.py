@@ -100,6 +100,12 @@ def _has_state(run: Run) -> bool:
     return run.joined_thread or run.header.thread_id is None
 
 
+def given_state(setup: Setup, session: AgentSession | None, stated: JsonObject) -> JsonObject:
+    """As much of a first state as the caller gave: in its session, through `with_args`, and in `state=`."""
+    _check_session(session)
+    return as_state(setup.plan, session and session.state, "session.state") | (setup.arguments or {}) | stated
+
+
 def new_run(
     setup: Setup,
     *,
@@ -116,9 +122,7 @@ def new_run(
 ) -> Run:
     plan, now_ms = setup.plan, clock.now_ms()
     check_terms(priority, tenant, timeout_ms)
-    _check_session(session)
-    given = as_state(plan, session and session.state, "session.state") | (setup.arguments or {})
-    given |= (stated := as_state(plan, state, "state"))
+    given = given_state(setup, session, stated := as_state(plan, state, "state"))
     if plan.body and thread_id is None:  # A thread has keys of its own, and may supply arguments.
         plan.body.signature.accept(plan.body.own_part(given) | ({} if plan.types else stated))
     first = given
@@ -276,10 +280,10 @@ class Operations:
             )
         return new
 
-    async def retry(self, run_id: str, again: tuple[str, ...] = ()) -> Run:
+    async def retry(self, run_id: str, again: tuple[str, ...] = (), *, cancelled_too: bool = False) -> Run:
         journal, key = self.setup.storage.journal, retry_key(run_id)
         source = await journal.load(run_id)
-        if source.status != "failed":
+        if source.status != "failed" and not (cancelled_too and source.status == "cancelled"):
             raise WorkflowConflictError(
                 f"Run {run_id} is {source.status}. Only a failed run can be retried.", run_id=run_id
             )
@@ -392,7 +396,7 @@ class Operations:
     async def _drive(
         self, lease: WorkflowExecutionLease, run: Run | None = None, kind: str = transitions.START
     ) -> WorkflowRunResult:
-        driver = Driver(self.setup, lease, self.deps)
+        driver = Driver(self.setup, lease, self.deps, drives_children=True)
         run = await driver.drive(run, kind)
         if run.status == "running":
             await self.check_definition(run)  # It was upgraded at the last moment.

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history import transitions
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.records import Node, WorkflowFailure
+from waypost.history.records import Node
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
 from waypost.scheduler.gates import has_unhandled_rejection

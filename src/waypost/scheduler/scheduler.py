@@ -50,8 +50,12 @@ from waypost.scheduler.tree import OPEN, Place
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, ledger: Ledger, running: Iterable[JobKey] = ()) -> None:
-        """`running` are the jobs that the driver still has from an earlier scheduler of this run."""
+    def __init__(self, plan: Plan, ledger: Ledger, running: Iterable[JobKey] = (), replays: Iterable[str] = ()) -> None:
+        """`running` are the jobs that the driver still has from an earlier scheduler of this run.
+
+        `replays` are waiting steps that are to run again although none of their waits is over.
+        """
+        self._replays = set(replays)
         self._ledger, self._run = ledger, ledger.run
         self._board = board = Board(ledger, running)
         self._endings = endings = Endings(board, plan)
@@ -133,6 +137,9 @@ class Scheduler:
             self._for_each.work(place, node)
         elif place.vertex.plan:
             self._nesting.work(place, node, place.vertex.plan)
+        elif node.status == "suspended" and place.path in self._replays:
+            self._replays.remove(place.path)
+            self._board.slots.ask(place)
         else:
             self._leaves.work(place, node)
 

@@ -57,7 +57,7 @@ class StepContext(WorkflowFunctionContext[Any, Any]):
 class _Rehearsal:
     """The host of a step that belongs to no run."""
 
-    usage, budget = NO_USAGE, None
+    usage, budget, children = NO_USAGE, None, None
     is_streamed = is_stopping = False
 
     def __init__(self, context: StepContext, answers: Mapping[str, object], signals: Mapping[str, object]) -> None:

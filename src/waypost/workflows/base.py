@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypedDict, Unpack
 
 from waypost.adapters import WorkflowAdapter
 from waypost.blocking import run_sync
+from waypost.calls.children import StartOptions
 from waypost.definition.agents import AgentObserver, AgentRunStore, AgentSession
 from waypost.definition.mermaid import to_mermaid
 from waypost.definition.plan import Plan
@@ -16,13 +17,16 @@ from waypost.definition.results import Value, WorkflowRunResult
 from waypost.definition.routes import WorkflowRoute
 from waypost.definition.steps import Nestable, WorkflowEdge, WorkflowStep
 from waypost.errors import ValidationError
+from waypost.history.records import Header
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, check_count
+from waypost.runtime.children import ChildRequest
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.storage import Storage
 from waypost.runtime.events import WorkflowStream
 from waypost.runtime.operations import Operations, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore, WorkflowLeaseManager
+from waypost.stores.store import Store
 from waypost.stores.urls import default_store, default_url, open_store
 
 StoreLike = WorkflowCheckpointStore | str | os.PathLike[str]
@@ -180,6 +184,10 @@ class Workflow(Nestable, Generic[Value]):
         setup, other = replace(self.setup, arguments=arguments), self._with(replace(self._options, arguments=arguments))
         other._setup = self._setup and (self._setup[0], setup)
         return other
+
+    def _as_child(self, parent: tuple[Store, Header], detached: bool, options: StartOptions) -> ChildRequest[Value]:
+        store, header = parent
+        return ChildRequest(self.with_store(store).setup, store, header, detached, options)
 
     def _with(self, options: Options) -> Self:
         other = copy.copy(self)

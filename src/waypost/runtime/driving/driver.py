@@ -10,13 +10,14 @@ from typing import Any
 
 from waypost import clock
 from waypost.errors import WaypostError, WorkflowLeaseLostError
-from waypost.history import transitions
+from waypost.history import children, transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
 from waypost.history.patch import Put
 from waypost.history.run import Run
 from waypost.history.snapshot import take_snapshot
 from waypost.runtime import events
+from waypost.runtime.driving.children import ChildWatch
 from waypost.runtime.driving.parking import Parking
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.tasks import JobTasks
@@ -38,10 +39,10 @@ _LATE_CALL_SECONDS = 5  # How long a failing run waits for calls that are on thr
 
 
 def can_move(run: Run) -> bool:
-    """A run that found its code changed can: the old code may be back."""
+    """A run that found its code changed can, as the old code may be back. So can one whose children might."""
     if run.status == "running" or (run.due_at_ms is not None and run.due_at_ms <= clock.now_ms()):
         return True
-    return any(interrupt.kind == "changed" for interrupt in run.interrupts.values())
+    return any(interrupt.kind == "changed" for interrupt in run.interrupts.values()) or bool(children.awaited(run))
 
 
 def opening(run: Run, kind: str, **more: Any) -> Ledger:
@@ -64,13 +65,17 @@ class Driver:
         patience_ms: int = SHORT_WAIT_MS,
         listener: events.Listener | None = None,
         parking: Parking | None = None,
+        drives_children: bool = False,
     ) -> None:
         self.setup = setup
         self.runner = JobRunner(setup.adapter, deps)
         self.tenure = Tenure(setup, lease, self._on_change, self._on_loss)
         self._listener = listener or events.listener.get()
         self._parking, self._owns_parking = parking or Parking(), parking is None
-        self._tasks = JobTasks(self.tenure, self.runner, self._parking, setup.budget, self._listener, self._wake)
+        self._children = ChildWatch(setup, self.tenure, deps, patience_ms if drives_children else None, self._wake)
+        self._tasks = JobTasks(
+            self.tenure, self.runner, self._children, self._parking, setup.budget, self._listener, self._wake
+        )
         self._patience_ms = patience_ms
         self._loop = asyncio.get_running_loop()
         self._scheduler: Scheduler | None = None  # None when the run must be loaded.
@@ -94,6 +99,8 @@ class Driver:
                 else:
                     self.tenure.hold()
                 await self._go_round(run)
+                if self.run.status == "completed":
+                    await self._children.finish()
             except asyncio.CancelledError:
                 self.leave(0)
                 self._scheduler = None  # A commit may have been on its way.
@@ -127,7 +134,7 @@ class Driver:
         tenure, self._is_outdated = self.tenure, False
         self._tell_missed(await tenure.load(at_hand))
         run = self.run
-        if tenure.standing is Standing.LEASED:
+        if is_new_owner := tenure.standing is Standing.LEASED:
             has_its_code = run.header.definition_digest == self.setup.plan.digest
             if not (can_move(run) and has_its_code and self._tasks.stop_at is None):
                 return None
@@ -137,7 +144,8 @@ class Driver:
             return None
         if run.header.thread_id is not None and not run.joined_thread:
             await self._join_thread()
-        return Scheduler(self.setup.plan, tenure.ledger, self._tasks.running)
+        unmet = await self._children.catch_up()
+        return Scheduler(self.setup.plan, tenure.ledger, self._tasks.running, unmet if is_new_owner else ())
 
     async def _join_thread(self) -> None:
         previous, state = await self.setup.storage.journal.thread_state(self.run.header)
@@ -157,10 +165,12 @@ class Driver:
         tasks = self._tasks
         while True:
             self._woken = False
-            if error := tasks.crash or self._loss:
+            if error := tasks.crash or self._children.crash or self._loss:
                 raise error
             if self._scheduler is None or self._is_outdated:
                 self._scheduler, at_hand = await self._load(at_hand), None
+            if self._children.has_news and self._scheduler and await self._children.deliver():
+                self._scheduler = Scheduler(self.setup.plan, self.tenure.ledger, tasks.running)
             if (scheduler := self._scheduler) is None:
                 if self.run.status in FINISHED:
                     tasks.stop(tasks.running)
@@ -174,7 +184,8 @@ class Driver:
                 continue
             if self.setup.adapter and not self.run.backend:
                 self._note_backend(orders.start)
-            if self.run.owned and (leaving or orders.idle):
+            self._children.notice_waits()
+            if self.run.owned and (leaving or (orders.idle and not self._children.holds_run)):
                 self._let_go_if_idle(scheduler, reports)
             if self.tenure.ledger.changes:
                 try:
@@ -267,6 +278,7 @@ class Driver:
         try:
             in_a_hurry = isinstance(error, WorkflowLeaseLostError | KeyboardInterrupt | asyncio.CancelledError)
             await self._tasks.close(outlast_threads=error is not None and not in_a_hurry)
+            await self._children.close()
             if self._owns_parking or error or self.run.status != "suspended":
                 await self._parking.drop(self.tenure.lease.run_id)
         finally:

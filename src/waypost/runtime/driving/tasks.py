@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from waypost import clock
+from waypost.calls.children import Children
 from waypost.calls.context import running_step
 from waypost.calls.execution import Execution, State
 from waypost.calls.journal import EmissionKind, Journal
@@ -38,6 +39,7 @@ class JobTasks:
         self,
         tenure: Tenure,
         runner: JobRunner,
+        children: Children,
         parking: Parking,
         budget: WorkflowBudget | None,
         listener: events.Listener | None,
@@ -46,6 +48,7 @@ class JobTasks:
         self.running: dict[JobKey, _Running] = {}  # Until their outcomes are committed.
         self.crash: BaseException | None = None  # From a step. It stays in flight, for the next owner.
         self.stop_at: float | None = None  # When the grace period ends, once the run is being handed back.
+        self.children = children
         self._tenure, self._runner, self._parking = tenure, runner, parking
         self._budget, self._listener, self._wake = budget, listener, wake
         self._loop = asyncio.get_running_loop()

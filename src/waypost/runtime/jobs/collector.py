@@ -18,6 +18,7 @@ from waypost.scheduler.jobs import Outcome
 
 class Collector:
     is_streamed = False
+    children = None
 
     def __init__(self, usage: WorkflowUsage, budget: WorkflowBudget | None, records: Records) -> None:
         self.usage, self.budget = usage, budget

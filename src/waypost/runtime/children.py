@@ -1,0 +1,154 @@
+"""Creating a child run, and finding the run that does its work after its parent was retried or forked."""
+
+import contextlib
+import hashlib
+from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
+
+from waypost.calls.children import Lineage, StartOptions
+from waypost.errors import ValidationError, WorkflowConflictError, WorkflowRunNotFoundError
+from waypost.history import transitions
+from waypost.history.checkpoint import FINISHED
+from waypost.history.children import CANCELLED_WITH_PARENT
+from waypost.history.records import Header
+from waypost.history.run import Run
+from waypost.history.values import JsonObject, JsonValue, copy
+from waypost.runtime.answers import Response, amend
+from waypost.runtime.driving.setup import Setup
+from waypost.runtime.operations import Operations, as_state, given_state, new_run
+from waypost.scheduler import commands
+from waypost.stores import children as reading
+from waypost.stores.children import Head
+from waypost.stores.journal import Outdated
+from waypost.stores.store import Store
+
+Value = TypeVar("Value")
+
+
+def _id_from(*parts: object) -> str:
+    return f"wf_{hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()}"
+
+
+class ChildRequest(Generic[Value]):
+    """`setup` is the child's workflow on its parent's store."""
+
+    def __init__(self, setup: Setup, store: Store, parent: Header, detached: bool, options: StartOptions) -> None:
+        if parent.thread_id is not None and options.get("thread_id") == parent.thread_id:
+            raise ValidationError(
+                f"A child cannot use its parent's thread {parent.thread_id!r}, where it would wait for the parent to "
+                "end. Give it a thread of its own, or call the workflow in the same run."
+            )
+        self.name, self.detached = setup.plan.name, detached
+        self._setup, self._store, self._parent, self._options = setup, store, parent, options
+        self._operations = Operations(setup)
+        self._new: Run | None = (new := self._new_run())
+        stated = as_state(setup.plan, options.get("state"), "state")
+        given = {"prompt": new.header.prompt, "key": new.header.idempotency_key, "thread": new.header.thread_id}
+        self.inputs: JsonObject = given_state(setup, options.get("session"), stated) | {
+            f"({name})": value for name, value in given.items() if value is not None
+        }
+
+    def _new_run(self) -> Run:
+        options, parent = self._options, self._parent
+        return new_run(
+            self._setup,
+            session=options.get("session"),
+            prompt=options.get("prompt"),
+            parent_run_id=parent.run_id,
+            idempotency_key=options.get("idempotency_key"),
+            metadata=options.get("metadata"),
+            state=options.get("state"),
+            thread_id=options.get("thread_id"),
+            priority=options.get("priority", parent.priority),
+            tenant=options.get("tenant", parent.tenant),
+            timeout_ms=options.get("timeout_ms"),
+        )
+
+    def load(self, value: JsonValue) -> Value:
+        body = self._setup.plan.body
+        loaded: Value = body.signature.result.load(value, f"The result of {self.name}") if body else copy(value)
+        return loaded
+
+    async def drive(self, run_id: str, deps: Any) -> None:
+        with contextlib.suppress(WorkflowConflictError, WorkflowRunNotFoundError):  # Another process has it.
+            await Operations(self._setup, deps).resume(
+                run_id, Response.of(None, None, approved=True, reason=None, by=None)
+            )
+
+    # Creating
+
+    async def create(self, key: str) -> tuple[str, bool]:
+        run_id, new = _id_from(key), self._new or self._new_run()
+        self._new = None
+        # On a thread, a repeated start would take the child itself for the run that it must reject or supersede.
+        if new.header.thread_id is not None and await self._head(run_id):
+            return run_id, True
+        stored = await self._queue(new, run_id, transitions.START, self._options.get("if_busy", "queue"))
+        return (stored or new).run_id, stored is not new
+
+    async def _queue(self, new: Run, run_id: str, kind: str, if_busy: Any = "queue") -> Run | None:
+        """The run that is now stored under that id or under its idempotency key, or None if its id was taken."""
+        tie = "detached" if self.detached else "attached"
+        new.header = replace(new.header, run_id=run_id, parent_run_id=self._parent.run_id, tie=tie)
+        start_at_ms = None if new.nodes else self._options.get("start_at_ms")
+        with contextlib.suppress(Outdated):
+            return await self._operations.enqueue(new, kind, start_at_ms, if_busy)
+        return None
+
+    # After a retry or a fork of the parent
+
+    async def successor(self, lineage: Lineage, *, retry_failed: bool) -> str:
+        """A completed child stays, as does one that somebody cancelled on purpose.
+
+        One that was cancelled with its parent goes on as a retry, and with `retry_failed` so does one that failed, once
+        for each attempt of the parent's. A fork leaves its source's attached children alone, and forks them instead.
+        """
+        own_id = _id_from(lineage.key)
+        is_own = not lineage.forked or await self._head(own_id) is not None
+        run_id, head = await self._latest(own_id if lineage.forked and is_own else lineage.run_id)
+        if head is None:
+            return run_id if is_own or not retry_failed else (await self.create(lineage.key))[0]
+        if head.status == "completed" or (head.status == "failed" and not retry_failed):
+            return run_id
+        if head.status == "cancelled" and not await self._ended_with_parent(run_id):
+            return run_id
+        if not is_own and head.tie == "attached":
+            return await self._fork(run_id, own_id)
+        retry_id = _id_from(lineage.key, self._parent.run_id, lineage.attempt)
+        is_of_this_attempt = run_id == retry_id or (head.parent_id == self._parent.run_id and lineage.attempt == (1, 1))
+        if head.status not in FINISHED or is_of_this_attempt:
+            return run_id
+        try:
+            retry = await self._operations.retry(run_id, cancelled_too=True)
+            return (await self._queue(retry, retry_id, transitions.RETRY) or retry).run_id
+        except WorkflowConflictError:  # It must not be retried, so its failure stands.
+            return run_id
+
+    async def _fork(self, run_id: str, own_id: str) -> str:
+        source = await self._store.journal.load(run_id)
+        if source.nodes:
+            await self._queue(await self._operations.fork(run_id, None, {}, None), own_id, transitions.FORK)
+        else:  # It has not begun. Its key and its thread are the source's.
+            new = self._new_run()
+            new.header = replace(new.header, idempotency_key=None, thread_id=None)
+            await self._queue(new, own_id, transitions.START)
+        return own_id
+
+    async def _latest(self, run_id: str) -> tuple[str, Head | None]:
+        while (head := await self._head(run_id)) and head.retried_as:
+            run_id = head.retried_as
+        return run_id, head
+
+    async def _head(self, run_id: str) -> Head | None:
+        return await self._store.database.read(lambda tx: reading.head(tx, self._store.namespace, run_id))
+
+    async def _ended_with_parent(self, run_id: str) -> bool:
+        failure = (await self._store.journal.load(run_id)).failure
+        return failure is not None and failure.type == CANCELLED_WITH_PARENT
+
+    async def cancel(self, lineage: Lineage, reason: str | None) -> None:
+        journal = self._store.journal
+        with contextlib.suppress(WorkflowRunNotFoundError):
+            child = await journal.load(await self.successor(lineage, retry_failed=False))
+            await amend(journal, child, lambda ledger: commands.cancel(ledger, reason))
