@@ -12,6 +12,7 @@ from pathlib import Path
 
 from waypost import (
     AgentRunResult,
+    Attachment,
     LoopAgent,
     Replace,
     SequentialAgent,
@@ -174,3 +175,8 @@ define(
     *(WorkflowStep(name, executor=add, output_key="total") for name in ("1", "20", "300")),
     lease_ttl_ms=4000,
 )
+
+
+@alone()
+async def reverses(ctx):
+    return Attachment((await ctx.input[0].read())[::-1])

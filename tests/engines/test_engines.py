@@ -15,6 +15,7 @@ from tests.engines.flows import WORKFLOWS, notes
 from tests.engines.servers import PATIENCE_S, SERVERS, with_options
 from tests.servers.tools import free_port
 from waypost import (
+    Attachment,
     SequentialAgent,
     WorkflowClient,
     WorkflowStep,
@@ -63,6 +64,12 @@ async def test_a_step_runs_on_the_worker_with_its_deps_and_any_json_comes_back(e
     result = await flow("echo").run(prompt="hello", state={"value": value}, deps="the caller's")
     assert result.state["out"] == {"pid": engine.worker.pid, "deps": "the worker's", "input": "hello"}
     assert repr(result.state["copy"]) == repr(value)
+
+
+async def test_attachments_reach_a_worker_that_lacks_the_store_and_come_back(flow):
+    data, unread = bytes(range(256)) * 1000, Attachment(bytes(40 * 2**20))
+    result = await flow("reverses").run(prompt=Attachment(data), state={"unread": unread})
+    assert await result.state["out"].read() == data[::-1]
 
 
 def test_an_adapter_outlives_an_event_loop(engine, flow):

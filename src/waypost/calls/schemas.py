@@ -6,6 +6,7 @@ from typing import Any, get_args
 import msgspec
 
 from waypost.errors import ValidationError
+from waypost.history.attachments import JSON_SCHEMA, Attachment, revive
 from waypost.history.values import JsonObject, JsonValue, to_json_object
 
 
@@ -13,7 +14,10 @@ def json_schema(schema: Any) -> JsonObject:
     if isinstance(schema, Mapping):
         return _checked(to_json_object(schema, "The question's schema"))
     try:
-        described = _adapter(schema).json_schema() if _has_model(schema) else msgspec.json.schema(schema)
+        if _has_model(schema):
+            described = _adapter(schema).json_schema()
+        else:
+            described = msgspec.json.schema(schema, schema_hook=_own_schema)
     except TypeError as error:
         raise ValidationError(f"{schema!r} has no JSON Schema: {error}") from None
     return to_json_object(described, "The question's schema")
@@ -23,9 +27,17 @@ def typed(value: JsonValue, schema: Any) -> Any:
     """The answer as an instance of the schema, if that is a Python type."""
     if isinstance(schema, Mapping):
         return value
+    if _has_model(schema) and revive([value]):  # As JSON text, attachments would not know their store.
+        return _adapter(schema).validate_python(value)
     if _has_model(schema):
         return _adapter(schema).validate_json(msgspec.json.encode(value))
     return msgspec.convert(value, schema)
+
+
+def _own_schema(kind: type) -> JsonObject:
+    if kind is not Attachment:
+        raise NotImplementedError
+    return JSON_SCHEMA
 
 
 def _checked(schema: JsonObject) -> JsonObject:

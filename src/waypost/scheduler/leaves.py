@@ -13,7 +13,7 @@ from waypost.history.calls import Entry
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
 from waypost.history.records import PENDING, Effect, Mark, Node
-from waypost.history.values import JsonObject
+from waypost.history.values import JsonObject, JsonValue
 from waypost.scheduler import gates, waits
 from waypost.scheduler.board import Board
 from waypost.scheduler.endings import Endings
@@ -132,6 +132,8 @@ class Leaves:
         return job
 
 
-def _preview(text: str) -> str:
+def _preview(text: JsonValue) -> JsonValue:
+    if not isinstance(text, str):  # A template with attachments gives a list of parts.
+        return [_preview(part) if isinstance(part, str) else part for part in text]
     cut = len(text) > _INPUT_PREVIEW_CHARS
     return f"{text[:_INPUT_PREVIEW_CHARS]} [... {len(text):,} characters in all]" if cut else text

@@ -20,6 +20,10 @@ CHUNK_BYTES = 1024 * 1024
 T = TypeVar("T")
 
 
+class AttachmentGoneError(WorkflowStoreError):
+    """The store is sound, and does not have an attachment's bytes."""
+
+
 class _InAnotherStore(WorkflowConflictError):
     """A transaction cannot wait for another store, so it is tried again once these have been fetched."""
 
@@ -97,8 +101,8 @@ class StoredAttachments:
         return added
 
 
-def gone(attachment: Attachment) -> WorkflowStoreError:
-    return WorkflowStoreError(
+def gone(attachment: Attachment) -> AttachmentGoneError:
+    return AttachmentGoneError(
         f"The bytes of {attachment!r} are not in the store: they were deleted with the last run that referred to "
         "them, or only the reference was copied here. Attach the file again."
     )

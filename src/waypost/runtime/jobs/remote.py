@@ -16,7 +16,7 @@ from waypost.calls.frame import Frame
 from waypost.calls.journal import Journal
 from waypost.calls.user_code import PassThrough
 from waypost.calls.views import AnswersView, StateView
-from waypost.definition.plan import Plan, Vertex
+from waypost.definition.plan import Vertex
 from waypost.definition.steps import Nestable, Replace
 from waypost.errors import (
     ValidationError,
@@ -25,6 +25,7 @@ from waypost.errors import (
     WorkflowRejectedError,
     WorkflowStepError,
 )
+from waypost.history.attachments import to_builtins
 from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.failure import WorkflowFailure
@@ -36,6 +37,7 @@ from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json, to_json_object
 from waypost.runtime.jobs.attempts import attempt, run_here
 from waypost.runtime.jobs.collector import Collector
+from waypost.runtime.jobs.enclosures import Courier, with_attachments
 from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused, Waiting
 
 logger = logging.getLogger("waypost")
@@ -80,7 +82,7 @@ class Dispatch:
     def __init__(
         self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal
     ) -> None:
-        self._adapter, self._journal, self._policy = adapter, journal, job.place.vertex.step.retry_policy
+        self._adapter, self._journal, self._policy = Courier(adapter), journal, job.place.vertex.step.retry_policy
         self._answered = False
         header, path, step = run.header, job.place.path, job.place.vertex.step
         host = journal.host
@@ -112,7 +114,7 @@ class Dispatch:
                 "workflow_turn": job.node.turn,
                 "workflow_resume_values": copy(run.resume_values),
                 **({} if origin == here else {CURRENT: [here.definition_digest, here.run_id, path]}),
-                RESERVED: _plain(sent),
+                RESERVED: to_builtins(sent),
             },
             checkpoint_id=checkpoint_id(header.run_id, job.node.turn),
         )
@@ -150,9 +152,9 @@ class Dispatch:
 
     async def cancel(self) -> None:
         """Tell the engine that the step is cancelled or timed out. The adapter may wait for it to end."""
-        if not self._answered and (cancel := getattr(self._adapter, "cancel", None)):
+        if not self._answered:
             try:
-                await cancel(self._request)
+                await self._adapter.cancel(self._request)
             except Exception:
                 logger.exception("Step %r could not be cancelled on its engine.", self._request.node_id)
 
@@ -200,11 +202,6 @@ def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: _Retur
     )
 
 
-def _plain(struct: Struct) -> JsonObject:
-    plain: JsonObject = msgspec.json.decode(msgspec.json.encode(struct))
-    return plain
-
-
 class StepHost:
     """Runs the steps of some workflows for callers elsewhere. Its `dispatch` is a `WorkflowStepExecutor`."""
 
@@ -212,17 +209,22 @@ class StepHost:
         if isinstance(workflows, Nestable):
             raise ValidationError("A worker takes a list of workflows. Put the one that you have in brackets.")
         self._steps: dict[tuple[str, str], dict[str, Vertex]] = {}
-        self._plans: dict[tuple[str, str], Plan] = {}
+        self._workflows: dict[tuple[str, str], Nestable] = {}
         for workflow in workflows:
             if not isinstance(workflow, Nestable):
                 raise ValidationError(f"A worker takes built workflows; got {type(workflow).__name__}.")
             # Two workflows of one shape can have one digest.
             self._steps[workflow.plan.name, workflow.plan.digest] = dict(workflow.plan.leaves())
-            self._plans[workflow.plan.name, workflow.plan.digest] = workflow.plan
+            self._workflows[workflow.plan.name, workflow.plan.digest] = workflow
         self._deps = deps
 
     async def dispatch(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         """A step's failure is an outcome. This call ends, even if cancelled, only after the step's threads."""
+        workflow = self._workflows.get((request.workflow_name, request.current.definition_digest))
+        run_step = functools.partial(self._run, request)
+        return await (with_attachments(request, workflow, run_step) if workflow else run_step())
+
+    async def _run(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         digest, run_id, path = request.current
         vertex = self._steps.get((request.workflow_name, digest), {}).get(static(path))
         if vertex is None:
@@ -239,7 +241,7 @@ class StepHost:
         collector = Collector(sent.usage, sent.budget, sent.records)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         execution = collector.execution(path, key, request.attempt, request.state_revision)
-        types = self._plans[request.workflow_name, digest].types_at(static(path))
+        types = self._workflows[request.workflow_name, digest].plan.types_at(static(path))
         prefix = path[: path.rfind("/") + 1]
         context = WorkflowFunctionContext(
             run_id,
@@ -296,4 +298,4 @@ def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: _Returned) -
         assert isinstance(outcome, Waiting)
         returned.asks = outcome.asks
         fields = {"status": "suspended", "suspension": {"waits": [ask.wait.name for ask in outcome.asks]}}
-    return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: _plain(returned)}, **fields)
+    return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: to_builtins(returned)}, **fields)
