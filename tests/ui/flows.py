@@ -8,7 +8,7 @@ from waypost import WorkflowBuilder, open_store
 
 
 async def quote(ctx):
-    return ctx.state["amount"] * 2
+    return await ctx.once("double", lambda: ctx.state["amount"] * 2)
 
 
 async def pay(ctx):

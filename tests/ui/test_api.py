@@ -178,7 +178,7 @@ async def test_the_openapi_description_fits_every_answer(memory):
     api = api_of(memory, gated, failing)
     described = (await api.get("../openapi.json")).json()
     OpenAPI.model_validate(described)
-    query = {"path": "quote", "left": waiting.run_id, "right": failed.run_id}
+    query = {"path": "quote", "index": 0, "left": waiting.run_id, "right": failed.run_id}
     bodies = {"answer": approval(waiting), "signal": {"name": "paid"}}
     bodies["steer_schedule"] = {"name": "nightly", "action": "pause"}
     await Ticker(memory, [Schedule("nightly", gated.with_store(memory), "0 2 * * *")]).register()

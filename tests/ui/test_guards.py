@@ -91,7 +91,7 @@ async def test_read_only_mode_refuses_every_change(store, waiting):
     app = create_app(store, workflows=gated, token=TOKEN, read_only=True)
     api = caller(app)
     changes = [path for method, path in operations(app, waiting.run_id) if method != "get"]
-    assert [(await api.post(path, json={})).status_code for path in changes] == [403] * 6
+    assert {(await api.post(path, json={})).status_code for path in changes} == {403}
     assert (await api.get(f"runs/{waiting.run_id}")).json()["status"] == "suspended"
     assert await is_untouched(store, waiting)
 

@@ -10,6 +10,7 @@ from waypost.cli.terminal import Terminal, relative, short
 from waypost.errors import WorkflowInterruptError
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.run import Run
+from waypost.history.values import JsonObject
 from waypost.inspection.questions import Subject, form_of, title_of
 
 
@@ -23,6 +24,8 @@ def user_name() -> str | None:
 def show_question(terminal: Terminal, interrupt: WorkflowInterrupt, subjects: Sequence[Subject] = ()) -> None:
     """Show the payload uncut: a person must see all that they approve."""
     payload = {each.label: each.value for each in subjects} or interrupt.payload
+    if interrupt.kind == "changed":
+        payload = {side: "\n".join(map(_as_written, calls)) for side, calls in (interrupt.payload or {}).items()}
     terminal.say()
     terminal.say(("? ", "bold yellow"), (title_of(interrupt), "bold"), (f"  {place_of(interrupt)}", "dim"))
     shown = payload if isinstance(payload, dict) else {} if payload is None else {"about": payload}
@@ -39,6 +42,10 @@ def show_question(terminal: Terminal, interrupt: WorkflowInterrupt, subjects: Se
         terminal.say((f"  The last answer was not accepted. {problem}", "red"))
     if interrupt.deadline_ms is not None:
         terminal.say((f"  The deadline is {relative(interrupt.deadline_ms)}.", "yellow"))
+
+
+def _as_written(call: JsonObject) -> str:
+    return f"{call['kind']} {call['name']}({call['arguments']})" + (f", {call['status']}" if "status" in call else "")
 
 
 def place_of(interrupt: WorkflowInterrupt) -> str:

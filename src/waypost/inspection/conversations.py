@@ -62,6 +62,21 @@ def is_in_conversation(record_name: str) -> bool:
     return _NAME.fullmatch(record_name) is not None
 
 
+def as_in_conversation(record_name: str, value: JsonValue) -> tuple[str, str, JsonValue] | None:
+    """If it is an agent's record: its kind, its name and its result, as a list of calls shows them."""
+    if not (name := _NAME.fullmatch(record_name)):
+        return None
+    stored = value if isinstance(value, dict) else {}
+    if name["what"] == "request":
+        response = stored.get("response", stored)
+        texts = [part["content"] for part in response.get("parts", ()) if part["part_kind"] == "text"]
+        return "model", response.get("model_name") or "request", "".join(texts) or None
+    tool = name["what"].rpartition("-")[0]
+    return (
+        ("question", tool, value) if name["kind"] == "ask" else ("tool", tool, _outcome(stored)[1] if stored else None)
+    )
+
+
 def conversations_in(story: Story, path: str) -> list[Conversation]:
     readers: dict[str, _Reader] = {}
 

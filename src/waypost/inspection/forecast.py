@@ -1,17 +1,19 @@
 """What a fork or a retry would do, told before it is started."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from waypost import clock
 from waypost.definition.plan import Plan
+from waypost.history.calls import for_next_attempt
 from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, static
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.tables import clone
 from waypost.history.usage import NO_USAGE, WorkflowUsage
-from waypost.inspection.calls import calls_in
-from waypost.inspection.conversations import conversations_in
+from waypost.inspection.call_tree import row_of
 from waypost.inspection.story import Story
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
@@ -21,8 +23,9 @@ class Repeat(Struct):
     """A step that has run and may run again, with the calls that it made and the usage that it had."""
 
     path: str
-    calls: list[str]
+    calls: dict[str, int]  # By name, how many are made again.
     usage: WorkflowUsage
+    replayed: int = 0  # The calls that are not.
     times: int = 1  # In all its laps and items.
 
 
@@ -63,12 +66,11 @@ def _by_step(repeats: list[Repeat]) -> list[Repeat]:
     """Laps and items count as their step. Those that cost something come first."""
     steps: dict[str, Repeat] = {}
     for each in repeats:
-        step = steps.setdefault(static(each.path), Repeat(static(each.path), [], NO_USAGE, times=0))
-        step.calls, step.usage, step.times = (
-            list(dict.fromkeys(step.calls + each.calls)),
-            step.usage + each.usage,
-            step.times + 1,
-        )
+        step = steps.setdefault(static(each.path), Repeat(static(each.path), {}, NO_USAGE, times=0))
+        step.calls = Counter(step.calls) + Counter(each.calls)
+        step.usage += each.usage
+        step.replayed += each.replayed
+        step.times += 1
     return sorted(steps.values(), key=lambda step: step.usage == NO_USAGE and not step.calls)
 
 
@@ -78,14 +80,14 @@ def _stays(new: Run, path: str) -> bool:
 
 
 def _repeat(source: Story, new: Run, path: str) -> Repeat:
-    """A record that the new run has, and that its next attempt keeps, is replayed and costs nothing."""
-    kept = {name for name, record in new.records.get(path, {}).items() if not record.per_attempt}
-    usage = source.run.step_usage.get(path, NO_USAGE)
-    if kept:
-        lost = [each.effect for each in source.effects.get(path, ()) if each.effect.name not in kept]
-        usage = sum((effect.usage for effect in lost if effect.usage), NO_USAGE)
-    names = [call.name for call in calls_in(source, path) if call.kind == "once" and call.record not in kept]
-    if not kept:
-        turns = (turn for conversation in conversations_in(source, path) for turn in conversation.turns)
-        names += [call.name for turn in turns for call in turn.tools if call.outcome == "result"]
-    return Repeat(path, list(dict.fromkeys(names)), usage)
+    """A finished call that the new run has on record is replayed, and costs nothing."""
+    records, generation = new.records.get(path, {}), new.generations.get(path, 0)
+    kept = {name for name, record in for_next_attempt(records).items() if not record.open}
+    calls = [call for call in source.calls.by_step.get(path, ()) if call.generation >= generation]
+    lost = [call for call in calls if call.generation > generation or call.record not in kept]
+    usage = sum((call.usage for call in lost if call.usage), NO_USAGE)
+    rows = [row_of(call) for call in lost if call.status in ("completed", "failed", "abandoned")]
+    made = Counter(row.name for row in rows if row.kind in ("task", "once", "tool", "child start"))
+    return Repeat(
+        path, made, usage if kept or generation else source.run.step_usage.get(path, NO_USAGE), len(calls) - len(lost)
+    )

@@ -122,8 +122,9 @@ def _types(schema: JsonValue) -> set[str | None]:
 
 def title_of(interrupt: WorkflowInterrupt) -> str:
     step = interrupt.node_name
-    if interrupt.reason:
-        return interrupt.reason
+    # A question that is asked anew has the validator's error added to its reason. Its form shows that better.
+    if reason := (interrupt.metadata.get("refused") or {}).get("reason", interrupt.reason):
+        return str(reason)
     if interrupt.kind != "gate":
         return f"Step {step} asks: {interrupt.metadata.get('name', 'go on?')}"
     return f"Run step {step}?" if interrupt.phase == "before" else f"Accept the result of step {step}?"

@@ -13,12 +13,12 @@ from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
-from waypost.inspection.calls import Call, calls_in
+from waypost.inspection.call_tree import CallRow, call_rows
 from waypost.inspection.changes import MarkedDifference, marked
-from waypost.inspection.conversations import Conversation, conversations_in
+from waypost.inspection.conversations import Conversation, conversations_in, is_in_conversation
 from waypost.inspection.questions import Decision, Question
 from waypost.inspection.spans import Span
-from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of, shown_status
+from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of, shown_status, standing_failures
 from waypost.inspection.story import Moment, Story
 from waypost.inspection.subjects import subjects_of
 from waypost.inspection.timeline import timeline_of
@@ -61,6 +61,7 @@ class RunReport(Struct):
     first_sequence: int
     failure: WorkflowFailure | None
     ending: Ending | None
+    standing_failures: list[str]
     usage: WorkflowUsage
     progress: Progress
     queued: bool
@@ -96,7 +97,7 @@ class StepReport(_Waiting):
     worked_ms: int | None
     spans: list[Span]
     conversations: list[Conversation]
-    calls: list[Call]
+    calls: list[CallRow]
     finish: Moment | None
     came_from: tuple[str, ...]  # For a visit of a step on a cycle.
     led_to: tuple[str, ...]
@@ -121,13 +122,23 @@ def run_report(story: Story, *, stranded: bool = False) -> RunReport:
         header.parent_run_id if header.tie else None,
         story.moments[0].sequence,
         run.failure,
-        ending_of(run),
+        _ending(story),
+        standing_failures(run),
         run.usage,
         progress_of(run, stranded=stranded),
         shown_status(run) == "queued",
         header.priority,
         header.tenant,
     )
+
+
+def _ending(story: Story) -> Ending | None:
+    ending, failure = ending_of(story.run), story.run.failure
+    if ending and ending.path and failure:
+        for call in story.calls.by_step.get(ending.path, ()):  # The last that fits is the innermost.
+            if call.failure and (call.failure.type, call.failure.message) == (failure.type, failure.message):
+                ending.call = call.index
+    return ending
 
 
 def progress_of(run: Run, *, stranded: bool = False) -> Progress:
@@ -206,6 +217,7 @@ def step_report(story: Story, path: str, shape: Shape | None = None, *, stranded
     finishes = [each for each in story.moments if each.path == path and each.type == transitions.STEP_FINISH]
     lane = next((each for each in timeline_of(story, stranded=stranded, within=path).lanes if each.path == path), None)
     asking = [each for each in run.interrupts.values() if each.node_name == path]
+    made = story.calls.by_step.get(path, [])
     return StepReport(
         path,
         run.nodes.get(path, PENDING),
@@ -215,7 +227,7 @@ def step_report(story: Story, path: str, shape: Shape | None = None, *, stranded
         lane.worked_ms if lane else None,
         lane.spans if lane else [],
         conversations_in(story, path),
-        calls_in(story, path),
+        [row for row in call_rows(story, path, stranded=stranded) if not is_in_conversation(made[row.index].record)],
         finishes[-1] if finishes else None,
         run.arrivals.get(path, ()),
         run.departures[path].targets if path in run.departures else (),

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost.history import transitions
 from waypost.history.format import Change
 from waypost.history.records import Node, WorkflowFailure
 from waypost.history.run import Run
-from waypost.inspection.standing import object_of
+from waypost.inspection.standing import is_backoff_of_call, object_of
 
 SpanKind: TypeAlias = Literal["work", "wait", "backoff", "outage", "holds"]
 
@@ -50,7 +51,7 @@ class Spans:
         if change.type in (transitions.RECOVERED, transitions.CLAIMED):
             self._note_takeover(change)
         if change.node:
-            self._move(change.path or "", change.node, change)
+            self._move(change.path or "", run.nodes[change.path or ""], change)
         if change.nodes:
             self._move_all(change.nodes, change)
         if change.interrupts or change.base or change.document:
@@ -59,10 +60,9 @@ class Spans:
             self.alive_ms = change.at_ms
 
     def _note_takeover(self, change: Change) -> None:
-        label = DIED if change.type == transitions.RECOVERED else "Handed back to the queue"
         for path, span in list(self._open.items()):
             if span.kind == "work":
-                self.all.append(outage_after(span, self.alive_ms, change.at_ms, label))
+                self.all.append(cut_by_takeover(span, self.alive_ms, change))
                 self._begin(path, "work", f"Attempt {span.attempt}, begun again", span.attempt, change)
 
     def _move_all(self, nodes: Mapping[str, Node], change: Change) -> None:
@@ -84,10 +84,12 @@ class Spans:
 
         if node.status == "running":
             continued = ", continued" if earlier and earlier[1] == node.attempt else ""
+            continued = ", started over" if change.type == transitions.CONTINUED else continued
             self._begin(path, "work", f"Attempt {node.attempt}{continued}", node.attempt, change)
         elif node.status == "suspended":
             objects = " or ".join(dict.fromkeys(map(object_of, node.waits))) or "what is inside it"
-            self._begin(path, "wait", f"Waiting for {objects}", node.attempt, change)
+            is_backoff = node.waits and all(map(is_backoff_of_call, node.waits))
+            self._begin(path, "backoff" if is_backoff else "wait", f"Waiting for {objects}", node.attempt, change)
         elif node.status == "pending" and node.due_at_ms:
             self._begin(path, "backoff", f"Backoff before attempt {node.attempt + 1}", node.attempt, change)
 
@@ -106,6 +108,20 @@ class Spans:
         status = "running" if kind == "work" else None
         self.all.append(span := Span(path, kind, label, attempt, change.sequence, change.at_ms, None, status))
         return span
+
+
+def cut_by_takeover(work: Span, alive_ms: int, takeover: Change) -> Span:
+    label = DIED if takeover.type == transitions.RECOVERED else "Handed back to the queue"
+    return outage_after(work, alive_ms, takeover.at_ms, label)
+
+
+def with_outage(spans: list[Span], alive_ms: int) -> list[Span]:
+    """For a run that no process has: whatever was at work has stopped, though the log does not say so yet."""
+    told = []
+    for span in spans:
+        is_cut = span.kind == "work" and span.end_ms is None
+        told += [cut := replace(span), outage_after(cut, alive_ms, None, DIED)] if is_cut else [span]
+    return told
 
 
 def outage_after(work: Span, alive_ms: int, end_ms: int | None, label: str) -> Span:

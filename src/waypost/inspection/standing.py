@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from waypost.history import transitions
+from waypost.history import calls, transitions
 from waypost.history.checkpoint import FINISHED
-from waypost.history.paths import around, split_number
+from waypost.history.paths import around, made_in, record_kind, record_label, split_number
 from waypost.history.records import PENDING, Node, Wait
 from waypost.history.run import Run
+from waypost.scheduler.waits import is_over
 
 _CONDITIONS = {
     "edges": "a condition on the way to {}",
@@ -22,6 +23,7 @@ class Ending(Struct):
 
     summary: str
     path: str | None = None
+    call: int | None = None  # Of that step, if its failure was a call's.
 
 
 class Awaited(Struct, omit_defaults=True):
@@ -84,13 +86,17 @@ def _awaited_by(run: Run, path: str, node: Node) -> Iterator[Awaited]:
     if node.status == "pending":
         yield Awaited(path, "a retry", f"attempt {node.attempt + 1} starts.", node.due_at_ms)
     for wait in node.waits:
-        if wait.name in run.records.get(path, ()):
+        if is_over(run, path, wait):
             continue
         if wait.signal and not run.signals.get(wait.signal):
             then = "the wait times out, and raises an error in the step." if wait.due_at_ms else "It has no timeout."
             yield Awaited(path, object_of(wait), then, wait.due_at_ms, wait.signal)
         elif wait.kind == "child":
             yield Awaited(path, object_of(wait), "It goes on when that has ended.", child=wait.child)
+        elif is_backoff_of_call(wait):
+            yield Awaited(path, object_of(wait), f"attempt {split_number(wait.name)[1] + 1} starts.", wait.due_at_ms)
+        elif wait.kind == "deadline":
+            yield Awaited(path, object_of(wait), "the calls inside it are cut short.", wait.due_at_ms)
         elif wait.kind == "sleep":
             yield Awaited(path, object_of(wait), "the step goes on.", wait.due_at_ms)
 
@@ -101,6 +107,18 @@ def object_of(wait: Wait) -> str:
         return f"the signal {wait.signal!r}"
     if wait.kind == "child":
         return "a child run"
-    if wait.kind == "sleep":
-        return f"the timer {split_number(wait.name)[0].rpartition('sleep:')[2]!r}"
+    if is_backoff_of_call(wait):
+        return f"a retry of {record_label(made_in(wait.name))}"
+    if wait.kind in ("sleep", "deadline"):
+        return f"the {'timer' if wait.kind == 'sleep' else 'timeout'} {record_label(wait.name)!r}"
     return "a higher budget" if wait.kind == "budget" else "an answer"
+
+
+def is_backoff_of_call(wait: Wait) -> bool:
+    return (record_kind(wait.name), record_label(wait.name)) == ("pause", "backoff")
+
+
+def standing_failures(run: Run) -> list[str]:
+    """The calls whose failures a retry would replay, since the code went on from them."""
+    records = run.records.values() if run.status == "failed" else ()
+    return sorted({record_label(name) for each in records for name in calls.followers(each) if name in each})

@@ -7,12 +7,13 @@ from waypost.errors import WorkflowRunNotFoundError
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.format import Change
-from waypost.history.paths import is_indexed, parent, split_index, split_number
+from waypost.history.paths import is_indexed, made_in, parent, record_kind, split_index, split_number
 from waypost.history.records import Effect, Record
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
+from waypost.inspection.calls import Calls
 from waypost.inspection.changes import Difference, differences
 from waypost.inspection.questions import Decision, Question, title_of
 from waypost.inspection.spans import Spans
@@ -28,6 +29,7 @@ class Moment(Struct, omit_defaults=True, gc=False):
     path: str | None = None
     status: str | None = None
     keys: tuple[str, ...] = ()
+    call: str | None = None  # The call or wait that it is about, as the code would write it.
     targets: tuple[str, ...] | None = None  # Of a hop in a cycle.
 
 
@@ -54,6 +56,7 @@ class Story:
         self.is_latest = at in (None, log.head)
         self.moments: list[Moment] = []
         self.spans = Spans()
+        self.calls = Calls()
         self.effects: dict[str, list[Recorded]] = {}
         self.last_words: dict[str, LastWords] = {}
         self.inputs: dict[str, JsonValue] = {}
@@ -91,7 +94,13 @@ class Story:
     def _note(self, change: Change, run: Run) -> None:
         path, node = change.path or "", change.node
         status: str | None = node.status if node else change.status
+        is_repeat = change.effect is not None and self._is_repeat(path, change.effect)
+        if not is_repeat and (run.records or self.calls.by_step):
+            self.calls.note(change, run, self.spans.alive_ms)
         self.spans.note(change, run)
+        if change.effect and not node:
+            record = change.effect.record
+            status = "failed" if record.failure else "running" if record.open else status or "completed"
         if change.base or change.document:
             status = run.nodes[path].status if path in run.nodes else run.status
             self._note_whole(change, run)
@@ -100,24 +109,32 @@ class Story:
             self.inputs[path] = told["input"] if "input" in told else _input_of(run, path)
         if change.interrupts:
             self._note_questions(change, run, list(change.interrupts))
-        if change.effect and not change.effect.record.open:
-            self._note_effect(path, Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
+        if change.effect and not (change.effect.record.open or is_repeat):
+            self.effects.setdefault(path, []).append(Recorded(change.effect, run.nodes[path].attempt, change.at_ms))
         if change.usage and change.state and change.type == transitions.STEP_FINISH:
             self._note_last_words(path, change.usage, [run.space(change.space)[key] for key in change.state])
         keys = tuple(change.state) if change.state else ()
         targets = change.hop.targets if change.hop and change.hop.number else None
-        self.moments.append(Moment(change.sequence, change.type, change.at_ms, change.path, status, keys, targets))
-
-    def _note_effect(self, path: str, recorded: Recorded) -> None:
-        """A record is stored again when it is settled whether a retry keeps it. That is no second call."""
-        key, record = (path, recorded.effect.name), recorded.effect.record
-        earlier = self._records.get(key)
-        is_amended = earlier and earlier != record == replace(
-            earlier, per_attempt=record.per_attempt, caught=record.caught
+        self.moments.append(
+            Moment(
+                change.sequence, change.type, change.at_ms, change.path, status, keys, self._call_of(change), targets
+            )
         )
-        if not is_amended:
-            self.effects.setdefault(path, []).append(recorded)
-        self._records[key] = record
+
+    def _call_of(self, change: Change) -> str | None:
+        about = change.effect or change.mark or (change.waits and next(filter(None, change.waits.values()), None))
+        if not about or change.node:
+            return None
+        name = made_in(about.name) if record_kind(about.name) == "pause" else about.name
+        if not (call := self.calls.find(change.path or "", name)):
+            return None
+        return f"{call.name}({call.arguments})" if call.kind in ("task", "workflow") else call.name
+
+    def _is_repeat(self, path: str, effect: Effect) -> bool:
+        """Format 1 stores a record again once it is settled whether a retry keeps it. That is no second call."""
+        record, earlier = effect.record, self._records.get((path, effect.name))
+        self._records[path, effect.name] = record
+        return earlier is not None and earlier == replace(record, per_attempt=not record.per_attempt)
 
     def _note_last_words(self, path: str, usage: WorkflowUsage, written: list[JsonValue]) -> None:
         for value in written:
@@ -130,7 +147,11 @@ class Story:
         for path, records in run.records.items():
             known = self.effects.setdefault(path, [])
             names = {each.effect.name for each in known}
-            known += [Recorded(Effect(name, each), 0, None) for name, each in records.items() if name not in names]
+            known += [
+                Recorded(Effect(name, each), 0, None)
+                for name, each in records.items()
+                if not (each.open or name in names)
+            ]
         self._note_questions(change, run, [*self._asked, *run.interrupts])
         for key, answer in run.answers.items():
             self.decisions.setdefault(key, Decision.of(answer, None, None))

@@ -1,4 +1,4 @@
-"""A run's spans in rows, each step followed by what is inside it."""
+"""A run's spans in rows, each step followed by the steps and calls inside it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from waypost import clock
 from waypost.history.paths import around, inside
 from waypost.history.records import PENDING
-from waypost.inspection.spans import DIED, Span, outage_after
+from waypost.inspection.call_tree import heading_of, status_of
+from waypost.inspection.calls import Call
+from waypost.inspection.spans import Span, with_outage
 from waypost.inspection.story import Story
 
 
@@ -23,6 +25,7 @@ class Lane(Struct, omit_defaults=True, gc=False):
     spans: list[Span]
     worked_ms: int | None = None
     working: bool = False
+    call: int | None = None  # If it is a call in the step at `path`.
 
 
 class Timeline(Struct):
@@ -32,39 +35,61 @@ class Timeline(Struct):
 
 def timeline_of(story: Story, *, stranded: bool = False, within: str = "") -> Timeline:
     """In a run that is `stranded`, nothing is at work, whatever its log says."""
-    now_ms = clock.now_ms() if story.is_latest else story.moments[-1].at_ms
-    spans: dict[str, list[Span]] = defaultdict(list)
-    for span in story.spans.all:
-        if span.path == within or inside(span.path, within):
-            if stranded and span.kind == "work" and span.end_ms is None:
-                cut = replace(span)
-                spans[span.path] += [cut, outage_after(cut, story.spans.alive_ms, None, DIED)]
-            else:
-                spans[span.path].append(span)
-    inner: dict[str, list[str]] = defaultdict(list)
-    for path in spans:
-        holders = [each for each in around(path) if each in spans] if "/" in path or "[" in path else ()
-        inner[holders[-1] if holders else ""].append(path)
-    lanes: list[Lane] = []
+    rows = _Rows(story, stranded, within)
+    for path in rows.inner[""]:
+        rows.add_step(path, "", 0)
+    return Timeline(rows.now_ms, rows.lanes)
 
-    def add(path: str, holder: str, depth: int) -> list[Span]:
-        """Return the work in and inside it."""
-        own = list(_as_holder(spans[path])) if path in inner else spans[path]
-        status = story.run.nodes.get(path, PENDING).status
-        name = path if depth == 0 or (path[len(holder)] == "[" and path[-1] == "]") else path[len(holder) :].lstrip("/")
-        lanes.append(
-            lane := Lane(path, name, depth, "interrupted" if stranded and status == "running" else status, own)
-        )
-        work = [span for span in own if span.kind == "work"]
-        for each in inner.get(path, ()):
-            work += add(each, path, depth + 1)
-        if work:
-            lane.worked_ms, lane.working = _covered_ms(work, now_ms), any(span.end_ms is None for span in work)
+
+class _Rows:
+    """Each `add` returns the work in and inside what it has added."""
+
+    def __init__(self, story: Story, stranded: bool, within: str) -> None:
+        self.story, self.stranded = story, stranded
+        self.now_ms = clock.now_ms() if story.is_latest else story.moments[-1].at_ms
+        self.lanes: list[Lane] = []
+        self.spans: dict[str, list[Span]] = defaultdict(list)
+        for span in story.spans.all:
+            if span.path == within or inside(span.path, within):
+                self.spans[span.path].append(span)
+        self.inner: dict[str, list[str]] = defaultdict(list)  # By the nearest step around them that has a row.
+        for path in self.spans:
+            holders = [each for each in around(path) if each in self.spans] if "/" in path or "[" in path else ()
+            self.inner[holders[-1] if holders else ""].append(path)
+
+    def add_step(self, path: str, holder: str, depth: int) -> list[Span]:
+        rest = path[len(holder) :]
+        name = path if rest.startswith("[") and rest.endswith("]") else rest.lstrip("/")
+        own = list(_as_holder(self.spans[path])) if path in self.inner else self.spans[path]
+        lane = self._add(Lane(path, name, depth, self.story.run.nodes.get(path, PENDING).status, own))
+        work = [span for each in self.inner.get(path, ()) for span in self.add_step(each, path, depth + 1)]
+        if calls := self.story.calls.by_step.get(path):
+            made: dict[int | None, list[Call]] = defaultdict(list)
+            for call in calls:
+                made[call.within].append(call)
+            work += self._add_calls(made, None, depth + 1)
+        return self._total(lane, work)
+
+    def _add_calls(self, made: dict[int | None, list[Call]], outer: int | None, depth: int) -> list[Span]:
+        work: list[Span] = []
+        for call in made.get(outer, ()):
+            if call.spans:
+                own = list(_as_holder(call.spans)) if call.kind == "workflow" else call.spans
+                lane = self._add(Lane(call.path, heading_of(call), depth, status_of(call), own, call=call.index))
+                work += self._total(lane, self._add_calls(made, call.index, depth + 1))
         return work
 
-    for path in inner[""]:
-        add(path, "", 0)
-    return Timeline(now_ms, lanes)
+    def _add(self, lane: Lane) -> Lane:
+        if self.stranded:
+            lane.spans = with_outage(lane.spans, self.story.spans.alive_ms)
+            lane.status = "interrupted" if lane.status == "running" else lane.status
+        self.lanes.append(lane)
+        return lane
+
+    def _total(self, lane: Lane, inner_work: list[Span]) -> list[Span]:
+        if work := [span for span in lane.spans if span.kind == "work"] + inner_work:
+            lane.worked_ms, lane.working = _covered_ms(work, self.now_ms), any(span.end_ms is None for span in work)
+        return work
 
 
 def _as_holder(spans: Iterable[Span]) -> Iterator[Span]:

@@ -156,7 +156,8 @@ class Scheduler:
             self._leaves.executed(job.place, result)
         else:
             assert isinstance(result, Failed)
-            self._endings.finish("failed", result.failure)  # A condition that raises fails the run.
+            # A condition that raises fails the run. It has no node, so the change says where it was.
+            self._endings.finish("failed", result.failure, detail={"condition": key[0], "path": key[1]})
 
     def _decided(self, job: Job, verdict: Verdict) -> None:
         if isinstance(job, CheckEdges):

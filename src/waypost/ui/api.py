@@ -11,6 +11,7 @@ from waypost.definition.shape import Shape, StepShape
 from waypost.history.attachments import KEY
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.inspection import reports
+from waypost.inspection.call_tree import CallReport, CallRow, call_report, call_rows
 from waypost.inspection.changes import MarkedDifference
 from waypost.inspection.comparison import Comparison, compare
 from waypost.inspection.diagram import Diagram, layout
@@ -69,6 +70,7 @@ class Head(Struct):
     status: WorkflowRunStatus
     stranded: bool
     definition_digest: str
+    is_function: bool
 
 
 class _Body(BaseModel):
@@ -100,7 +102,13 @@ class ForkBody(_Body):
     idempotency_key: str | None = None
 
 
-class ForecastBody(_Body):
+class RetryBody(_Body):
+    """`again` names calls to try again, though the code went on from their failures."""
+
+    again: list[str] = []
+
+
+class ForecastBody(RetryBody):
     action: Literal["fork", "retry"] = "fork"
     at: int | None = None
     updates: dict[str, Any] | None = None
@@ -115,7 +123,8 @@ class SignalBody(_Body):
 async def _head(inspector: Inspector, run_id: str) -> Head:
     stranded = await inspector.client.is_stranded(run_id)
     summary = await inspector.client.summary(run_id)
-    return Head(run_id, summary.sequence, summary.status, stranded, summary.definition_digest)
+    digest = summary.definition_digest
+    return Head(run_id, summary.sequence, summary.status, stranded, digest, await inspector.is_function(digest))
 
 
 async def _bare(inspector: Inspector, run_id: str) -> Shape:
@@ -208,6 +217,17 @@ def add_views(routes: Routes, inspector: Inspector) -> None:
         story = await inspector.story(run_id, at)
         return await worked_out(lambda: timeline_of(story, stranded=stranded))
 
+    @routes.add("GET", f"{_RUN}/calls")
+    async def calls(run_id: str, at: At = None, stranded: Stranded = False) -> list[CallRow]:
+        """The calls and waits inside each step, each followed by those that were made in it."""
+        story = await inspector.story(run_id, at)
+        return await worked_out(lambda: list(call_rows(story, stranded=stranded)))
+
+    @routes.add("GET", f"{_RUN}/call")
+    async def call(run_id: str, path: str, index: int, at: At = None, stranded: Stranded = False) -> CallReport:
+        """One call of the step at `path`: its arguments, its result or error, and its attempts and backoffs."""
+        return call_report(await inspector.story(run_id, at), path, index, stranded=stranded)
+
     @routes.add("GET", f"{_RUN}/family")
     async def family(run_id: str) -> Family:
         """The runs that this one has led to."""
@@ -276,12 +296,12 @@ def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.De
     @routes.add("POST", f"{_RUN}/forecast", guards)
     async def forecast(run_id: str, body: ForecastBody) -> Forecast:
         """What a fork or a retry would run and pay again, or why it cannot be made. It changes nothing."""
-        return await inspector.forecast(run_id, body.action, body.at, body.updates or {})
+        return await inspector.forecast(run_id, body.action, body.at, body.updates or {}, body.again)
 
     @routes.add("POST", f"{_RUN}/retry", guards)
-    async def retry(run_id: str) -> Head:
+    async def retry(run_id: str, body: RetryBody | None = None) -> Head:
         """Queue a failed run's retry for a worker, and return the new run's head."""
-        return await _head(inspector, await inspector.retry(run_id))
+        return await _head(inspector, await inspector.retry(run_id, body.again if body else ()))
 
     @routes.add("POST", f"{_RUN}/fork", guards)
     async def fork(run_id: str, body: ForkBody) -> Head:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
@@ -57,6 +57,7 @@ class Inspector:
         self.workflows = {each.definition_digest: each.with_store(self.client.store) for each in given}
         self.inbox = Inbox(self.client)
         self._reading: dict[tuple[str, int], asyncio.Task[Story]] = {}
+        self._functions: dict[str, bool] = {}
         self._stories: dict[object, Story] = {}
 
     @property
@@ -97,6 +98,12 @@ class Inspector:
             return await self.client.shape(run.header.definition_digest)
         return None
 
+    async def is_function(self, digest: str) -> bool:
+        """Whether the definition is a workflow function's. It is asked on every poll, and never changes."""
+        if digest not in self._functions and (shape := await self.client.shape(digest)):
+            self._functions[digest] = len(shape.steps) == 1 and shape.steps[0].orchestrates
+        return self._functions.get(digest, False)
+
     async def fork(
         self,
         run_id: str,
@@ -118,18 +125,18 @@ class Inspector:
         )
         return fork.run_id
 
-    async def retry(self, run_id: str) -> str:
+    async def retry(self, run_id: str, again: Sequence[str] = ()) -> str:
         workflow = self._workflow_of((await self.story(run_id)).run.header)
-        return (await retry_workflow(workflow, run_id, queue=True)).run_id
+        return (await retry_workflow(workflow, run_id, queue=True, again=again)).run_id
 
     async def forecast(
-        self, run_id: str, action: Literal["fork", "retry"], at: int | None, updates: JsonObject
+        self, run_id: str, action: Literal["fork", "retry"], at: int | None, updates: JsonObject, again: Sequence[str]
     ) -> Forecast:
         """The new run is made as for the real thing, so it is refused for the same reasons, but it is not stored."""
         source = (await self.story(run_id, at)).run
         operations = Operations(self._workflow_of(source.header).setup)
         if action == "retry":
-            new = await operations.retry(run_id)
+            new = await operations.retry(run_id, tuple(again))
         else:
             new = await operations.fork(run_id, latest_id(source), to_json_object(updates, "updates"), None)
         story = await self.story(run_id)

@@ -5,7 +5,6 @@ import re
 from decimal import Decimal
 from typing import Literal
 
-import pytest
 from playwright.async_api import expect
 from pydantic import BaseModel, Field, field_validator
 from pydantic_ai import Agent
@@ -162,7 +161,6 @@ async def take_invoice(ctx):
     return (await ctx.interrupt("invoice", reason="Which invoice?", schema=Invoice)).model_dump(mode="json")
 
 
-@pytest.mark.skip("ctx.interrupt does not yet say what it refused")
 @on_both_stores
 async def test_a_refused_answer_keeps_its_values_and_has_each_message_beside_its_field(store, page, visit):
     workflow = WorkflowBuilder("form").add_step(take_invoice).build()

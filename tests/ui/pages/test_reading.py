@@ -145,7 +145,6 @@ async def test_the_banner_leads_to_the_failure_that_ended_the_run(store, page, v
     await expect(page.locator(".notice")).to_have_text("The run failed: step late raised OSError: the cause See late")
 
 
-@pytest.mark.skip("The scheduler does not yet record the place")
 async def test_a_failed_condition_has_its_place_and_its_traceback(store, page, visit):
     def wobbly(ctx):
         raise KeyError("threshold")
@@ -166,7 +165,9 @@ async def test_a_wait_names_its_signal_and_takes_it(store, page, visit):
     await visit(f"/runs/{waiting.run_id}?tab=timeline", workflow)
     told = r"collect waits for the signal 'paid'.*in 3 days\) the wait times out"
     await expect(section(page, "What happens next")).to_contain_text(re.compile(told))
-    await expect(page.locator(".lane .bar[data-kind=wait]")).to_contain_text("Waiting for the signal 'paid'")
+    await expect(page.locator(".lane[data-path=collect] .bar[data-kind=wait]")).to_contain_text(
+        "Waiting for the signal 'paid'"
+    )
     await page.get_by_label("Value of paid").fill('{"amount": 1.0}')
     await press(page, "Send paid")
     assert (await WorkflowClient(store).wait(waiting.run_id, until_finished=True)).text == '{"amount": 1.0}'

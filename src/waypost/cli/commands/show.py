@@ -17,12 +17,16 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import indexed, is_indexed, parent
 from waypost.history.records import PENDING
 from waypost.history.values import as_text
+from waypost.inspection.call_tree import CallRow, call_rows, heading_of
 from waypost.inspection.conversations import Conversation, Utterance
 from waypost.inspection.questions import Decision
 from waypost.inspection.reports import progress_of, step_report
 from waypost.inspection.standing import awaited_in, shown_status
 from waypost.inspection.story import Story
 from waypost.inspection.subjects import subjects_of
+
+_MOST_CALLS = 50
+_MOST_CALLING_STEPS = 10  # Beyond that, a step's calls show only with --step.
 
 
 async def show(
@@ -107,6 +111,14 @@ def _show_run(terminal: Terminal, story: Story, stranded: bool) -> None:
     }
     terminal.table([[(name, "dim"), value] for name, value in about.items() if value], indent="  ")
     _section(terminal, "Steps", _step_rows(story, "", stranded))
+    for path, calls in story.calls.by_step.items():
+        if run.header.steps == (path,) or (
+            len(story.calls.by_step) <= _MOST_CALLING_STEPS and any(call.kind == "task" for call in calls)
+        ):
+            rows = list(call_rows(story, path, stranded=stranded))
+            _section(terminal, f"Calls of {path}", _call_rows(story, rows[-_MOST_CALLS:]))
+            if len(rows) > _MOST_CALLS:
+                terminal.say((f"  These are the last of {len(rows):,}. For all of them, add --step {path}", "dim"))
     _section(terminal, "Answers", map(_decision_row, story.decisions.values()))
     coming: list[list[Part]] = [
         [each.path, f"waits for {each.what}", f"At {moment(each.at_ms)} {each.then}" if each.at_ms else each.then]
@@ -182,11 +194,7 @@ def _show_step(terminal: Terminal, story: Story, path: str, stranded: bool) -> N
     _section(terminal, "Attempts and waits", spans if len(spans) > 1 else ())
     for conversation in report.conversations:
         _section(terminal, f"Conversation of {conversation.name}", _conversation_rows(conversation))
-    calls: list[list[Part]] = [
-        [call.kind, call.name, (call.failure.message, "red") if call.failure else _unless_none(call.result)]
-        for call in report.calls
-    ]
-    _section(terminal, "Calls", calls)
+    _section(terminal, "Calls", _call_rows(story, report.calls))
     _section(terminal, "Answers", map(_decision_row, report.decisions))
     if failure := report.node.failure:
         terminal.say()
@@ -218,3 +226,26 @@ def _conversation_rows(conversation: Conversation) -> Iterator[list[Part]]:
 
 def _part_row(part: Utterance) -> list[Part]:
     return [(part.kind, "dim"), brief(part.content, 400)]
+
+
+def _call_rows(story: Story, rows: Iterable[CallRow]) -> Iterator[list[Part]]:
+    """`@N` is the checkpoint before a call, from which a fork makes it again."""
+    generation = 0
+    for row in rows:
+        call = story.calls.by_step[row.path][row.index]
+        if row.generation > generation:
+            yield ["", ("continued as new", "dim")]
+        generation = max(generation, row.generation)
+        backoffs = [span.end_ms - span.start_ms for span in call.spans if span.kind == "backoff" and span.end_ms]
+        notes = [
+            f"{row.attempts} attempts" * (row.attempts > 1),
+            f"{duration(sum(backoffs))} of backoff" * bool(backoffs),
+        ]
+        yield [
+            ("kept" if call.began is None else f"@{call.began - 1}", "dim"),
+            "  " * row.depth + heading_of(call),
+            status(row.status),
+            "" if row.took_ms is None else duration(row.took_ms),
+            ", ".join(filter(None, notes)),
+            (row.outcome, "red" if call.failure else "dim"),
+        ]

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from typing import Annotated
 
 from typer import Argument, Option
@@ -13,9 +14,12 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Part, brief, moment, short, status
 from waypost.history import transitions
 from waypost.history.format import Change
+from waypost.history.paths import made_in, record_kind, record_label
+from waypost.history.records import Record
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
+from waypost.inspection.standing import object_of
 from waypost.runtime.events import WorkflowEvent
 
 
@@ -27,11 +31,30 @@ async def history(run: opt.RunId, store: opt.StoreUrl = None, as_json: opt.Json 
     for _, change, replay in log.steps():
         events.append(event := _event_of(change, replay))
         rows.append([*_event_row(event), f"wrote {', '.join(change.state)}" if change.state else ""])
+        if (named := change.effect or change.mark) and not change.answer:
+            rows[-1][-2] = _call_note(change, replay.run().records.get(change.path or "", {}), named.name)
+        elif change.waits and any(change.waits.values()):
+            rows[-1][-2] = ", ".join(object_of(wait) for wait in change.waits.values() if wait)
     if as_json:
         session.terminal.json(events)
     else:
         merged = [[*row[:-2], row[-2] or row[-1]] for row in rows]
         session.terminal.table(merged, ["N", "TIME", "EVENT", "STEP", "STATUS", "NOTE"])
+
+
+def _call_note(change: Change, records: Mapping[str, Record], name: str) -> str:
+    """The call as the code wrote it, and what this change tells of it."""
+    if record_kind(name) == "pause":
+        return f"the {record_label(name)} of {record_label(made_in(name)) or change.path}"
+    start = records[name].start if name in records else None
+    call = f"{record_label(name)}({start.preview})" if start and start.preview else record_label(name)
+    if change.effect is None:
+        return f"{call} was given up" if change.mark and change.mark.abandoned else call
+    record = change.effect.record
+    if record.failure:
+        attempt = f" in attempt {record.tries}" if record.open else ""
+        return f"{call} raised {record.failure.type}{attempt}: {record.failure.message}"
+    return call if record.open or record.value is None else f"{call} → {brief(record.value)}"
 
 
 def _event_of(change: Change, replay: Replay) -> WorkflowEvent:

@@ -14,11 +14,11 @@ export function query(parameters = {}) {
 
 export const runLink = (id, parameters) => `#/runs/${encodeURIComponent(id)}${query(parameters)}`;
 
-/** This page with some parameters changed. Null removes one. */
+/** This page with some parameters changed. Null removes one. A call belongs to its step, and goes with it. */
 export function here(changes) {
   const { path, parameters } = current();
   const kept = Object.fromEntries([...parameters.keys()].map((name) => [name, parameters.getAll(name)]));
-  return `#${path}${query({ ...kept, ...changes })}`;
+  return `#${path}${query({ ...kept, ...("step" in changes && { call: null }), ...changes })}`;
 }
 
 /** Change parameters without adding to the browser's history. */

@@ -8,6 +8,7 @@ const MOST_OPEN_QUESTIONS = 10;
 // Each view's part of the API, and what that depends on.
 const VIEWS = new Map([
   ["graph", ["diagram", ({ digest, parameters }) => ({ digest, folded: parameters.getAll("folded") })]],
+  ["calls", ["calls", ({ at, stranded }) => ({ at, stranded })]],
   ["timeline", ["timeline", ({ head }) => ({ at: head.sequence, stranded: head.stranded })]],
   ["checkpoints", ["checkpoints", ({ head }) => ({ at: head.sequence })]],
 ]);
@@ -35,20 +36,22 @@ export function runPage(id) {
     const past = at < head.sequence;
     const step = parameters.get("step");
     const stranded = head.stranded && !past;
-    const tab = VIEWS.has(parameters.get("tab")) ? parameters.get("tab") : "graph";
+    const call = step && parameters.has("call") ? Number(parameters.get("call")) : undefined;
+    const tabs = [...VIEWS.keys()].filter((name) => name !== "graph" || !head.is_function); // Its graph is one box.
+    const tab = tabs.includes(parameters.get("tab")) ? parameters.get("tab") : tabs[0];
     const [part, queryOf] = VIEWS.get(tab);
     const loadingRun = loadRun(at, stranded);
     const definition = past ? loadingRun : Promise.resolve(head); // Before an upgrade it had another.
     const [run, report, view, { Run }] = await Promise.all([
       loadingRun,
-      step ? loadPanel("step", { path: step, at, stranded }) : loadPanel("checkpoint", { at }),
-      definition.then(({ definition_digest: digest }) => loadView(part, queryOf({ digest, head, parameters }))),
+      step ? loadPanel(call === undefined ? "step" : "call", { path: step, index: call, at, stranded }) : loadPanel("checkpoint", { at }),
+      definition.then(({ definition_digest: digest }) => loadView(part, queryOf({ digest, head, at, stranded, parameters }))),
       import("../run/page.js"),
     ]);
     const edits = run.forked_from_run_id && !step && (await loadEdits());
-    const cards = past ? report.interrupts.slice(0, MOST_OPEN_QUESTIONS).map((interrupt) => ({ key: interrupt.interrupt_id, interrupt })) : cardsOf(report, step);
+    const cards = call !== undefined ? [] : past ? report.interrupts.slice(0, MOST_OPEN_QUESTIONS).map((interrupt) => ({ key: interrupt.interrupt_id, interrupt })) : cardsOf(report, step);
     const title = step ? `${step} · ${run.workflow_name}` : run.workflow_name;
-    return { View: Run, title, id, head, family, run, at, past, step, tab, view, report, edits, cards };
+    return { View: Run, title, id, head, family, run, at, past, step, call, tabs, tab, view, report, edits, cards };
   }
 
   return load;

@@ -22,6 +22,10 @@ const CHOICES = {
     { label: "No", approved: true, value: false },
   ],
 };
+const ON_A_CHANGE = [
+  { label: "Go on with the new code", approved: true },
+  { ...REJECT, label: "Cancel the run" },
+];
 
 /**
  * `send(answer)` posts an answer; without it there is no form. `user` is the name that the server will record, if it
@@ -30,6 +34,7 @@ const CHOICES = {
  */
 export function Question({ question, decision, send, user, late, children }) {
   const { interrupt_id, payload, subjects, metadata } = question;
+  const isChange = metadata.kind === "changed";
   const [refusedId, setRefusedId] = useState();
   const ending = useRef();
   const openHeight = useRef(0);
@@ -54,9 +59,9 @@ export function Question({ question, decision, send, user, late, children }) {
 
   return h(
     ".question",
-    h("h2", question.title),
+    h("h2", isChange ? "The code has changed under this run" : question.title),
     metadata.deadline_ms != null && h("p.deadline", decision || metadata.deadline_ms < Date.now() ? "Its deadline: " : "Expires ", when(metadata.deadline_ms)),
-    payload != null && valueBlock(payload, 6),
+    isChange ? changeView(payload) : payload != null && valueBlock(payload, 6),
     subjects.map(({ label, value }) => h(".subject", h("h3", label), valueBlock(value, 6))),
     h(
       ".ending",
@@ -67,6 +72,15 @@ export function Question({ question, decision, send, user, late, children }) {
       decision ? children : send && h(AnswerForm, { key: interrupt_id, question, send: attempt, user }),
     ),
   );
+}
+
+function changeView({ recorded, asked }) {
+  const line = ({ kind, name, arguments: given, status }) => h("li", h("span.muted", `${kind} `), h("strong", name), h("code", `(${given})`), status && h("span.tag", status));
+  return [
+    h(".subject", h("h3", "On record, and passed over"), h("ul.listed.value", recorded.map(line))),
+    h(".subject", h("h3", "The code now asks for"), h("ul.listed.value", asked.map(line))),
+    h("p.muted", "Nothing was called. With the old code back, the run goes on by itself."),
+  ];
 }
 
 /** The name is one for every form in this browser. */
@@ -81,7 +95,7 @@ export function Signature({ user, reason, setReason }) {
 
 export const signed = (reason) => ({ reason: reason || null, by: inThisBrowser.get("name")?.trim() || null });
 
-function AnswerForm({ question: { interrupt_id, wants, form }, send, user }) {
+function AnswerForm({ question: { interrupt_id, wants, form, metadata }, send, user }) {
   const [draft, setDraft] = inThisTab.use(`answer:${interrupt_id}`, { fields: {}, reason: "" });
   const [problems, setProblems] = useState(form?.problems ?? []);
   const [tries, setTries] = useState(0);
@@ -90,7 +104,7 @@ function AnswerForm({ question: { interrupt_id, wants, form }, send, user }) {
   const treeOf = (typed) => fieldTree(form.schema, member(form, "preset"), typed);
   const tree = form?.schema && treeOf(draft.fields);
   const corrected = form?.corrects && (form.problems.length > 0 || stringify(tree.read([])) !== stringify(treeOf({}).read([])));
-  const choices = [...(corrected ? [{ label: "Approve with changes", approved: true }] : CHOICES[wants]), REJECT];
+  const choices = metadata.kind === "changed" ? ON_A_CHANGE : [...(corrected ? [{ label: "Approve with changes", approved: true }] : CHOICES[wants]), REJECT];
   useEffect(() => void (tries && fields.current?.querySelector("[aria-invalid=true]")?.focus()), [tries]);
 
   function read() {

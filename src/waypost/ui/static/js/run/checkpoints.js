@@ -6,6 +6,16 @@ import { here } from "../lib/route.js";
 import { VirtualRows } from "../parts/rows.js";
 
 const SHOWN_KEYS = 5; // The panel has them all.
+const CALL_PHRASES = new Map([
+  ["call-start", "Called"],
+  ["effect", "Finished"],
+  ["wait-start", "Began to wait in"],
+  ["call-marked", "Noted more of"],
+  ["interrupt", "Asked"],
+  ["resume", "Answered"],
+  ["timer", "Time was up for"],
+  ["signal-received", "Took the signal"],
+]);
 const PHRASES = new Map([
   ["start", "Run started"],
   ["fork", "Run forked"],
@@ -31,9 +41,10 @@ const PHRASES = new Map([
   ["upgrade", "Run upgraded"],
 ]);
 
-export function describe({ type, path, status, targets }) {
+export function describe({ type, path, status, call, targets }) {
   if (targets) return [h("strong", path), " led to ", targets.join(", ") || "nothing"];
   const kind = type.replace(/^workflow-/, "");
+  if (call && CALL_PHRASES.has(kind)) return [status === "failed" ? "Failed:" : CALL_PHRASES.get(kind), " ", h("strong", call)];
   const ending = kind === "finish" ? `Run ${status}` : kind === "step-finish" && sentence(status ?? "finished");
   const phrase = kind === "loop-lap" && !path ? "Began a lap" : (PHRASES.get(kind) ?? sentence(kind));
   return [ending || phrase, path && [" ", h("strong", path)]];

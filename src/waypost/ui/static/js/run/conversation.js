@@ -5,7 +5,6 @@ import { count, isUsed, sentence, spending } from "../lib/format.js";
 import { failureView, folded, some } from "../parts/common.js";
 import { valueBlock } from "../parts/value.js";
 import { decisionLine } from "../questions/decision.js";
-import { attemptNote } from "./calls.js";
 
 const OUTCOMES = { result: "Result", retry: "Sent back to the model", failed: "Failed", denied: "Not run", waiting: "Waits for a person" };
 
@@ -16,7 +15,7 @@ export function conversationSection({ name, turns, usage }, several, retried) {
       told.map((part) => h(".entry", h("header", h("span.tag", part.kind)), valueBlock(part.content))),
       h(
         ".entry",
-        h("header", h("span.tag", "model"), h("strong", model), retried && attemptNote(attempt), isUsed(used) && h("span.muted", spending(used))),
+        h("header", h("span.tag", "model"), h("strong", model), retried && h("span.muted", attempt ? `attempt ${attempt}` : "kept"), isUsed(used) && h("span.muted", spending(used))),
         failure && failureView(failure),
         said.map(({ kind, content }) => (kind === "text" ? valueBlock(content) : folded(sentence(kind), () => valueBlock(content)))),
       ),

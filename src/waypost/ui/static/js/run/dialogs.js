@@ -1,9 +1,10 @@
 // Retrying and cancelling. Each says first what it will do.
 
-import { bound, labelled, optional } from "../forms/fields.js";
+import { bound, labelled, optional, tick } from "../forms/fields.js";
 import { post, runPath } from "../lib/api.js";
 import { h, useEffect, useState } from "../lib/dom.js";
 import { cost, count, isUsed, tokens } from "../lib/format.js";
+import { entries } from "../lib/json.js";
 import { runLink } from "../lib/route.js";
 import { Dialog } from "../parts/actions.js";
 import { some } from "../parts/common.js";
@@ -32,9 +33,16 @@ export function forecastView({ again, fresh, kept, usage, nothing_runs }) {
   if (nothing_runs) {
     return h("p.notice.suspended", h("strong", "Nothing will run, and nothing is paid again. "), "Every step has finished here. To run one again, fork from a checkpoint before it.");
   }
-  const line = ({ path, times, calls, usage: used }) =>
-    h("li", h("strong", path), times > 1 && ` ${times} times`, calls.length > 0 && [" with ", calls.join(", ")], isUsed(used) && h("span.muted", ` · ${tokens(used)} · ${cost(used)}`));
-  const calls = again.some((step) => step.calls.length);
+  const line = ({ path, times, calls, replayed, usage: used }) =>
+    h(
+      "li",
+      h("strong", path),
+      times > 1 && ` ${times} times`,
+      entries(calls).length > 0 && ` with ${entries(calls).map(([name, made]) => (made > 1 ? `${name} ×${made}` : name)).join(", ")}`,
+      isUsed(used) && h("span.muted", ` · ${tokens(used)} · ${cost(used)}`),
+      replayed > 0 && h("div.muted", `It replays ${count(replayed, "finished call")}. One whose arguments change is made again.`),
+    );
+  const calls = again.some((step) => entries(step.calls).length);
   return h(
     ".forecast",
     h(
@@ -50,13 +58,22 @@ export function forecastView({ again, fresh, kept, usage, nothing_runs }) {
   );
 }
 
-export function RetryDialog({ id, close }) {
-  const forecast = useAnswer(() => post(runPath(id, "forecast"), { action: "retry" }));
-  const submit = async () => location.assign(runLink((await post(runPath(id, "retry"))).run_id));
+export function RetryDialog({ id, run, close }) {
+  const [again, setAgain] = useState([]);
+  const forecast = useAnswer(() => post(runPath(id, "forecast"), { action: "retry", again }), again);
+  const submit = async () => location.assign(runLink((await post(runPath(id, "retry"), { again })).run_id));
+  const choose = (name) => tick(name, again.includes(name), (on) => setAgain(on ? [...again, name] : again.filter((other) => other !== name)));
   return h(
     Dialog,
     { title: "Retry this run", button: forecast.value && h("button.primary", "Start the retry"), submit, close },
     forecast.value ? [h("p.muted", "A new run goes on from the failure, with the recorded calls and approvals of this one."), forecastView(forecast.value)] : unready(forecast),
+    run.standing_failures.length > 0 &&
+      h(
+        "fieldset",
+        h("legend", "Try again even so"),
+        h("small.muted", "The code went on from these failures with other calls, so a retry replays them as failed. Tick one only if what followed it does no harm."),
+        run.standing_failures.map(choose),
+      ),
   );
 }
 

@@ -20,10 +20,11 @@ import { forecastView, unready, useAnswer } from "./dialogs.js";
 const EDITED_CHARACTERS = 20_000;
 const NEW_KEYS = "new keys";
 
-export function ForkDialog({ id, at: shownAt, parameters, close }) {
+/** It forks `from` a checkpoint, by default the one on show. */
+export function ForkDialog({ id, at: shownAt, from, heading, parameters, close }) {
   const [drafts, setDrafts] = inThisBrowser.use(`fork:${id}`, []);
   // A run that has moved on since the dialog was closed must not hide the edit that was begun there.
-  const [at] = useState(() => (parameters.has("at") ? shownAt : (drafts.at(-1)?.at ?? shownAt)));
+  const [at] = useState(() => from ?? (parameters.has("at") ? shownAt : (drafts.at(-1)?.at ?? shownAt)));
   const [firstKey, setFirstKey] = useState(newKey);
   const draft = drafts.find((each) => each.at === at) ?? { at, key: firstKey, edits: {} };
   const others = drafts.filter((each) => each.at !== at);
@@ -53,9 +54,9 @@ export function ForkDialog({ id, at: shownAt, parameters, close }) {
 
   return h(
     Dialog,
-    { title: `Fork from checkpoint ${at}`, button: report && h("button.primary", { disabled: Boolean(forecast.error?.status) }, "Start the fork"), submit, close },
+    { title: heading ?? `Fork from checkpoint ${at}`, button: report && h("button.primary", { disabled: Boolean(forecast.error?.status) }, "Start the fork"), submit, close },
     report
-      ? [h("p.muted", "A new run starts with this state. Its gates ask again."), h(StateEditor, { state: report.state, edits: draft.edits, edit })]
+      ? [h("p.muted", "A new run starts with this state. Its gates and questions ask again."), h(StateEditor, { state: report.state, edits: draft.edits, edit })]
       : [unready(loaded), loaded.error && Object.entries(draft.edits).map(([place, text]) => labelled(`Your edit of ${placeName(place)}`, h("textarea.code", { readonly: true, value: text })))],
     edited && h("p.muted", "Your edits are kept until the fork starts. ", h("button.more", { type: "button", onclick: discard }, "Discard them")),
     report && (forecast.value ? forecastView(forecast.value) : unready(forecast)),

@@ -16,12 +16,12 @@ export function Heading(page) {
   return h(".stack", h("header.run-head", title(page), h(Actions, page)), run.ending && ending(run), idle && noWorker(about));
 }
 
-function ending({ status, ending: { summary: clause, path } }) {
+function ending({ status, ending: { summary: clause, path, call } }) {
   const summary = `The run ${status === "failed" ? "failed" : "was cancelled"}: ${clause}`;
   return h(
     status === "failed" ? "p.notice.failed" : "p.notice",
     summary.length > 400 ? `${summary.slice(0, 400)}… ` : `${summary} `,
-    path && h("a", { href: here({ step: path }) }, `See ${path}`),
+    path && h("a", { href: here({ step: path, call }) }, call == null ? `See ${path}` : "See the call"),
   );
 }
 

@@ -3,6 +3,7 @@
 import { h } from "../lib/dom.js";
 import { sentence } from "../lib/format.js";
 import { here } from "../lib/route.js";
+import { CallPanel, CallTree } from "./calls.js";
 import { Checkpoints } from "./checkpoints.js";
 import { Graph } from "./graph.js";
 import { Heading } from "./heading.js";
@@ -11,18 +12,18 @@ import { Slider } from "./slider.js";
 import { Step } from "./step.js";
 import { Timeline } from "./timeline.js";
 
-const VIEWS = { graph: Graph, timeline: Timeline, checkpoints: Checkpoints };
+const VIEWS = { graph: Graph, calls: CallTree, timeline: Timeline, checkpoints: Checkpoints };
 
 export function Run(page) {
   const tabLink = (name) =>
-    h("a", { key: name, href: here({ tab: name === "graph" ? null : name }), "aria-current": name === page.tab ? "page" : null }, sentence(name));
+    h("a", { key: name, href: here({ tab: name === page.tabs[0] ? null : name }), "aria-current": name === page.tab ? "page" : null }, sentence(name));
   return h(
     ".run",
     h(Heading, page),
     h(
       ".run-body",
-      h(".card.views", h("nav.tabs", { "aria-label": "Views" }, Object.keys(VIEWS).map(tabLink)), h(".stage", h(VIEWS[page.tab], page)), h(Slider, page)),
-      h("aside.card.panel", { key: page.step, "aria-label": "Details" }, h(page.step ? Step : Overview, page)),
+      h(".card.views", h("nav.tabs", { "aria-label": "Views" }, page.tabs.map(tabLink)), h(".stage", h(VIEWS[page.tab], page)), h(Slider, page)),
+      h("aside.card.panel", { key: `${page.step} ${page.call}`, "aria-label": "Details" }, h(page.call !== undefined ? CallPanel : page.step ? Step : Overview, page)),
     ),
   );
 }

@@ -9,7 +9,7 @@ export function Slider({ run, head, at, past }) {
   const last = Math.max(at, head.sequence);
   // The URL may be ahead of what has loaded, while the slider is being dragged.
   const wanted = () => Number(current().parameters.get("at") ?? last);
-  const go = (sequence) => adjust({ at: sequence >= last ? null : Math.max(run.first_sequence, sequence) }); // At its end it follows the run.
+  const go = (sequence) => adjust({ call: null, at: sequence >= last ? null : Math.max(run.first_sequence, sequence) }); // At its end it follows the run.
   const arrow = (symbol, label, key, by) =>
     h("button.quiet", { "aria-label": label, title: `${label} ( ${key} )`, "aria-keyshortcuts": key, onclick: () => go(wanted() + by) }, icon(symbol));
   return h(

@@ -1,6 +1,6 @@
 // The panel for one step, lap or item.
 
-import { h, useLayoutEffect, useMemo, useRef } from "../lib/dom.js";
+import { h, useMemo } from "../lib/dom.js";
 import { cost, duration, figure, isUsed, statusName } from "../lib/format.js";
 import { here, runLink } from "../lib/route.js";
 import { badge, facts, failureView, section, some } from "../parts/common.js";
@@ -8,6 +8,7 @@ import { icon } from "../parts/icons.js";
 import { valueBlock } from "../parts/value.js";
 import { callsSection } from "./calls.js";
 import { conversationSection } from "./conversation.js";
+import { PanelHeading, spansSection } from "./panel.js";
 import { decisionsSection, questionSections, waitsSection } from "./waiting.js";
 
 export function Step(page) {
@@ -26,24 +27,16 @@ export function Step(page) {
     report.input != null && section("Input", valueBlock(report.input)),
     node.status === "completed" && section("Output", valueBlock(report.output)),
     conversations.map((each) => conversationSection(each, conversations.length > 1, retried)),
-    callsSection(report.calls, retried),
+    callsSection("Calls", report.calls),
     decisionsSection(page),
-    spans.length > 1 && section("Attempts and waits", some(spans, 20, spanView)),
+    spansSection(spans),
     node.metadata && section("Metadata", valueBlock(node.metadata)),
     node.key && trail(report, run),
   ];
 }
 
 function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
-  const name = useRef();
-  useLayoutEffect(() => {
-    const opener = document.activeElement;
-    name.current.focus(); // On a phone that also scrolls to it, since it lies below the graph.
-    return () => opener.closest(".stage") && opener.focus({ preventScroll: true });
-  }, []);
-
   const outer = path.replace(/(\/[^/[]*|\[\d+\])$/, "");
-  const close = { href: here({ step: null }), "aria-label": "Close the step", "aria-keyshortcuts": "Escape" };
   const gated = ["before", "after"].some((phase) => run.progress.gates[`${phase}:${path}`] === "open");
   const figures = [
     node.from && node.to && ["Took", duration(node.to - node.from)],
@@ -56,11 +49,9 @@ function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
   return h(
     "section.summary",
     h(
-      "header",
-      outer && outer !== path ? h("a.quiet", { href: here({ step: outer }), "aria-label": `Up to ${outer}` }, icon("left")) : null,
-      h("h2", { ref: name, tabindex: -1 }, path),
+      PanelHeading,
+      { name: path, up: outer && outer !== path ? [outer, here({ step: outer })] : null },
       !isLap && badge(run.progress.steps[path] ?? (gated ? "suspended" : "pending")),
-      h("a.quiet", close, icon("close")),
     ),
     figures.length > 0 && facts(figures),
     node.handled && h("p.muted", "Its failure counts as handled."),
@@ -83,13 +74,6 @@ function partsOf(path, { steps, laps, failed }) {
 
 const partLink = ([path, label, status]) =>
   h("a.badge", { key: path, href: here({ step: path }), "data-status": status ?? "pending", title: status && statusName(status) }, status && icon(status), label);
-
-export const spanView = ({ kind, status, label, start_ms, end_ms, failure }) =>
-  h(
-    ".entry.span",
-    h("header", h("i.bar", { "data-kind": kind, "data-status": status }), h("span", label), h("span.muted", end_ms == null ? "until now" : duration(end_ms - start_ms))),
-    failure && failureView(failure),
-  );
 
 /** How the run came to a visit of a step on a cycle, and where it went from there. */
 function way({ came_from, led_to }) {

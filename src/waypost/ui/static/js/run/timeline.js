@@ -14,14 +14,14 @@ const LEGEND = [
   ["wait", null, "Wait"],
   ["backoff", null, "Backoff"],
   ["outage", null, "No process"],
-  ["holds", null, "Holds other steps"],
+  ["holds", null, "Holds others"],
 ];
 const MOST_BARS = 300;
 const LABELLED_SHARE = 0.12;
 
 const percent = (share) => `${(share * 100).toFixed(2)}%`;
 
-export function Timeline({ view, run, step, past }) {
+export function Timeline({ view, run, step, call, past }) {
   const { lanes } = view;
   const spans = useMemo(() => lanes.flatMap((each) => each.spans), [view]);
   // The server's clock, which wrote the spans, and not the browser's.
@@ -32,11 +32,12 @@ export function Timeline({ view, run, step, past }) {
 
   const cursor = past && h("i.cursor", { style: { left: percent(scale.shareOf(run.moment.at_ms)) } });
   const gaps = () => scale.gaps.map(([from, to]) => h("i.gap", { style: { left: percent(from), width: percent(to - from) } }));
+  const isChosen = (lane) => lane.path === step && lane.call === call;
   const draw = (lane) =>
     h(
       "a.lane",
-      { key: lane.path, href: here({ step: lane.path }), "aria-current": lane.path === step || null, "data-path": lane.path },
-      h("span.name", { "data-status": lane.status, style: { paddingLeft: `${Math.min(lane.depth, 6) * 12}px` } }, icon(lane.status), elided(lane.name)),
+      { key: `${lane.path} ${lane.call}`, href: here({ step: lane.path, call: lane.call }), "aria-current": isChosen(lane) || null, "data-path": lane.call == null ? lane.path : null },
+      h("span.name", { "data-status": lane.status, style: { paddingLeft: `${Math.min(lane.depth, 6) * 12}px` } }, icon(lane.status), lane.call == null ? elided(lane.name) : h("span.clipped", { title: lane.name }, lane.name)),
       h(".track", gaps(), lane.spans.slice(-MOST_BARS).map((span) => bar(span, scale)), cursor),
       h("span.muted.figure", lane.worked_ms != null && duration(lane.worked_ms + (lane.working ? elapsed : 0))),
       h("span.muted.figure", waited(lane.spans, scale)),
@@ -46,7 +47,7 @@ export function Timeline({ view, run, step, past }) {
   return h(
     ".timeline",
     h(".lane.axis", h("span", "Step"), h(".track", scale.ticks.map(tick)), h("span.figure", "Worked"), h("span.figure", "Waited")),
-    h(VirtualRows, { label: "Timeline", items: lanes, draw, chosen: lanes.findIndex((lane) => lane.path === step) }),
+    h(VirtualRows, { label: "Timeline", items: lanes, draw, chosen: lanes.findIndex(isChosen) }),
     h(".legend", LEGEND.map(key), scale.gaps.length > 0 && h("span", h("i.gap"), "Drawn short")),
   );
 }
