@@ -72,3 +72,23 @@ async def test_a_template_s_long_text_is_not_stored_again_beside_its_file(store)
     result = await chain(store, step).run(state={"text": "x" * 100_000, "files": [note("a"), note("b")]})
     assert result.state["out"] == [[100_001, "a"], [100_001, "b"]]
     assert await log_bytes(store) < 120_000
+
+
+async def test_a_child_gets_one_and_its_parent_keeps_the_one_that_it_returns(store):
+    @task
+    async def shout(text: Attachment) -> Attachment:
+        return note((await text.read()).decode().upper())
+
+    @workflow(checkpoint_store=store)
+    async def child(ctx: Context, text: Attachment) -> Attachment:
+        return await shout(text)
+
+    @workflow(checkpoint_store=store)
+    async def parent(ctx: Context) -> Attachment:
+        started = await ctx.start(child.with_args(note("quiet")))
+        return await started.result()
+
+    result, client = await parent.run(), WorkflowClient(store)
+    [summary] = await client.runs(parent=result.run_id)
+    await client.delete(summary.run_id)
+    assert await result.value.read() == b"QUIET"

@@ -47,6 +47,17 @@ def test_attached_files_join_the_prompt(waypost):
     assert "Is a directory" in waypost.mistake("start", "reader.py", "--attach", ".")
 
 
+def test_a_parameter_that_is_an_attachment_takes_a_path(waypost):
+    Path("sizes.py").write_text(
+        "from waypost import Attachment, workflow\n"
+        "@workflow\n"
+        "async def size(ctx, scan: Attachment, label: str) -> str:\n"
+        "    return f'{label} {scan.size}'\n"
+    )
+    Path("a.txt").write_text("four")
+    assert waypost.json("run", "sizes.py", "--set", "scan=a.txt", "--set", "label=1.10")["text"] == "1.10 4"
+
+
 def test_a_hook_that_is_not_in_the_files_is_a_mistake(waypost):
     assert "no function ask at their top level" in waypost.mistake("worker", EXAMPLE, "--on-question", "ask")
 

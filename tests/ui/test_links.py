@@ -1,7 +1,9 @@
 """What a signed link shows and permits, and what it does not."""
 
 import asyncio
+from typing import Annotated
 
+import pydantic
 import pytest
 
 from tests.attachments.kit import note
@@ -14,6 +16,7 @@ from waypost import (
     WorkflowInterruptError,
     WorkflowRunNotFoundError,
     clock,
+    resume_workflow,
 )
 from waypost.ui import create_app, create_question_app
 
@@ -75,6 +78,25 @@ async def test_it_answers_its_own_question_once_under_its_own_name(store):
 
     await WorkflowClient(store).delete(run.run_id, force=True)
     assert (await phone.get("api/question")).json() == {"detail": "This question no longer exists."}
+
+
+async def test_it_follows_a_question_that_is_asked_anew(store):
+    class Payment(pydantic.BaseModel):
+        cents: Annotated[int, pydantic.AfterValidator(lambda cents: int(str(cents), 2))]
+
+    async def pay(ctx):
+        await ctx.interrupt("payment", schema=Payment)
+        await ctx.interrupt("another")
+
+    run = await (flow := chain(store, pay)).run()
+    phone = await holder(store, run)
+    await phone.post("api/answer", json=approval(run, value={"cents": 2}))
+    again = await resume_workflow(flow, run.run_id)
+    standing = (await phone.get("api/question")).json()
+    assert (standing["decision"], standing["question"]["form"]["preset"]) == (None, {"cents": 2})
+    assert (await phone.post("api/answer", json=approval(again, value={"cents": 1}))).status_code == 200
+    later = await resume_workflow(flow, run.run_id)
+    assert (await phone.post("api/answer", json=approval(later))).status_code == 422
 
 
 async def test_it_ends_with_its_time_or_its_key(store, monkeypatch):

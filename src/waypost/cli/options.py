@@ -14,8 +14,10 @@ from typer import Argument, Context, Option
 
 from waypost import clock
 from waypost.cli.schemas import Schema
-from waypost.definition.typed_state import RunTypes
+from waypost.definition.plan import Plan
+from waypost.definition.typed_state import JSON
 from waypost.errors import ValidationError, WaypostError
+from waypost.history.attachments import Attachment
 from waypost.history.values import JsonObject, JsonValue, to_json
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.urls import open_store
@@ -127,14 +129,19 @@ def pairs(given: Sequence[str] | None, form: str) -> dict[str, str]:
     return found
 
 
-def read_state(state: str | None, settings: Sequence[str] | None, types: RunTypes | None) -> JsonObject:
-    """A `--set` value is read as its field's type, if the workflow declares one."""
+def read_state(state: str | None, settings: Sequence[str] | None, plan: Plan) -> JsonObject:
+    """A `--set` value is read as the type of its parameter or field, if it has one. An attachment's is a path."""
     whole = {} if state is None else read_value(state, "--state")
     if not isinstance(whole, dict):
         raise ValidationError("""--state takes a JSON object, such as '{"amount": 180}', or @FILE that holds one.""")
+    parameters = plan.body.signature.codecs if plan.body else {}
     for key, text in pairs(settings, "--set KEY=VALUE").items():
         what = f"--set {key}"
-        whole[key] = types.parse(key, text, what) if types and types.declares(key) else typed_value(text, what)
+        codec = parameters.get(key) or (plan.types.codec(key) if plan.types else JSON)
+        if set(codec.form.name.split(" | ")) - {"None"} == {"Attachment"} and text != "null":
+            whole[key] = Attachment.from_file(Path(text).expanduser())
+        else:
+            whole[key] = codec.parse(text, what) if codec.is_typed else typed_value(text, what)
     return whole
 
 

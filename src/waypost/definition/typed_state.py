@@ -172,12 +172,8 @@ class RunTypes:
         stored = {key: self._known.codec(key, what).accept(value, f"{what}[{key!r}]") for key, value in named.items()}
         return to_json(stored, what)  # type: ignore[no-any-return]
 
-    def parse(self, key: str, text: str, what: str) -> JsonValue:
-        """A word on the command line, read by its field's type."""
-        return self._known.codec(self._name(key), what).parse(text, what)
-
-    def declares(self, key: str) -> bool:
-        return self._known.codecs.get(self._name(key), JSON).is_typed
+    def codec(self, key: str) -> Codec:
+        return self._known.codecs.get(self._name(key), JSON)
 
     def _name(self, key: str) -> str:
         root = self._plan.state_type

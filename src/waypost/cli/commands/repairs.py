@@ -114,7 +114,7 @@ async def upgrade(
     renamed = opt.pairs(rename, "--rename OLD=NEW")
     if run is not None:
         async with runner_for(code, run, store, terminal) as runner:
-            updates = opt.read_state(state, settings, runner.workflow.plan.types)
+            updates = opt.read_state(state, settings, runner.workflow.plan)
             session, before = runner.session, await runner.session.load(run)
             if not needs_upgrade(before, runner.workflow.plan):
                 terminal.say(f"Run {short(before.run_id)} has this definition already, so nothing was changed.")
@@ -125,7 +125,7 @@ async def upgrade(
 
     @functools.cache  # Standard input can be read only once.
     def updates_for(flow: Workflow) -> JsonObject:
-        return as_state(flow.plan, opt.read_state(state, settings, flow.plan.types), "--state")
+        return as_state(flow.plan, opt.read_state(state, settings, flow.plan), "--state")
 
     async def upgrade_one(old: RunSummary) -> str:
         flow = source.of_run(old.workflow_name, old.definition_digest)

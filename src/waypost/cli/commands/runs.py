@@ -48,7 +48,7 @@ async def run(
 ) -> Exit:
     """Run a workflow here, until it finishes or waits."""
     async with runner_for(code, None, store, Terminal(as_json=as_json, asks=not no_input), deps, engine) as runner:
-        first = opt.read_state(state, settings, runner.workflow.plan.types)
+        first = opt.read_state(state, settings, runner.workflow.plan)
         return await runner.finish(
             runner.workflow.run(
                 prompt=_with_files(prompt, attach),
@@ -85,7 +85,7 @@ async def start(
     start_at_ms = None if at is None else opt.read_time_ms(at, "--at", ahead=True)
     terminal = Terminal(as_json=True)  # The id alone is the data, for `id=$(waypost start ...)`.
     async with runner_for(code, None, store, terminal) as runner:
-        first = opt.read_state(state, settings, runner.workflow.plan.types)
+        first = opt.read_state(state, settings, runner.workflow.plan)
         run_id = await start_workflow(
             runner.workflow,
             start_at_ms=start_at_ms,
@@ -138,7 +138,7 @@ async def fork(
     """Start a new run from a checkpoint, with changes to its state."""
     terminal = Terminal(as_json=as_json, asks=not no_input)
     async with runner_for(code, run, store, terminal, deps, engine, at_checkpoint=True) as runner:
-        updates = opt.read_state(state, settings, runner.workflow.plan.types)
+        updates = opt.read_state(state, settings, runner.workflow.plan)
         run_id, sequence = await runner.session.locate(run)
         at = None if sequence is None else latest_id((await runner.session.replay(run_id, sequence)).run())
         return await runner.finish(
