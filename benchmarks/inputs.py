@@ -28,3 +28,7 @@ def document(megabytes):
 def naps(steps):
     """For each of two chains, how many seconds each step sleeps: one is slow when the other is quick."""
     return {"left": [0.1, 0.01] * (steps // 2), "right": [0.01, 0.1] * (steps // 2)}
+
+
+def tenant_and_priority(number):
+    return f"tenant {number % 20}", 1 + number % 3

@@ -1,8 +1,9 @@
 """DBOS's queue, with its polling tuned."""
 
 import asyncio
+from contextlib import nullcontext
 
-from dbos import DBOS
+from dbos import DBOS, SetEnqueueOptions
 
 from benchmarks import inputs
 from benchmarks.contestants.dbos import add, connect
@@ -20,15 +21,27 @@ async def count_and_tell(count):
     return count
 
 
-async def queued(bench):
+async def partitioned(bench):
+    def terms(number):
+        tenant, priority = inputs.tenant_and_priority(number)
+        return SetEnqueueOptions(queue_partition_key=tenant, priority=priority)
+
+    await queued(bench, terms, partition_worker_concurrency=100)
+
+
+async def queued(bench, terms=lambda number: nullcontext(), **options):
+    async def enqueue(start):
+        with terms(start):
+            await queue.enqueue_async(count_and_tell, start)
+
     async def run():
-        await asyncio.gather(*(queue.enqueue_async(count_and_tell, start) for start in range(bench.size)))
+        await asyncio.gather(*map(enqueue, range(bench.size)))
         results = [await totals.get() for _ in range(bench.size)]
         while await DBOS.list_workflows_async(status=["ENQUEUED", "PENDING"], limit=1):
             await asyncio.sleep(0.005)
         return sorted(results)
 
     async with connect(bench.store):
-        queue = await DBOS.register_queue_async("bench", polling_interval_sec=POLL_SECONDS)
+        queue = await DBOS.register_queue_async("bench", polling_interval_sec=POLL_SECONDS, **options)
         await bench.measure(run)
         assert not await DBOS.list_workflows_async(status="ERROR")

@@ -20,7 +20,13 @@ REAL_RUNS = 1_000
 PAGE = 50
 
 
-async def queued(bench):
+async def partitioned(bench):
+    await queued(
+        bench, lambda number: dict(zip(["tenant", "priority"], inputs.tenant_and_priority(number), strict=True))
+    )
+
+
+async def queued(bench, terms=lambda number: {}):
     totals = asyncio.Queue()
 
     async def increment_and_tell(ctx):
@@ -28,7 +34,9 @@ async def queued(bench):
         return total
 
     async def run():
-        await asyncio.gather(*(start_workflow(workflow, state={"count": start}) for start in range(bench.size)))
+        await asyncio.gather(
+            *(start_workflow(workflow, state={"count": start}, **terms(start)) for start in range(bench.size))
+        )
         results = [await totals.get() for _ in range(bench.size)]
         while await client.runs(status="running", limit=1):
             await asyncio.sleep(0.005)
