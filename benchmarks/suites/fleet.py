@@ -1,15 +1,17 @@
 """Sharing a fleet. But for the last workload, three worker processes serve the runs.
 
-- **Under a limit**, each run is a Pydantic AI agent that makes one request to a scripted provider on loopback, with the
-  client's own retries off. The provider answers 429 to a request that would put any 60 s over its requests or its tokens,
-  and the `Limit` has the same numbers. Use is what the provider counted of the tighter one, over what it would have allowed
-  between its first request and its last. Every 4 s one worker is killed and replaced; leases last 2 s.
-- **Behind a backlog**, a run is timed from before its enqueue to its step's first line, 10 times for a higher priority and 10
-  for a new tenant. Every slot is busy: each worker has 10, and a step takes 0.5 to 1.5 s. **At a limit**, the workers have
-  their default slots, and every run of the backlog has begun and waits at a limit of 600 requests a minute.
+- **Under a limit**, each run is a Pydantic AI agent that makes one request to a scripted provider on loopback, with
+  the client's own retries off. The provider answers 429 to a request that would put any 60 s over its requests or its
+  tokens, and the `Limit` has the same numbers. Use is what the provider counted of the tighter one, over what it
+  would have allowed between its first request and its last. Every 4 s one worker is killed and replaced; leases last
+  2 s.
+- **Behind a backlog**, a run is timed from before its enqueue to its step's first line, 10 times for a higher
+  priority and 10 for a new tenant. Every slot is busy: each worker has 10, and a step takes 0.5 to 1.5 s. **At a
+  limit**, the workers have their default slots, and every run of the backlog has begun and waits at a limit of 600
+  requests a minute.
 - **Shares** are counted when half of the runs have started. Each tenant's 10 runs were queued in a row.
-- **Queued runs** are as in the queue suite, from 20 tenants at 3 priorities. **dbos** has a partition for each tenant, with
-  room for 100 runs, and polls every 10 ms.
+- **Queued runs** are as in the queue suite, from 20 tenants at 3 priorities. **dbos** has a partition for each
+  tenant, with room for 100 runs, and polls every 10 ms.
 """
 
 import importlib

@@ -84,6 +84,7 @@ from waypost.history.checkpoint import (
     workflow_checkpoint_to_json,
 )
 from waypost.history.failure import WorkflowFailure
+from waypost.history.limits import Limit
 from waypost.history.migration import migrate_workflow_checkpoint, migrate_workflow_checkpoint_payload
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
@@ -159,6 +160,7 @@ __all__ = [
     "InMemoryWorkflowLeaseManager",
     "InboxItem",
     "JsonValue",
+    "Limit",
     "LoopAgent",
     "Page",
     "ParallelAgent",

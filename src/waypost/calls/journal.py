@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowTimeoutError
 from waypost.history import calls
 from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records
+from waypost.history.limits import Limit
 from waypost.history.paths import made_in, record_kind
 from waypost.history.records import Effect, Mark, Record
 from waypost.history.usage import WorkflowBudget, WorkflowUsage
@@ -17,6 +18,18 @@ from waypost.threads import settle
 EmissionKind = Literal["data", "token"]
 
 _REFUSAL = "_waypost_refusal"
+
+
+class Turnstile(Protocol):
+    """A run's way through limits. `holder` names a call in the step at `path`, and is empty for the step itself."""
+
+    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> object | None:
+        """A receipt, or None if it must wait. It then stands in line, and keeps its place when it asks again."""
+
+    def release(self, path: str, holder: str) -> None:
+        """Give up a place, or a place in line."""
+
+    def settle(self, receipt: object, used_tokens: int | None, pause_ms: int) -> None: ...
 
 
 class Host(Protocol):
@@ -31,6 +44,9 @@ class Host(Protocol):
     @property
     def children(self) -> Any:
         """Its `children.Children`, or None if it has no store to start a child in."""
+
+    @property
+    def turnstile(self) -> Turnstile: ...
 
     @property
     def is_streamed(self) -> bool:
@@ -67,6 +83,7 @@ class Journal:
         self.late: set[asyncio.Task[None]] = set()  # Those of them whose threads have outlived their callers.
         self.functions: dict[tuple[str, str], object] = {}  # By kind and name, the code of those that were called.
         self.withdrawn_questions = 0
+        self.model_limits: Sequence[Limit] = ()  # Of an agent's step, for each of its model requests.
         self.provisional: dict[str, None] = {}  # See `recording`, as for the next two.
         self.deferred: Effect | None = None
         self.notes: dict[object, Any] = {}

@@ -22,7 +22,8 @@ from waypost.calls.call import Call, Progress
 from waypost.calls.context import current_step
 from waypost.calls.frame import Frame, Stage
 from waypost.calls.pending import submit
-from waypost.calls.step_frame import StepFrame
+from waypost.calls.places import Place, counts_tokens, estimate_tokens, report_usage
+from waypost.calls.step_frame import StepFrame, call_guard
 from waypost.calls.work import Work
 from waypost.history.paths import check_label, numbered, record_base
 from waypost.history.records import Effect, Mark, Record
@@ -52,11 +53,25 @@ class AgentCall(Work):
         *,
         asks_model: bool = False,
         appraise: Callable[[], Appraisal] | None = None,
+        estimate: Callable[[], int] = lambda: estimate_tokens(None),
     ) -> None:
-        async def as_json(frame: Frame) -> JsonValue:
-            if asks_model:
-                await check_budget(frame)
-            return to_json(await perform(), f"The result of effect {place!r} in step {frame.journal.path!r}")
+        """`estimate` gives the tokens of a model request, for a limit to reserve."""
+
+        async def ask_model(frame: StepFrame) -> object:
+            await check_budget(frame)
+            limits = frame.journal.model_limits
+            tokens = estimate() if counts_tokens(limits) else 0
+            async with Place(frame, limits).held(tokens) if limits else contextlib.nullcontext():
+                result = await perform()
+                if appraise and call_guard.get():
+                    report_usage(appraise().usage)
+                return result
+
+        async def as_json(frame: StepFrame) -> JsonValue:
+            return to_json(
+                await (ask_model(frame) if asks_model else perform()),
+                f"The result of effect {place!r} in step {frame.journal.path!r}",
+            )
 
         super().__init__("once", check_label(place, "The name of an effect"), _NO_ARGUMENTS, as_json, per_attempt=False)
         self.lasting, self._appraise = not asks_model, appraise

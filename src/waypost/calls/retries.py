@@ -33,10 +33,11 @@ class WorkflowRetryPolicy:
             raise ValidationError(f"retry_if must be a function. Use: lambda error: isinstance(error, {name}).")
 
 
-def backoff_ms(policy: WorkflowRetryPolicy, key: str | None, attempt: int) -> int:
+def backoff_ms(policy: WorkflowRetryPolicy, key: str | None, attempt: int, failure: WorkflowFailure | None) -> int:
     """It doubles, with up to a quarter on top. That comes of the key, so that it needs no source of chance."""
     jitter = 1 + zlib.crc32(f"{key}{attempt}".encode()) / 2**34
-    return min(int(policy.backoff_ms * 2 ** min(attempt - 1, 40) * jitter), policy.max_backoff_ms)
+    own_ms = min(int(policy.backoff_ms * 2 ** min(attempt - 1, 40) * jitter), policy.max_backoff_ms)
+    return max(own_ms, (failure and failure.retry_after_ms) or 0)
 
 
 def has_attempts_left(policy: WorkflowRetryPolicy | None, attempt: int, failure: WorkflowFailure) -> bool:

@@ -6,9 +6,10 @@ slow ones, and then goes on without them.
 """
 
 import asyncio
+import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from waypost.calls.call import Call
 from waypost.calls.frame import Frame, Origin, Stage, current_frame
@@ -27,6 +28,14 @@ _GRACE_SECONDS = 0.1  # For other tasks to make their calls before the step susp
 
 class StrayCancellation(RuntimeError):
     """A `CancelledError` that Waypost did not cause, as the ordinary failure that it is."""
+
+
+class CallGuard(Protocol):
+    def around(self, frame: "StepFrame", call: Call, making: Awaitable[Any]) -> Awaitable[Any]: ...
+
+
+# What has a say in the calls of the code that is running, at any depth: its place at a limit.
+call_guard: contextvars.ContextVar[CallGuard | None] = contextvars.ContextVar("waypost_guard", default=None)
 
 
 class StepFrame(Frame):
@@ -94,6 +103,10 @@ class StepFrame(Frame):
     def _forget_thread(self, thread: "asyncio.Future[Any]") -> None:
         self.threads.discard(thread)
         thread.exception()  # Nobody is there to raise it to.
+
+    async def make(self, call: Call) -> Any:
+        guard, making = call_guard.get(), super().make(call)
+        return await (guard.around(self, call, making) if guard else making)
 
     def begin(self, call: Call) -> None:
         call.began_at = self.loop.time()

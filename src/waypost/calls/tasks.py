@@ -4,16 +4,18 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.pending import check_awaited
+from waypost.calls.places import Place, estimate_tokens
 from waypost.calls.retries import WorkflowRetryPolicy
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.work import Work, preview
 from waypost.errors import ValidationError
 from waypost.history.codecs import Signature
+from waypost.history.limits import Limit, Limits, as_limits
 from waypost.history.paths import check_label
 from waypost.history.values import JsonObject, JsonValue, check_count, fingerprint
 
@@ -64,7 +66,15 @@ class TypedCall(Work):
 
 
 class TaskCall(TypedCall):
+    limits: Sequence[Limit] = ()
+
     async def _perform(self, frame: StepFrame) -> JsonValue:
+        if not self.limits:
+            return await self._run_function(frame)
+        async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
+            return await self._run_function(frame)
+
+    async def _run_function(self, frame: StepFrame) -> JsonValue:
         self.context._inside(frame, self.attempt)
         args, kwargs = self.signature.load(self.arguments)
         return self.dump(await frame.call(self.function, *args, **kwargs))
@@ -81,6 +91,7 @@ class Task(Generic[P, R]):
         retry_policy: WorkflowRetryPolicy | None = None,
         timeout_ms: int | None = None,
         per_attempt: bool = False,
+        limit: Limits = None,
     ) -> None:
         self.name = name_of(function, name, "task")
         if not isinstance(retry_policy, WorkflowRetryPolicy | None):
@@ -92,7 +103,7 @@ class Task(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         if inspect.iscoroutinefunction(function):
             _mark_as_async(self, function)
-        self.function = function
+        self.function, self.limits = function, as_limits(limit, f"task {self.name!r}")
         self.retry_policy, self.timeout_ms, self.per_attempt = retry_policy, timeout_ms, per_attempt
         self.signature = Signature(function, self.name, names=local_types(function))
 
@@ -115,7 +126,7 @@ class Task(Generic[P, R]):
             return self.function(*args, **kwargs)
         arguments = dump_arguments(self.signature, args, kwargs)
         call = TaskCall("task", context, self.function, self.signature, arguments, per_attempt=self.per_attempt)
-        call.retry_policy, call.timeout_ms = self.retry_policy, self.timeout_ms
+        call.retry_policy, call.timeout_ms, call.limits = self.retry_policy, self.timeout_ms, self.limits
         return call.dispatch()
 
 
@@ -142,6 +153,7 @@ def task(
     retry_policy: WorkflowRetryPolicy | None = None,
     timeout_ms: int | None = None,
     per_attempt: bool = False,
+    limit: Limits = None,
 ) -> _Decorator: ...
 
 

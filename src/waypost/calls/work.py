@@ -149,7 +149,7 @@ class Work(Call):
         if journal.is_refusal(error):
             record = _as_refusal(record, error)
         else:
-            failure = replace(failure, dead_end=dead_end(error, journal, self.name))
+            failure = replace(failures.with_pushback(failure, error), dead_end=dead_end(error, journal, self.name))
             record = replace(record, failure=failure)
             what = f"the call {self.label!r}"
             if not self.abandoned and await retries.should_retry(self.retry_policy, self.attempt, error, failure, what):
@@ -184,7 +184,8 @@ class Work(Call):
                 journal.save(Mark(name, abandoned=True))
 
     def _backoff_ms(self) -> int:
-        return retries.backoff_ms(self.retry_policy, self.key, self.attempt - 1) if self.retry_policy else 0
+        failure = self.journal.records[self.name].failure
+        return retries.backoff_ms(self.retry_policy, self.key, self.attempt - 1, failure) if self.retry_policy else 0
 
     def result(self, record: Record) -> Any:
         if record.failure is None:

@@ -13,6 +13,7 @@ from waypost.definition import template
 from waypost.definition.agents import library_of
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError
+from waypost.history.limits import Limit, Limits, as_limits
 from waypost.history.paths import RESERVED_CHARACTERS, edge_name
 from waypost.history.values import JsonValue, check_count, check_name, to_json, to_json_object
 
@@ -85,6 +86,7 @@ class WorkflowStep:
     max_concurrency: int = 16
     max_failures: int = 0
     history_key: str | None = None
+    limit: Limits = None
 
     def __post_init__(self) -> None:
         check_name(self.name, "A step's name")
@@ -113,6 +115,8 @@ class WorkflowStep:
             raise ValidationError("its function is a generator. Return the result, and use ctx.emit for progress.")
         if isinstance(self.function, Body) and self.executor_ref:
             raise ValidationError("only a workflow function's tasks go to an engine. Drop its executor_ref.")
+        if self.limits and (self.nested or isinstance(self.function, Body)):
+            raise ValidationError("a workflow takes no limit. Give it to the steps or the tasks inside.")
         if self.nested and (self.executor_ref or self.history_key):
             raise ValidationError("executor_ref and history_key belong on the nested workflow's own steps.")
 
@@ -142,6 +146,10 @@ class WorkflowStep:
         if self.for_each and self.history_key:
             raise ValidationError("items run in parallel, so they cannot continue one history_key.")
         object.__setattr__(self, "metadata", to_json_object(self.metadata, "metadata"))
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return as_limits(self.limit, "the step")
 
     @property
     def nested(self) -> bool:
@@ -194,6 +202,7 @@ def workflow_step(
     max_concurrency: int = 16,
     max_failures: int = 0,
     history_key: str | None = None,
+    limit: Limits = None,
 ) -> WorkflowStep:
     """A `WorkflowStep` whose settings must be named."""
     metadata = metadata or {}

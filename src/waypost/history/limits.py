@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from waypost.errors import ValidationError
-from waypost.history.values import check_count, check_name
+from waypost.history.format import StoredRun
+from waypost.history.records import Wait
+from waypost.history.values import check_count, check_name, fingerprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +59,23 @@ def as_limits(given: Limits, what: str) -> tuple[Limit, ...]:
         if found.setdefault(limit.name, limit) != limit:
             raise ValidationError(f"Two different limits of {what} are named {limit.name!r}. Rename one.")
     return tuple(found.values())
+
+
+def ticket_id(run_id: str, path: str, holder: str) -> str:
+    """A call finds its ticket again after any crash or replay, and no fork shares it."""
+    return fingerprint([run_id, path, holder])[:32]
+
+
+def waits_at_limits(run: StoredRun) -> dict[str, tuple[str, Wait]]:
+    """By ticket, the path and the wait of each call that stands in line."""
+    return {
+        ticket_id(run.header.run_id, path, wait.holder): (path, wait)
+        for path, node in run.nodes.items()
+        for wait in node.waits
+        if wait.limits and is_in_line(run, path, wait)
+    }
+
+
+def is_in_line(run: StoredRun, path: str, wait: Wait) -> bool:
+    record = run.records.get(path, {}).get(wait.name)
+    return wait in run.nodes[path].waits and (record is None or record.open or record.hash != wait.hash)

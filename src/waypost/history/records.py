@@ -21,7 +21,7 @@ class Start(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
 class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a step waits for. It ends when the step has an outcome on record under this name and hash."""
 
-    kind: Literal["question", "budget", "suspension", "changed", "sleep", "deadline", "signal", "child"]
+    kind: Literal["question", "budget", "suspension", "changed", "sleep", "deadline", "signal", "child", "limit"]
     name: str
     hash: str = ""
     due_at_ms: int | None = None
@@ -30,6 +30,8 @@ class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     child: str | None = None  # The run whose end it waits for.
     start: Start | None = None  # With this, the wait also has an open record.
     found_by: str | None = None  # The owner that last found the code changed.
+    limits: tuple[str, ...] = ()  # The names of those at which it waits,
+    holder: str = ""  # and the call that needs room there. The step itself is the empty name.
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):

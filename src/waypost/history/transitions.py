@@ -52,7 +52,7 @@ SIGNAL = _transition("workflow-signal", "signal status")
 
 # The end of a child that it waits for, or room at a limit, wakes a suspended run.
 CHILD_ENDED = _transition("workflow-child-ended", "status")
-LIMIT_READY = _transition("workflow-limit-ready", "status")
+LIMIT_READY = _transition("workflow-limit-ready", "status effect")
 
 # An owner lets go. Another takes the run, or takes it from an owner that died.
 SUSPENDED = _transition("workflow-suspended", _SUSPENDING)

@@ -91,6 +91,8 @@ def _awaited_by(run: Run, path: str, node: Node) -> Iterator[Awaited]:
         if wait.signal and not run.signals.get(wait.signal):
             then = "the wait times out, and raises an error in the step." if wait.due_at_ms else "It has no timeout."
             yield Awaited(path, object_of(wait), then, wait.due_at_ms, wait.signal)
+        elif wait.limits:
+            yield Awaited(path, object_of(wait), "It goes on when there is room.")
         elif wait.kind == "child":
             yield Awaited(path, object_of(wait), "It goes on when that has ended.", child=wait.child)
         elif is_backoff_of_call(wait):
@@ -105,6 +107,8 @@ def object_of(wait: Wait) -> str:
     """What completes "It waits for"."""
     if wait.kind == "signal":
         return f"the signal {wait.signal!r}"
+    if wait.limits:
+        return f"the limit{'s' * (len(wait.limits) > 1)} {' and '.join(map(repr, wait.limits))}"
     if wait.kind == "child":
         return "a child run"
     if is_backoff_of_call(wait):

@@ -9,13 +9,13 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 
 from waypost import clock
 from waypost.errors import WorkflowStoreError
 from waypost.stores.database import Transaction
 from waypost.stores.limits import desk, tickets
-from waypost.stores.limits.desk import Receipt, Release, Take
+from waypost.stores.limits.desk import Errand, Receipt, Take
 from waypost.stores.limits.tickets import Ticket
 from waypost.stores.store import Store
 from waypost.threads import call_soon, settle
@@ -30,20 +30,22 @@ class Limiter:
 
     def __init__(self, store: Store) -> None:
         self._database, self._namespace = store.database, store.namespace
-        self._errands: list[tuple[Take | Release, asyncio.Future[Ticket | None]]] = []
+        self._errands: list[tuple[Errand, asyncio.Future[Ticket | None]]] = []
         self._watched: dict[str, Callable[[], None]] = {}
         self._unchecked: set[str] = set()
         self._rechecked_at = 0.0
         self._workers = 0
         self._task: asyncio.Task[None] | None = None
         self._stirred: asyncio.Event | None = None
-        self._due_at_ms: int | None = None
 
-    def submit(self, errand: Take | Release) -> "asyncio.Future[Ticket | None]":
+    def submit(self, errand: Errand) -> "asyncio.Future[Ticket | None]":
         """Errands are done in order, even if their futures are cancelled. A `Take` gives its ticket if it holds."""
         self._errands.append((errand, future := asyncio.get_running_loop().create_future()))
         self._stir()
         return future
+
+    async def still_waiting(self, ticket_ids: Collection[str]) -> set[str]:
+        return await self._database.read(lambda tx: tickets.still_waiting(tx, self._namespace, ticket_ids))
 
     def watch(self, ticket_id: str, on_turn: Callable[[], None]) -> None:
         """Call `on_turn` once, when the ticket no longer waits. It is then time to ask again."""
@@ -55,18 +57,12 @@ class Limiter:
         self._watched.pop(ticket_id, None)
         self._rest_if_idle()
 
-    def skip_ahead(self) -> None:
-        """For a caller with nothing to do but wait here, under a test's clock."""
-        if clock.skipping and not (self._errands or self._unchecked):
-            clock.skip_to(self._due_at_ms)
-
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    async def keep_calling(self) -> None:
         """A worker calls the tickets of runs that are suspended, whoever suspended them."""
         self._workers += 1
         self._stir()
         try:
-            yield
+            await asyncio.Event().wait()
         finally:
             self._workers -= 1
             self._rest_if_idle()
@@ -89,7 +85,8 @@ class Limiter:
                 again_in_ms = None
                 with contextlib.suppress(WorkflowStoreError):  # Whoever asked for something has been told.
                     again_in_ms = await (self._hold_desk() if self._errands and not self._unchecked else self._look())
-                self._due_at_ms = None if again_in_ms is None else clock.now_ms() + again_in_ms
+                if clock.skipping and (again_in_ms or 0) > desk.LOOK_AGAIN_MS:  # Only a rate is waited for so long.
+                    clock.jump(again_in_ms or 0)
                 if self._errands or not (self._watched or self._workers):
                     continue
                 longest = _WATCH_SECONDS if self._watched else _LOOK_SECONDS

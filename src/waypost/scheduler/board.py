@@ -31,6 +31,7 @@ class Board:
         self.deadlines = Timers()  # Of questions, signals and nested workflows.
         self.timeouts = ContainerTimeouts(ledger, self.deadlines)
         self.slots = Slots()
+        self.waiting: dict[str, Place] = {}  # By path, the steps with waits that only the driver can end.
 
         self.jobs: dict[JobKey, Job] = {}  # All that the driver should have going.
         self._opened: list[Job] = []  # Since the last orders.
@@ -51,6 +52,7 @@ class Board:
     def clear_timers(self, place: Place) -> None:
         self.pauses.clear(place)
         self.deadlines.clear(place)
+        self.waiting.pop(place.path, None)
 
     def open_job(self, job: Job) -> None:
         self.jobs[job.key] = job

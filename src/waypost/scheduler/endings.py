@@ -141,7 +141,7 @@ class Endings:
     def _retry(self, place: Place, node: Node, failure: WorkflowFailure) -> None:
         board, policy = self._board, place.vertex.step.retry_policy
         assert policy is not None
-        delay_ms = backoff_ms(policy, node.key, node.attempt)
+        delay_ms = backoff_ms(policy, node.key, node.attempt, failure)
         change = Change(transitions.STEP_RETRY, place.path, detail={"attempt": node.attempt, "delay_ms": delay_ms})
         change.node = Node("pending", node.attempt, node.key, node.turn, node.started_at_ms, failure=failure)
         change.node = replace(change.node, due_at_ms=self._ledger.now_ms + delay_ms, input=node.input)

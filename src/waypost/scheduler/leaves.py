@@ -46,6 +46,7 @@ class Leaves:
     def _set_timers(self, place: Place, node: Node) -> None:
         board = self._board
         board.clear_timers(place)
+        board.waiting[place.path] = place
         for wait in node.waits:
             if wait.due_at_ms is not None and not waits.is_over(self._run, place.path, wait):
                 (board.pauses if wait.kind == "sleep" else board.deadlines).set(place, wait.due_at_ms)

@@ -90,6 +90,10 @@ class Scheduler:
                 break
         return board.take_orders()
 
+    def revisit(self, paths: Iterable[str]) -> None:
+        """The driver has put the end of a wait of each of these steps into the ledger."""
+        self._board.agenda += filter(None, map(self._board.waiting.get, paths))
+
     def next_pause(self) -> int | None:
         """When the next sleep or backoff ends. A caller may wait for that, unlike for a deadline."""
         return self._board.pauses.next()

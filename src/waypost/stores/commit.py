@@ -1,7 +1,7 @@
 """What a commit is: changes that are stored together, and the row that a database makes of them."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -12,6 +12,7 @@ from waypost.history import children
 from waypost.history.attachments import MARK, Attachment, revive
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.format import Change, encode_changes
+from waypost.history.limits import waits_at_limits
 from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.run import Run
@@ -121,6 +122,7 @@ class Commit(Struct):
     attachments: Sequence[Attachment] = ()  # All that are in its changes.
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
     awaits: Sequence[str] = ()  # The children whose end is to wake the run, which this commit suspends.
+    tickets: Collection[str] = ()  # Likewise, its tickets at limits.
 
     @classmethod
     def of(
@@ -153,7 +155,7 @@ class Commit(Struct):
             frees_thread = run.status in FINISHED and run.header.thread_id is not None
             commit.wakes = frees_thread or (due_at_ms is not None and not run.owned)
             if run.status == "suspended":
-                commit.awaits = children.awaited(run)
+                commit.awaits, commit.tickets = children.awaited(run), waits_at_limits(run).keys()
 
         # A snapshot's size is known only once it is made, which is slow for a large run. So try when the log doubles.
         before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)
@@ -189,7 +191,7 @@ class Commit(Struct):
         else:
             frees_thread = header.thread_id is not None and self.status in FINISHED
             unusual = self.rebased or self.definition is not None or frees_thread
-            unusual = unusual or self.cancels_children or bool(self.awaits)
+            unusual = unusual or self.cancels_children or bool(self.awaits or self.tickets)
         large = len(self.data) > GROUP_BYTES or self.attachments
         return not (unusual or large or self.interrupts or self.inherits or self.snapshot or self.checkpoint_id)
 
@@ -200,6 +202,8 @@ class Commit(Struct):
         row = CommitRow(*entry, self.updated_at_ms, lease.token if lease else None, sealer.key_id)
         if self.previous < 0 or self.moved:
             row = row._replace(status=self.status, due_at_ms=self.due_at_ms, digest=header.definition_digest)
+        if self.copied and self.tickets:  # This store lacks them, so a worker must ask again.
+            row = row._replace(due_at_ms=self.updated_at_ms)
         if self.releases or self.wakes:
             row = row._replace(releases=self.releases and lease is not None, wakes=self.wakes)
         if usage := self.usage:

@@ -7,6 +7,7 @@ import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowLeaseLostError
+from waypost.history import transitions
 from waypost.history.attachments import revive
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.records import Header
@@ -14,6 +15,7 @@ from waypost.history.usage import WorkflowUsage
 from waypost.stores import attachments, family, notices
 from waypost.stores.commit import RUN_COLUMNS, Commit, CommitRow, checksum, retry_key, sealed_shape
 from waypost.stores.database import Transaction
+from waypost.stores.limits import tickets
 
 
 class Outdated(WorkflowConflictError):
@@ -54,9 +56,12 @@ async def write_with_consequences(tx: Transaction, namespace: str, commits: list
             continue
         if commit.awaits:
             await family.await_children(tx, namespace, commit.run_id, commit.awaits)
+        if commit.tickets and len(await tickets.still_waiting(tx, namespace, commit.tickets)) < len(commit.tickets):
+            await family.wake(tx, namespace, commit.run_id, transitions.LIMIT_READY, first=True)
         if commit.supersedes:
             commits += await _superseded(tx, namespace, commit.header)
         if commit.cancels_children:
+            await tickets.remove_waiting_of(tx, namespace, commit.run_id)
             fate = "failed" if commit.status == "failed" else "was cancelled"
             commits += await family.cancellations(tx, namespace, commit.run_id, fate)
         if commit.status in FINISHED:

@@ -33,6 +33,7 @@ _TABLES = (
     "interrupts",
     "emissions",
     "awaits",
+    "tickets",
     "labels",
     "spending",
     "unindexed",

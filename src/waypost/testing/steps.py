@@ -54,11 +54,23 @@ class StepContext(WorkflowFunctionContext[Any, Any]):
         return result
 
 
+class _NoLimits:
+    async def take(self, *_: object) -> object:
+        return self
+
+    def release(self, *_: object) -> None:
+        pass
+
+    def settle(self, *_: object) -> None:
+        pass
+
+
 class _Rehearsal:
     """The host of a step that belongs to no run."""
 
     usage, budget, children = NO_USAGE, None, None
     is_streamed = is_stopping = False
+    turnstile: Any = _NoLimits()
 
     def __init__(self, context: StepContext, answers: Mapping[str, object], signals: Mapping[str, object]) -> None:
         self.slept_ms = 0

@@ -4,14 +4,18 @@ import contextlib
 import datetime
 import email.utils
 import math
+from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from waypost import clock
-from waypost.history.failure import cause_of
+from waypost.history.failure import WorkflowFailure, cause_of
 
 RETRY_HEADERS = ("retry-after-ms", "retry-after")
 
 _MAX_HEADER_CHARS = 100
+_LONGEST_WAIT_MS = 2**40  # Decades. A time must still fit its column.
 
 
 def peek(thing: object, name: str) -> Any:
@@ -43,17 +47,28 @@ def _wait_ms(headers: dict[str, str]) -> int | None:
     return None
 
 
-def retry_after_ms(error: BaseException) -> int | None:
-    """The longest wait that the error, its causes or its members ask for. A replayed error does as its original."""
-    waits, seen, unread = [], set(), [error]
+def _replies(error: BaseException) -> Iterator[object]:
+    """Whatever may hold a status or headers, in the error, its causes and its members."""
+    seen, unread = set(), [error]
     while unread:
         if id(each := unread.pop()) in seen:
             continue
         seen.add(id(each))
-        for holder in (peek(each, "response"), each):
-            waits.append(_wait_ms(retry_headers(peek(holder, "headers")) or {}))
+        yield from (peek(each, "response"), each)
         if (cause := cause_of(each)) is not None:
             unread.append(cause)
         if isinstance(each, BaseExceptionGroup):
             unread += each.exceptions
-    return max((wait for wait in waits if wait is not None), default=None)
+
+
+def retry_after_ms(error: BaseException) -> int | None:
+    """The longest wait that the error, its causes or its members ask for. A replayed error does as its original."""
+    waits = (_wait_ms(retry_headers(peek(reply, "headers")) or {}) for reply in _replies(error))
+    return max((min(wait, _LONGEST_WAIT_MS) for wait in waits if wait is not None), default=None)
+
+
+def with_pushback(failure: WorkflowFailure, error: BaseException) -> WorkflowFailure:
+    """The error's failure, with what a server has said about trying again."""
+    statuses = (peek(reply, name) for reply in _replies(error) for name in ("status_code", "status"))
+    rate_limited = any(isinstance(status, int) and status == 429 for status in statuses)
+    return replace(failure, retry_after_ms=retry_after_ms(error), rate_limited=rate_limited)

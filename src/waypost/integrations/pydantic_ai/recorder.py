@@ -108,7 +108,9 @@ class Recorder(DurableOperationBackend[None]):
             return Appraisal(provisional, usage, last=final and self._ends_step)
 
         ctx = getattr(params, "run_context", None) or params.ctx
-        value = await self._effect(ctx, _suffix(kind), perform, appraise, asks_model=asks_model)
+        value = await self._effect(
+            ctx, _suffix(kind), perform, appraise, asks_model=asks_model, estimate=lambda: requests.estimate(params)
+        )
         if isinstance(kind, ModelRequestId) and not kind.streaming:
             return JSON_CODEC.load(ModelResponse, value.get("response", value))  # It may have been streamed before.
         return operation.result_codec.load(value)
@@ -127,6 +129,7 @@ class Recorder(DurableOperationBackend[None]):
         appraise: Callable[[], Appraisal] | None = None,
         *,
         asks_model: bool = False,
+        estimate: Callable[[], int] = int,
     ) -> Any:
         recording, live = Recording(), False
         name = self.place(ctx.run_step, ctx.tool_name, ctx.tool_call_id) + suffix
@@ -138,7 +141,7 @@ class Recorder(DurableOperationBackend[None]):
             with durable_unit_scope():
                 return await perform()
 
-        call = AgentCall(name, as_unit, asks_model=asks_model, appraise=appraise)
+        call = AgentCall(name, as_unit, asks_model=asks_model, appraise=appraise, estimate=estimate)
         try:
             value = await recording.make(call)
         except Exception:

@@ -1,12 +1,23 @@
-"""What a request told the model, kept beside its response so that people can read the conversation.
+"""What a request told the model: its size, and a summary that is kept so that people can read the conversation.
 
-No replay uses it. Tools' results are left out, since they have records of their own.
+No replay uses that. Tools' results are left out, since they have records of their own.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from pydantic_ai import ModelMessage, ModelRequest, RetryFeedbackPart, SystemPromptPart, ToolReturnPart, UserPromptPart
+from pydantic_ai import (
+    BinaryContent,
+    FileUrl,
+    ModelMessage,
+    ModelRequest,
+    RetryFeedbackPart,
+    SystemPromptPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 
+from waypost.calls.places import estimate_tokens
 from waypost.history.values import JsonObject, printable
 
 _PREVIEW_CHARS = 2000
@@ -53,3 +64,25 @@ def _complaint(content: object) -> str:
 def _preview(text: str) -> str:
     cut = len(text) > _PREVIEW_CHARS
     return printable(f"{text[:_PREVIEW_CHARS]} [... {len(text):,} characters in all]" if cut else text)
+
+
+def estimate(params: Any) -> int:
+    """The tokens that a model request may come to, with its reply."""
+    request = getattr(params, "request_context", params)  # A request to compact has its parts there.
+    texts: list[object] = []
+    files = 0
+    for message in request.messages:
+        for part in message.parts:
+            content = getattr(part, "content", None) or getattr(part, "args", None)
+            for piece in content if isinstance(content, list | tuple) else [content]:
+                if isinstance(piece, BinaryContent | FileUrl):
+                    files += 1
+                else:
+                    texts.append(printable(piece if isinstance(piece, str) else str(piece)))
+            texts.append(part.part_kind)  # For what the provider puts around it.
+    given = request.model_request_parameters
+    tools = [*given.function_tools, *given.output_tools]
+    texts += [[tool.name, tool.description, tool.parameters_json_schema] for tool in tools]
+    texts += [given.output_object and given.output_object.json_schema]
+    texts += [printable(getattr(message, "instructions", None) or "") for message in request.messages[-1:]]
+    return estimate_tokens(texts, max_tokens=(request.model_settings or {}).get("max_tokens"), files=files)

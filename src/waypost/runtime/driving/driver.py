@@ -6,6 +6,7 @@ meanwhile, the commit is refused; the driver loads the run again and gives the n
 
 import asyncio
 import contextlib
+import time
 from typing import Any
 
 from waypost import clock
@@ -13,6 +14,7 @@ from waypost.errors import WaypostError, WorkflowLeaseLostError
 from waypost.history import children, transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
+from waypost.history.limits import waits_at_limits
 from waypost.history.patch import Put
 from waypost.history.run import Run
 from waypost.history.snapshot import take_snapshot
@@ -22,6 +24,7 @@ from waypost.runtime.driving.parking import Parking
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.tasks import JobTasks
 from waypost.runtime.driving.tenure import Standing, Tenure
+from waypost.runtime.driving.turnstile import RunTurnstile
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.jobs.remote import goes_to
 from waypost.runtime.jobs.runner import JobRunner
@@ -34,15 +37,19 @@ from waypost.stores.journal import Outdated, lease_lost
 from waypost.stores.protocols import WorkflowExecutionLease
 
 SHORT_WAIT_MS = 60_000  # A caller sits out a sleep or a backoff up to this long.
+_MANY_IN_LINE = 20
 _LONGEST_NAP_SECONDS = 0.25  # The time of day can jump.
 _LATE_CALL_SECONDS = 5  # How long a failing run waits for calls that are on threads.
 
 
 def can_move(run: Run) -> bool:
-    """A run that found its code changed can, as the old code may be back. So can one whose children might."""
+    """A run that found its code changed can, as the old code may be back. So can one that waits for children
+    or at a limit.
+    """
     if run.status == "running" or (run.due_at_ms is not None and run.due_at_ms <= clock.now_ms()):
         return True
-    return any(interrupt.kind == "changed" for interrupt in run.interrupts.values()) or bool(children.awaited(run))
+    has_changed = any(interrupt.kind == "changed" for interrupt in run.interrupts.values())
+    return has_changed or bool(children.awaited(run) or waits_at_limits(run))
 
 
 def opening(run: Run, kind: str, **more: Any) -> Ledger:
@@ -72,9 +79,10 @@ class Driver:
         self.tenure = Tenure(setup, lease, self._on_change, self._on_loss)
         self._listener = listener or events.listener.get()
         self._parking, self._owns_parking = parking or Parking(), parking is None
+        self._turnstile = RunTurnstile(setup.storage, self.tenure, self._wake)
         self._children = ChildWatch(setup, self.tenure, deps, patience_ms if drives_children else None, self._wake)
         self._tasks = JobTasks(
-            self.tenure, self.runner, self._children, self._parking, setup.budget, self._listener, self._wake
+            self.tenure, self.runner, self._children, self._parking, self._turnstile, setup.budget, self._listener, self._wake
         )
         self._patience_ms = patience_ms
         self._loop = asyncio.get_running_loop()
@@ -144,6 +152,7 @@ class Driver:
             return None
         if run.header.thread_id is not None and not run.joined_thread:
             await self._join_thread()
+        await self._turnstile.catch_up()
         unmet = await self._children.catch_up()
         return Scheduler(self.setup.plan, tenure.ledger, self._tasks.running, unmet if is_new_owner else ())
 
@@ -178,7 +187,9 @@ class Driver:
             if leaving := tasks.stop_at is not None:
                 tasks.wind_down()
             reports = tasks.reports()
-            orders = scheduler.advance(reports, clock.now_ms(), start_steps=not leaving)
+            scheduler.revisit(self._turnstile.end_waits(now_ms := clock.now_ms()))
+            orders = scheduler.advance(reports, now_ms, start_steps=not leaving)
+            self._turnstile.watch(self.tenure.ledger.changes)
             if self.run.status == "failed" and await self._wait_before_failing():
                 self._scheduler = None
                 continue
@@ -227,10 +238,23 @@ class Driver:
             self._loop.call_later(0.01, self._wake)
         elif self._tasks.stop_at is not None:
             ownership.hand_back(self.tenure.ledger)
+        elif self._stays_in_line():
+            pass
         elif (due_at_ms := scheduler.next_pause()) is None or (
             not clock.skip_to(scheduler.next_due()) and due_at_ms - self.tenure.ledger.now_ms > self._patience_ms
         ):
             scheduler.suspend()
+
+    def _stays_in_line(self) -> bool:
+        """A caller waits at a limit however long that takes. A worker frees its slot at once, unless the run has
+        many calls in a line that is moving, since it would have to load the run again for each.
+        """
+        if self._patience_ms >= SHORT_WAIT_MS:
+            return self._turnstile.waiting(1) > 0
+        left_seconds = self._turnstile.moved_at + self._patience_ms / 1000 - time.monotonic()
+        if stays := left_seconds > 0 and self._turnstile.waiting(_MANY_IN_LINE) >= _MANY_IN_LINE:
+            self._loop.call_later(left_seconds, self._wake)
+        return stays
 
     async def _commit(self) -> None:
         run, changes = self.run, await self.tenure.commit()
@@ -281,6 +305,7 @@ class Driver:
             await self._children.close()
             if self._owns_parking or error or self.run.status != "suspended":
                 await self._parking.drop(self.tenure.lease.run_id)
+            await self._turnstile.close()
         finally:
             if self.runner.spans:
                 self.runner.spans.close(self.run, error)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from waypost.errors import ValidationError
+from waypost.runtime.limiter import Limiter
 from waypost.stores.foreign import ForeignJournal
 from waypost.stores.leases import SqlLeaseManager, new_token
 from waypost.stores.memory import InMemoryWorkflowLeaseManager
@@ -125,7 +126,15 @@ class Storage:
             self._watch = _Rounds(self._look, _TICK_SECONDS, background=store.database.any_loop)
         else:
             self._watch = _Rounds(self._look, _FOREIGN_TICK_SECONDS, background=False)
+        self._limiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Limiter] = weakref.WeakKeyDictionary()
         self._unreleased: dict[str, WorkflowExecutionLease] = {}
+
+    def limiter(self) -> Limiter:
+        """That of the running event loop."""
+        if not (isinstance(self.store, Store) and self.fenced):
+            raise ValidationError("A limit needs a built-in store with its own leases, to count in.")
+        loop = asyncio.get_running_loop()
+        return self._limiters.get(loop) or self._limiters.setdefault(loop, Limiter(self.store))
 
     async def acquire(self, run_id: str, ttl_ms: int) -> WorkflowExecutionLease | None:
         if lease := self._unreleased.pop(run_id, None):

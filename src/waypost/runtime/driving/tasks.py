@@ -9,7 +9,7 @@ from waypost import clock
 from waypost.calls.children import Children
 from waypost.calls.context import running_step
 from waypost.calls.execution import Execution, State
-from waypost.calls.journal import EmissionKind, Journal
+from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import PassThrough, has_threads
 from waypost.history.calls import ENTRY_TYPES, Entry
 from waypost.history.failure import WorkflowFailure
@@ -41,6 +41,7 @@ class JobTasks:
         runner: JobRunner,
         children: Children,
         parking: Parking,
+        turnstile: Turnstile,
         budget: WorkflowBudget | None,
         listener: events.Listener | None,
         wake: Callable[[], None],
@@ -48,7 +49,7 @@ class JobTasks:
         self.running: dict[JobKey, _Running] = {}  # Until their outcomes are committed.
         self.crash: BaseException | None = None  # From a step. It stays in flight, for the next owner.
         self.stop_at: float | None = None  # When the grace period ends, once the run is being handed back.
-        self.children = children
+        self.children, self.turnstile = children, turnstile
         self._tenure, self._runner, self._parking = tenure, runner, parking
         self._budget, self._listener, self._wake = budget, listener, wake
         self._loop = asyncio.get_running_loop()

@@ -14,9 +14,11 @@ from waypost.calls.call import Suspended
 from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.dead_ends import dead_end
 from waypost.calls.execution import Execution
+from waypost.calls.failures import with_pushback
 from waypost.calls.frame import Frame, Timeout
 from waypost.calls.journal import Journal
 from waypost.calls.pending import check_awaited
+from waypost.calls.places import Place, estimate_tokens, report_usage
 from waypost.calls.retries import should_retry
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.user_code import has_threads, outlast_threads
@@ -57,7 +59,7 @@ async def attempt(
 
 
 async def _failed(step: WorkflowStep, journal: Journal, error: Exception) -> Failed | Refused:
-    failure = WorkflowFailure.of(error)
+    failure = with_pushback(WorkflowFailure.of(error), error)
     if journal.is_refusal(error):
         return Refused(failure)
     if reason := dead_end(error, journal, ""):
@@ -66,6 +68,16 @@ async def _failed(step: WorkflowStep, journal: Journal, error: Exception) -> Fai
     return Failed(
         failure, await should_retry(step.retry_policy, journal.attempt, error, failure, f"step {step.name!r}")
     )
+
+
+async def within_limits(step: WorkflowStep, given: JsonValue, code: StepCode, frame: StepFrame) -> Outcome:
+    async with Place(frame, step.limits).held(estimate_tokens(given)) as place:
+        outcome = await code(frame)
+        if isinstance(outcome, Completed):
+            report_usage(outcome.usage)
+        elif isinstance(outcome, Failed):
+            place.failure = outcome.failure
+        return outcome
 
 
 async def run_here(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from waypost.calls.execution import Execution
-from waypost.calls.journal import EmissionKind, Journal
+from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
+from waypost.errors import ValidationError
 from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records
 from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
@@ -53,6 +54,13 @@ class Collector:
 
     def asks(self) -> list[Ask]:
         return list(self._asks.values())
+
+    @property
+    def turnstile(self) -> Turnstile:
+        raise ValidationError(
+            "A task with a limit was called in a step that runs on an engine, whose worker has no store to count in. "
+            "Give the limit to the step."
+        )
 
     @property
     def is_stopping(self) -> bool:

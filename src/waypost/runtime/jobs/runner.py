@@ -9,6 +9,7 @@ from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.execution import Execution, State
 from waypost.calls.user_code import call
 from waypost.calls.views import AnswersView
+from waypost.definition.agents import library_of
 from waypost.definition.results import WorkflowStepResult
 from waypost.definition.steps import WorkflowContext
 from waypost.history.failure import WorkflowFailure
@@ -71,11 +72,16 @@ class JobRunner:
         span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
         outcome: Outcome | None = None
         error = None
-        code = (
+        code: attempts.StepCode = (
             dispatch.send
             if dispatch
             else functools.partial(attempts.run_here, place.vertex, context, job.state, place.types)
         )
+        if (step := place.vertex.step).limit:
+            if library_of(step.agent) and not dispatch:
+                execution.journal.model_limits = step.limits
+            else:
+                code = functools.partial(attempts.within_limits, step, job.input, code)
         try:
             outcome, error = await attempts.attempt(place.vertex.step, execution, context, job.node.spent_ms, code)
         finally:

@@ -27,7 +27,7 @@ from waypost.stores.limits.tickets import Ticket
 logger = logging.getLogger("waypost")
 
 _COME_WITHIN_MS = 10_000  # Then a called ticket's room goes to the next, and its run must ask again.
-_LOOK_AGAIN_MS = 500  # Nobody tells the desk when a lease expires.
+LOOK_AGAIN_MS = 500  # Nobody tells the desk when a lease expires.
 _MOST_AT_ONCE = 200
 _SHOWN_FOR_MS = 86_400_000
 
@@ -43,12 +43,20 @@ class Take(NamedTuple):
 
 
 class Release(NamedTuple):
-    """Give up a ticket, whatever its state. The rest is for one that was held."""
+    """Give up a ticket, whatever its state."""
 
     ticket_id: str
-    held: Ticket | None = None
-    used_tokens: int | None = None  # Without it, the estimate stands.
-    pause_ms: int = 0
+
+
+class Settle(NamedTuple):
+    """How a request went."""
+
+    ticket: Ticket
+    used_tokens: int | None  # Without it, the estimate stands.
+    pause_ms: int
+
+
+Errand: TypeAlias = Take | Release | Settle
 
 
 class Receipt(NamedTuple):
@@ -68,7 +76,7 @@ async def again_in_ms(tx: Transaction, namespace: str) -> int | None:
     return None if not rows or rows[0][0] is None else min(rows[0][0] - clock.skipped_ms, _COME_WITHIN_MS)
 
 
-async def hold(tx: Transaction, namespace: str, errands: Sequence[Take | Release]) -> Receipt:
+async def hold(tx: Transaction, namespace: str, errands: Sequence[Errand]) -> Receipt:
     await tx.lock(f"limits {namespace}")
     return await _Desk(tx, namespace, await _now_ms(tx)).serve(errands)
 
@@ -84,11 +92,11 @@ class _Desk:
         self._called: dict[str, str] = {}  # From a ticket to its run.
         self._again_at_ms: int | None = None
 
-    async def serve(self, errands: Sequence[Take | Release]) -> Receipt:
+    async def serve(self, errands: Sequence[Errand]) -> Receipt:
         admitted = await tickets.admitted(self._tx, self._namespace)
         self._heads = await tickets.heads(self._tx, self._namespace)
-        given = [each.ticket if isinstance(each, Take) else each.held for each in errands]
-        await self._load_meters([*filter(None, given), *(ticket for ticket, _ in admitted + self._heads)])
+        given = [each.ticket for each in errands if not isinstance(each, Release)]
+        await self._load_meters([*given, *(ticket for ticket, _ in admitted + self._heads)])
         for ticket, is_alive in admitted:
             self._admit(ticket)
             if not (is_alive if ticket.state == "held" else self._now_ms < ticket.charged_at_ms + _COME_WITHIN_MS):
@@ -99,7 +107,9 @@ class _Desk:
         for errand in errands:
             if isinstance(errand, Release):
                 takes.pop(errand.ticket_id, None)
-                await self._release(errand)
+                await self._release(errand.ticket_id)
+            elif isinstance(errand, Settle):
+                self._settle(*errand)
             elif granted := await self._take(errand):
                 held[granted.id] = granted
             else:
@@ -154,19 +164,19 @@ class _Desk:
             await self._remove(ticket.id)
         return ticket
 
-    async def _release(self, release: Release) -> None:
-        await self._remove(release.ticket_id)
-        if release.held is None:
-            for line in {head.line for head, _ in self._heads if head.id == release.ticket_id}:
-                await self._find_head_again(line)
-            return
-        for share in release.held.shares:
-            if (meter := self._meters.get(share.key)) is None:
-                continue
-            meter.paused_until_ms = max(meter.paused_until_ms, release.pause_ms and self._now_ms + release.pause_ms)
-            excess = 0 if release.used_tokens is None else release.used_tokens - share.tokens
+    async def _release(self, ticket_id: str) -> None:
+        await self._remove(ticket_id)
+        for line in {head.line for head, _ in self._heads if head.id == ticket_id}:
+            await self._find_head_again(line)
+
+    def _settle(self, ticket: Ticket, used_tokens: int | None, pause_ms: int) -> None:
+        for share in ticket.shares:
+            meter = self._meters[share.key]
+            if pause_ms:
+                meter.paused_until_ms = max(meter.paused_until_ms, self._now_ms + pause_ms)
+            excess = used_tokens - share.tokens if used_tokens is not None and share.tokens else 0
             if excess > 0 or not self._tx.repeated:  # In doubt, give nothing back twice.
-                meter.charge(0, excess, release.held.charged_at_ms, self._now_ms)
+                meter.charge(0, excess, ticket.charged_at_ms, self._now_ms)
 
     async def _remove(self, ticket_id: str) -> None:
         await tickets.remove(self._tx, self._namespace, ticket_id)
@@ -212,7 +222,7 @@ class _Desk:
             if (at_ms := meter.room_at_ms(share)) > self._now_ms:
                 lacking[share.key] = at_ms
             elif meter.limit.concurrency and self._places[share.key] >= meter.limit.concurrency:
-                lacking[share.key] = self._now_ms + _LOOK_AGAIN_MS
+                lacking[share.key] = self._now_ms + LOOK_AGAIN_MS
         return lacking
 
     async def _hold_up(self, ticket: Ticket, lacking: dict[Key, int]) -> set[Key]:
@@ -266,7 +276,7 @@ class _Desk:
                          ON CONFLICT (namespace, name) DO UPDATE SET at_ms = $3, data = $4"""
                 await tx.execute(sql, namespace, _column(key), self._now_ms, data)
         if self._again_at_ms is not None and any(ticket.state == "called" for ticket in self._admitted.values()):
-            self._again_at_ms = min(self._again_at_ms, self._now_ms + _LOOK_AGAIN_MS)
+            self._again_at_ms = min(self._again_at_ms, self._now_ms + LOOK_AGAIN_MS)
         sql = """INSERT INTO waypost_desks AS d VALUES ($1, $2) ON CONFLICT (namespace) DO UPDATE SET again_at_ms = $2
                  WHERE COALESCE(d.again_at_ms, -1) <> COALESCE($2, -1)"""
         await tx.execute(sql, namespace, self._again_at_ms)

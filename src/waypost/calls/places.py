@@ -1,0 +1,148 @@
+"""A function's place at its limits: taking it, lending it out while the function only waits, and giving it back.
+
+Nothing of a place is recorded, so a replay uses none. Only a wait for one is: it is a pause like any other, which the
+run's driver ends when the call's ticket is called. The call then asks again.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from waypost.calls.call import Call
+from waypost.calls.failures import with_pushback
+from waypost.calls.frame import Stage
+from waypost.calls.journal import Journal, Turnstile
+from waypost.calls.step_frame import StepFrame, call_guard
+from waypost.calls.waits import Pause
+from waypost.history.calls import Ask
+from waypost.history.failure import WorkflowFailure
+from waypost.history.limits import Limit
+from waypost.history.paths import numbered, record_base
+from waypost.history.records import Wait
+from waypost.history.usage import WorkflowUsage
+
+_BYTES_A_TOKEN = 3  # Prose has about four, and code and JSON fewer.
+_USUAL_REPLY_TOKENS = 1000
+_FILE_TOKENS = 1500
+_PAUSE_MS = 1000  # After a 429 that names no time.
+
+
+def estimate_tokens(sent: object, *, max_tokens: int | None = None, files: int = 0) -> int:
+    """For a request that sends this JSON."""
+    size = len(msgspec.json.encode(sent))
+    return -(-size // _BYTES_A_TOKEN) + files * _FILE_TOKENS + (max_tokens or _USUAL_REPLY_TOKENS)
+
+
+def counts_tokens(limits: Iterable[Limit]) -> bool:
+    return any(limit.tokens_per_minute for limit in limits)
+
+
+def report_usage(usage: WorkflowUsage | None) -> None:
+    """Have it settle the estimate of the place that the caller is in, if any."""
+    if usage and usage.total_tokens and isinstance(place := call_guard.get(), Place):
+        place.used_tokens = (place.used_tokens or 0) + usage.total_tokens
+
+
+class _InLine(Pause):
+    def __init__(self, frame: StepFrame, holder: str, limits: Sequence[Limit]) -> None:
+        # All of a function's waits here have one name. The hash counts them, since a wait ends with its record.
+        last = frame.journal.records.get(numbered(record_base("pause", "limit", frame.name or None), 1))
+        names = tuple(limit.name for limit in limits)
+        wait = Wait("limit", "", str(int(last.hash) + (not last.open) if last else 1), limits=names, holder=holder)
+        super().__init__("limit", "A limit", Ask(wait))
+
+    def give_up(self, *, questions: bool) -> bool:
+        _turnstile(self.journal).release(self.journal.path, self.ask.wait.holder)
+        return super().give_up(questions=questions)
+
+
+def _turnstile(journal: Journal) -> Turnstile:
+    """It is looked up each time, since a parked function gets another host when it wakes."""
+    return journal.host.turnstile
+
+
+class Place:
+    def __init__(self, frame: StepFrame, limits: Sequence[Limit]) -> None:
+        self.used_tokens: int | None = None
+        self.failure: WorkflowFailure | None = None
+        self._frame, self._journal, self._limits = frame, frame.journal, limits
+        self._lendable = [limit for limit in limits if limit.concurrency]
+        self._borrowers = 0  # The calls that the function awaits.
+        self._is_held = False
+        self._taking_back = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def held(self, estimate: int) -> AsyncIterator["Place"]:
+        """Use it in the frame's own task, before the function begins."""
+        frame = self._frame
+        frame.can_park = True  # No code of the user's is in the way yet.
+        receipt = await self._take(frame, self._limits, estimate)
+        frame.can_park = False
+        outer = call_guard.set(self)
+        try:
+            yield self
+        except Exception as error:
+            self.failure = with_pushback(WorkflowFailure(""), error)
+            raise
+        finally:
+            with contextlib.suppress(ValueError):  # A coroutine that is collected is closed in another context.
+                call_guard.reset(outer)
+            self._lendable = []
+            if frame.threads:  # It has timed out or is cancelled, but its thread is still at work.
+                ended = asyncio.gather(*frame.threads, return_exceptions=True)
+                ended.add_done_callback(lambda _: self._settle(receipt))
+            else:
+                self._settle(receipt)
+
+    def _settle(self, receipt: object) -> None:
+        pause_ms = (self.failure.retry_after_ms or _PAUSE_MS) if self.failure and self.failure.rate_limited else 0
+        turnstile, path = _turnstile(self._journal), self._journal.path
+        turnstile.settle(receipt, self.used_tokens, pause_ms)
+        if self._is_held:
+            turnstile.release(path, self._frame.name)
+
+    async def _take(self, frame: StepFrame, limits: Sequence[Limit], estimate: int | None) -> object:
+        """Without an estimate it makes no request, and only wants its place back."""
+        journal, holder = self._journal, self._frame.name
+        while True:
+            if frame.stopwatch:
+                frame.stopwatch.stop()
+            receipt = await _turnstile(journal).take(journal.path, holder, limits, estimate)
+            if receipt is not None:
+                break
+            await frame.make(_InLine(frame, holder, limits))
+        self._is_held = any(limit.concurrency for limit in limits)
+        if frame.stopwatch and frame.stage is Stage.OPEN:
+            frame.stopwatch.start()
+        return receipt
+
+    async def around(self, frame: StepFrame, call: Call, making: Awaitable[Any]) -> Any:
+        """Say it kept its place while it awaited a task that needs the same limit. With all places taken so, none
+        would ever go on. An effect or a model request is the very work that is limited, and keeps the place.
+        """
+        if not self._lendable or frame.journal is not self._journal or call.kind == "once" or isinstance(call, _InLine):
+            return await making
+        self._borrowers += 1
+        lending = frame.loop.call_soon(self._lend)  # A call that is replayed is over before this.
+        try:
+            return await making
+        finally:
+            lending.cancel()
+            self._borrowers -= 1
+            if frame.stage is Stage.OPEN and not frame.journal.host.is_stopping:
+                await self._take_back(frame)
+
+    def _lend(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            _turnstile(self._journal).release(self._journal.path, self._frame.name)
+
+    async def _take_back(self, frame: StepFrame) -> None:
+        async with self._taking_back:
+            if self._lendable and not (self._is_held or self._borrowers):
+                await self._take(frame, self._lendable, None)
+                if self._borrowers or not self._lendable:  # Another of its tasks has moved on meanwhile.
+                    self._lend()
