@@ -6,7 +6,6 @@ from pydantic_ai import Agent
 
 from tests.agents.model_server import INPUT_TOKENS, OUTPUT_TOKENS, calls, in_turn, one_by_one
 from waypost import Attachment, Limit, SequentialAgent, WorkflowClient, WorkflowStep, open_store
-from waypost.testing import SkippingClock
 
 
 def flow_of(agent, limit, **options):
@@ -38,12 +37,11 @@ async def test_the_estimate_has_the_text_and_the_reply_but_not_a_files_bytes(ser
     assert len(server.requests) == 1
 
 
-async def test_a_providers_429_pauses_the_limit(server):
+async def test_a_providers_429_is_seen_through_its_client(server):
     server.script = one_by_one(429, "Done.")
     model = server.model()
     model.client.max_retries = 0
     flow, client = flow_of(Agent(model), Limit("model", concurrency=5))
-    assert (await flow.run(prompt="Go.")).status == "failed"
-    assert (await client.status()).limits[0].paused_until_ms
-    with SkippingClock():
-        assert (await flow.run(prompt="Go.")).text == "Done."
+    failure = (await client.store.journal.load((await flow.run(prompt="Go.")).run_id)).failure
+    assert (failure.rate_limited, failure.retry_after_ms) == (True, 1)
+    assert (await flow.run(prompt="Go.")).text == "Done."

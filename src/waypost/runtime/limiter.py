@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 import time
+import weakref
 from collections.abc import Callable, Collection
 
 from waypost import clock
@@ -28,7 +29,9 @@ _RECHECK_SECONDS = 2  # For tickets that were dropped, rather than called.
 class Limiter:
     """It belongs to one event loop, and has a task only while there is something to do."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+        # A workflow function calls it from a loop of its own. The reference is weak, since the loop is its key.
+        self._loop: asyncio.AbstractEventLoop = weakref.proxy(loop)
         self._database, self._namespace = store.database, store.namespace
         self._errands: list[tuple[Errand, asyncio.Future[Ticket | None]]] = []
         self._watched: dict[str, Callable[[], None]] = {}
@@ -40,7 +43,7 @@ class Limiter:
 
     def submit(self, errand: Errand) -> "asyncio.Future[Ticket | None]":
         """Errands are done in order, even if their futures are cancelled. A `Take` gives its ticket if it holds."""
-        self._errands.append((errand, future := asyncio.get_running_loop().create_future()))
+        self._errands.append((errand, future := self._loop.create_future()))
         self._stir()
         return future
 
@@ -70,7 +73,7 @@ class Limiter:
     def _stir(self) -> None:
         if self._task is None or self._stirred is None:
             self._stirred = asyncio.Event()
-            self._task = asyncio.create_task(self._keep_going(self._stirred), context=contextvars.Context())
+            self._task = self._loop.create_task(self._keep_going(self._stirred), context=contextvars.Context())
         self._stirred.set()
 
     def _rest_if_idle(self) -> None:

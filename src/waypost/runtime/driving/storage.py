@@ -129,12 +129,10 @@ class Storage:
         self._limiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Limiter] = weakref.WeakKeyDictionary()
         self._unreleased: dict[str, WorkflowExecutionLease] = {}
 
-    def limiter(self) -> Limiter:
-        """That of the running event loop."""
+    def limiter(self, loop: asyncio.AbstractEventLoop) -> Limiter:
         if not (isinstance(self.store, Store) and self.fenced):
             raise ValidationError("A limit needs a built-in store with its own leases, to count in.")
-        loop = asyncio.get_running_loop()
-        return self._limiters.get(loop) or self._limiters.setdefault(loop, Limiter(self.store))
+        return self._limiters.get(loop) or self._limiters.setdefault(loop, Limiter(self.store, loop))
 
     async def acquire(self, run_id: str, ttl_ms: int) -> WorkflowExecutionLease | None:
         if lease := self._unreleased.pop(run_id, None):

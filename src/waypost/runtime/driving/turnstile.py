@@ -13,6 +13,7 @@ from waypost.history.limits import Limit, is_in_line, ticket_id, waits_at_limits
 from waypost.history.records import Effect, Record, Wait
 from waypost.runtime.driving.storage import Storage
 from waypost.runtime.driving.tenure import Tenure
+from waypost.runtime.limiter import Limiter
 from waypost.stores.limits.desk import Release, Settle, Take
 from waypost.stores.limits.meter import Share
 from waypost.stores.limits.tickets import Ticket
@@ -26,15 +27,20 @@ class RunTurnstile:
     def __init__(self, storage: Storage, tenure: Tenure, wake: Callable[[], None]) -> None:
         self.moved_at = time.monotonic()  # When a wait last began or ended.
         self._storage, self._tenure, self._wake = storage, tenure, wake
+        self._loop = asyncio.get_running_loop()
         self._in_line: dict[str, tuple[str, Wait]] = {}
         self._called: dict[str, tuple[str, Wait]] = {}  # Their waits have yet to be ended.
         self._unredeemed: set[str] = set()  # Their waits have ended, and they have yet to ask again.
         self._last_errand: asyncio.Future[Ticket | None] | None = None
 
+    @property
+    def _limiter(self) -> Limiter:
+        return self._storage.limiter(self._loop)
+
     # For the steps
 
     async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> Ticket | None:
-        header, limiter = self._tenure.ledger.run.header, self._storage.limiter()
+        header, limiter = self._tenure.ledger.run.header, self._limiter
         key, tenant = ticket_id(header.run_id, path, holder), header.tenant or ""
         if key in self._in_line:  # The step runs again for another reason.
             return None
@@ -58,7 +64,7 @@ class RunTurnstile:
         self._release(ticket_id(self._tenure.lease.run_id, path, holder))
 
     def _release(self, key: str) -> None:
-        limiter = self._storage.limiter()
+        limiter = self._limiter
         if self._in_line.pop(key, None):
             limiter.unwatch(key)
         self._last_errand = limiter.submit(Release(key))
@@ -66,7 +72,7 @@ class RunTurnstile:
     def settle(self, receipt: object, used_tokens: int | None, pause_ms: int) -> None:
         assert isinstance(receipt, Ticket)
         if pause_ms or (used_tokens is not None and any(share.tokens for share in receipt.shares)):
-            self._last_errand = self._storage.limiter().submit(Settle(receipt, used_tokens, pause_ms))
+            self._last_errand = self._limiter.submit(Settle(receipt, used_tokens, pause_ms))
 
     # For the driver
 
@@ -74,7 +80,7 @@ class RunTurnstile:
         """Call it when the run has been loaded."""
         waits = waits_at_limits(self._tenure.ledger.run)
         if unknown := waits.keys() - self._in_line.keys():
-            waiting = await self._storage.limiter().still_waiting(unknown)
+            waiting = await self._limiter.still_waiting(unknown)
             self._called |= {key: waits[key] for key in unknown - waiting}
             for key in waiting:
                 self._watch(key, *waits[key])
@@ -89,7 +95,7 @@ class RunTurnstile:
 
     def _watch(self, key: str, path: str, wait: Wait) -> None:
         self._in_line[key] = path, wait
-        self._storage.limiter().watch(key, functools.partial(self._on_turn, key))
+        self._limiter.watch(key, functools.partial(self._on_turn, key))
 
     def _on_turn(self, key: str) -> None:
         self._called[key], self.moved_at = self._in_line.pop(key), time.monotonic()
@@ -123,7 +129,7 @@ class RunTurnstile:
     async def close(self) -> None:
         """The tickets of waits that go on stay in line, for the desk to wake the run."""
         for key, (path, wait) in [*self._in_line.items(), *self._called.items()]:
-            self._storage.limiter().unwatch(key)
+            self._limiter.unwatch(key)
             if not is_in_line(self._tenure.ledger.run, path, wait):
                 self._release(key)
         self._in_line, self._called = {}, {}

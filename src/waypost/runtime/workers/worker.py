@@ -142,7 +142,8 @@ class Worker:
         clock.on_jump.add(wake)
         chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._relay.keep_sending())]
         ticking = asyncio.create_task(self._ticker.keep_ticking())
-        chores += ticking, asyncio.create_task(next(iter(self._setups.values())).storage.limiter().keep_calling())
+        limiter = next(iter(self._setups.values())).storage.limiter(asyncio.get_running_loop())
+        chores += ticking, asyncio.create_task(limiter.keep_calling())
         chores.append(asyncio.create_task(self._hooks.keep_telling()))
         try:
             with contextlib.suppress(TimeoutError):
