@@ -60,15 +60,16 @@ class Limiter:
         self._watched.pop(ticket_id, None)
         self._rest_if_idle()
 
-    async def keep_calling(self) -> None:
-        """A worker calls the tickets of runs that are suspended, whoever suspended them."""
-        self._workers += 1
-        self._stir()
-        try:
-            await asyncio.Event().wait()
-        finally:
+    def serve(self) -> Callable[[], None]:
+        """For a worker, which calls the tickets of suspended runs. Return the function that stops this."""
+
+        def stop() -> None:
             self._workers -= 1
             self._rest_if_idle()
+
+        self._workers += 1
+        self._stir()
+        return stop
 
     def _stir(self) -> None:
         if self._task is None or self._stirred is None:

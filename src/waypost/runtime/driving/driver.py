@@ -82,7 +82,14 @@ class Driver:
         self._turnstile = RunTurnstile(setup.storage, self.tenure, self._wake)
         self._children = ChildWatch(setup, self.tenure, deps, patience_ms if drives_children else None, self._wake)
         self._tasks = JobTasks(
-            self.tenure, self.runner, self._children, self._parking, self._turnstile, setup.budget, self._listener, self._wake
+            self.tenure,
+            self.runner,
+            self._children,
+            self._parking,
+            self._turnstile,
+            setup.budget,
+            self._listener,
+            self._wake,
         )
         self._patience_ms = patience_ms
         self._loop = asyncio.get_running_loop()

@@ -142,8 +142,8 @@ class Worker:
         clock.on_jump.add(wake)
         chores = [asyncio.create_task(self._keep_announcing()), asyncio.create_task(self._relay.keep_sending())]
         ticking = asyncio.create_task(self._ticker.keep_ticking())
-        limiter = next(iter(self._setups.values())).storage.limiter(asyncio.get_running_loop())
-        chores += ticking, asyncio.create_task(limiter.keep_calling())
+        chores.append(ticking)
+        stop_calling = next(iter(self._setups.values())).storage.limiter(asyncio.get_running_loop()).serve()
         chores.append(asyncio.create_task(self._hooks.keep_telling()))
         try:
             with contextlib.suppress(TimeoutError):
@@ -159,6 +159,7 @@ class Worker:
             self._stopping, self._claiming = True, None
             clock.on_jump.remove(wake)
             stop_listening()
+            stop_calling()
             self._leave(0)
             for chore in chores:
                 chore.cancel()
