@@ -293,12 +293,13 @@ async def test_waiting_runs_hold_no_task_and_no_lease(store, client):
 
     workflow = chain(store, nap)
     async with Worker(workflow, concurrency=3):
+        await suspended(client, await start_workflow(workflow))  # By now it has started its chores.
         idle = len(asyncio.all_tasks())
         ids = [await start_workflow(workflow) for _ in range(12)]
         for run_id in ids:
             await suspended(client, run_id)
             assert await store.leases.get(run_id) is None
-        await until(lambda: len(asyncio.all_tasks()) <= idle + 2)  # Its two chores.
+        await until(lambda: len(asyncio.all_tasks()) <= idle)
 
 
 @pytest.mark.parametrize("workflows", [[], "flow", [WorkflowBuilder("unbuilt")], None])
