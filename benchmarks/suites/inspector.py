@@ -1,8 +1,8 @@
 """How long a view of the inspector takes to appear in Chromium, from opening its link to the first frame with its data.
 
 Every sample has a new server and a new browser profile, so nothing is cached but the database's own pages. Of the
-stored runs, one in a hundred waits for an approval. The search matches every run, and the filter none. Memory is that
-of the process that stored the runs and then served them.
+stored runs, one in a hundred waits for an approval. The first search matches every run, and the filter none. Memory is
+that of the process that stored the runs and then served them.
 """
 
 import asyncio
@@ -57,6 +57,8 @@ async def many_runs(bench):
             "The list of runs": ("/runs", "order-"),
             "A filter": ("/runs?workflow=plain&status=suspended&hours=1", "No runs match"),
             "A search": ("/runs?search=order-", "order-"),
+            "A search that finds nothing": ("/runs?search=nothing", "No runs match"),
+            "A search of the inbox": ("/inbox?search=increment", "Run step increment?"),
             "The inbox": ("/inbox", "Run step increment?"),
         }
         await time_views(bench, store, views)
@@ -95,8 +97,30 @@ async def wide_map(bench):
     await time_run(bench, SequentialAgent(name="map", steps=[step]), {"numbers": list(range(bench.size))}, "double")
 
 
+async def many_calls(bench):
+    from waypost import open_store, task, workflow
+
+    @task
+    async def add_one(number: int) -> int:
+        return number + 1
+
+    @workflow
+    async def count(ctx, calls: int) -> int:
+        return [await add_one(number) for number in range(calls)][-1]
+
+    async with open_store(bench.store.url) as store:
+        own = f"/runs/{(await count.with_store(store).with_args(bench.size).run()).run_id}"
+        views = {
+            "The calls": (own, "add_one"),
+            "The timeline": (f"{own}?tab=timeline", "Worked"),
+            "A call": (f"{own}?step=count&call={bench.size - 1}", "Fork before it"),
+        }
+        await time_views(bench, store, views)
+
+
 WORKLOADS = [
     Workload("inspect-runs", "{size:,} runs stored", [1_000, 100_000], {"waypost": many_runs}),
     Workload("inspect-chain", "A chain of {size:,} steps", [100, 10_000], {"waypost": long_chain}),
     Workload("inspect-map", "A map over {size:,} items", [100, 10_000], {"waypost": wide_map}),
+    Workload("inspect-calls", "A function of {size:,} calls", [100, 10_000], {"waypost": many_calls}),
 ]

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 from fastapi.openapi.models import OpenAPI
 
+from tests.ui import flows
 from tests.ui.calling import TOKEN, approval, caller
 from tests.ui.flows import failing, gated, pay, payment, run
 from waypost import (
@@ -218,3 +219,20 @@ async def test_a_checkpoint_with_an_id_of_its_own_can_be_forked(store, memory):
         await store.append(given, expected_sequence=given.sequence - 1 if given.sequence else None)
     fork = await Inspector(store, payment).fork(done.run_id, 1)
     assert (await store.load_latest(fork)).forked_from_checkpoint_id == "theirs-1"
+
+
+async def test_a_retry_that_would_start_nothing_is_refused_beforehand(store):
+    run_id, api = (await run(failing, store)).run_id, api_of(store, failing)
+    retry_id = (await api.post(f"runs/{run_id}/retry")).json()["run_id"]
+    await WorkflowClient(store).delete(retry_id, force=True)
+    for action, body in ("forecast", {"action": "retry"}), ("retry", {}):
+        refusal = await api.post(f"runs/{run_id}/{action}", json=body)
+        assert (refusal.status_code, "has since been deleted" in refusal.text) == (409, True)
+
+
+async def test_a_forecast_follows_an_edit_that_opens_another_way(memory):
+    builder = WorkflowBuilder("choosing").add_step(flows.quote).add_step(pay)
+    workflow = builder.add_edge("quote", "pay", condition=lambda ctx: ctx.state["quote"] < 10).build()
+    path, api = f"runs/{(await run(workflow, memory)).run_id}/forecast", api_of(memory, workflow)
+    untouched, edited = [(await api.post(path, json={"updates": each})).json() for each in ({}, {"quote": 1})]
+    assert (untouched["nothing_runs"], edited["nothing_runs"], edited["fresh"]) == (True, False, ["pay"])

@@ -16,7 +16,7 @@ from waypost.inspection.story import Story
 
 _OUTCOME_CHARS = 120
 _OF_TIMEOUTS = {"completed": "expired", "abandoned": "completed"}  # Its timer is given up when its block ends in time.
-_KINDS = {"ask": "question", "timer": "timeout", "start": "child start"}
+_KINDS = {"ask": "question", "timer": "timeout", "child": "result of", "stop": "cancel"}
 
 
 class CallRow(Struct, omit_defaults=True, gc=False):
@@ -80,7 +80,7 @@ def row_of(call: Call, depth: int = 0, *, stranded: bool = False) -> CallRow:
         spans[-1].end_ms - spans[0].start_ms if spans and spans[-1].end_ms is not None and call.ended else None,
         call.generation,
         call.began is None and call.ended is None,
-        call.result.get("run_id") if call.kind == "start" and isinstance(call.result, dict) else None,
+        call.child,
     )
 
 
@@ -94,7 +94,7 @@ def heading_of(call: Call) -> str:
         return f"{told[0]} {told[1]}"
     if call.kind in ("task", "workflow", "once"):
         return f"{call.name}({call.arguments})"
-    return f"{_KINDS.get(call.kind, call.kind)} {call.name}"
+    return f"{_KINDS.get(call.kind, call.kind)} {call.name}" + (f"({call.arguments})" if call.kind == "start" else "")
 
 
 def call_report(story: Story, path: str, index: int, *, stranded: bool = False) -> CallReport:

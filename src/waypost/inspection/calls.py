@@ -42,6 +42,7 @@ class Call(Struct, omit_defaults=True, gc=False):
     usage: WorkflowUsage | None = None
     by: str | None = None
     reason: str | None = None
+    child: str | None = None  # The run that it started or waits for.
 
 
 class Calls:
@@ -135,6 +136,7 @@ class Calls:
     def _note_wait(self, path: str, wait: Wait, change: Change, run: Run) -> None:
         if record_kind(wait.name) != "pause":
             call = self._call(path, wait.name, wait.hash, run)
+            call.child = wait.child
         elif (call_within := self.find(path, made_in(wait.name))) and wait.kind != "changed":
             call = call_within
         else:
@@ -183,6 +185,8 @@ class Calls:
 
     def _settle(self, call: Call, record: Record) -> None:
         call.result = None if record.failure else record.value
+        if call.kind == "start" and isinstance(call.result, dict):
+            call.child, call.result = call.result.get("run_id"), None
         call.failure, call.by, call.reason = record.failure, record.by, record.reason
         if call.status != "abandoned":
             call.status = (

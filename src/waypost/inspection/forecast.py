@@ -87,7 +87,7 @@ def _repeat(source: Story, new: Run, path: str) -> Repeat:
     lost = [call for call in calls if call.generation > generation or call.record not in kept]
     usage = sum((call.usage for call in lost if call.usage), NO_USAGE)
     rows = [row_of(call) for call in lost if call.status in ("completed", "failed", "abandoned")]
-    made = Counter(row.name for row in rows if row.kind in ("task", "once", "tool", "child start"))
+    made = Counter(row.name for row in rows if row.kind in ("task", "once", "tool", "start"))
     return Repeat(
         path, made, usage if kept or generation else source.run.step_usage.get(path, NO_USAGE), len(calls) - len(lost)
     )

@@ -16,6 +16,7 @@ SpanKind: TypeAlias = Literal["work", "wait", "backoff", "outage", "holds"]
 
 DIED = "Its process died in this time"
 _ENDS_OF_WORK = {"pending": "failed", "suspended": "paused", "running": "paused"}  # By the status that follows.
+_MOST_NAMED = 4  # Of the things that a step waits for at once.
 _FROM_OUTSIDE = (transitions.RESUME, transitions.SIGNAL, transitions.RECOVERED)
 
 
@@ -87,7 +88,7 @@ class Spans:
             continued = ", started over" if change.type == transitions.CONTINUED else continued
             self._begin(path, "work", f"Attempt {node.attempt}{continued}", node.attempt, change)
         elif node.status == "suspended":
-            objects = " or ".join(dict.fromkeys(map(object_of, node.waits))) or "what is inside it"
+            objects = " or ".join(dict.fromkeys(map(object_of, node.waits[:_MOST_NAMED]))) or "what is inside it"
             is_backoff = node.waits and all(map(is_backoff_of_call, node.waits))
             self._begin(path, "backoff" if is_backoff else "wait", f"Waiting for {objects}", node.attempt, change)
         elif node.status == "pending" and node.due_at_ms:

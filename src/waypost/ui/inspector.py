@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 from waypost.definition.shape import Shape
-from waypost.errors import ValidationError, WorkflowDefinitionMismatchError, WorkflowRunNotFoundError
+from waypost.errors import (
+    ValidationError,
+    WorkflowConflictError,
+    WorkflowDefinitionMismatchError,
+    WorkflowRunNotFoundError,
+)
 from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.snapshot import latest_id
@@ -20,6 +25,7 @@ from waypost.inspection.story import Story
 from waypost.inspection.subjects import lacks_subject
 from waypost.runtime.client import WorkflowClient
 from waypost.runtime.operations import Operations
+from waypost.stores.journal import retry_of
 from waypost.stores.sqlite import SQLiteDatabase
 from waypost.stores.store import Store
 from waypost.ui.inbox import Inbox
@@ -127,7 +133,19 @@ class Inspector:
 
     async def retry(self, run_id: str, again: Sequence[str] = ()) -> str:
         workflow = self._workflow_of((await self.story(run_id)).run.header)
+        await self._check_retry_is_not_gone(run_id)
         return (await retry_workflow(workflow, run_id, queue=True, again=again)).run_id
+
+    async def _check_retry_is_not_gone(self, run_id: str) -> None:
+        """`retry_workflow` would only log that, and start nothing."""
+        store = self.client.store
+        retry_id = await store.database.read(lambda tx: retry_of(tx, store.namespace, run_id))
+        if retry_id and not await self.client.runs(forked_from=run_id, search=retry_id):
+            raise WorkflowConflictError(
+                f"Run {run_id} was retried as {retry_id}, which has since been deleted. A run is retried once, so that "
+                "nothing is paid twice. Fork it instead.",
+                run_id=run_id,
+            )
 
     async def forecast(
         self, run_id: str, action: Literal["fork", "retry"], at: int | None, updates: JsonObject, again: Sequence[str]
@@ -136,6 +154,7 @@ class Inspector:
         source = (await self.story(run_id, at)).run
         operations = Operations(self._workflow_of(source.header).setup)
         if action == "retry":
+            await self._check_retry_is_not_gone(run_id)
             new = await operations.retry(run_id, tuple(again))
         else:
             new = await operations.fork(run_id, latest_id(source), to_json_object(updates, "updates"), None)

@@ -102,3 +102,24 @@ async def test_a_failure_that_stands_is_tried_again_only_when_it_is_ticked(store
     await press(page, "Start the retry")
     await expect(status_of(page)).to_have_text("completed")
     assert (await WorkflowClient(store).runs())[0].forked_from_run_id and world.done == ["apologise", "ship"]
+
+
+@on_both_stores
+async def test_a_parent_and_its_children_lead_to_each_other(store, page, visit):
+    @workflow(checkpoint_store=store)
+    async def invoice(ctx, number: int):
+        return await ctx.interrupt("pay", number, schema=bool)
+
+    @workflow(checkpoint_store=store)
+    async def batch(ctx):
+        return await (await ctx.start(invoice.with_args(7))).result()
+
+    await visit(f"/runs/{(await batch.run()).run_id}", batch, invoice)
+    await expect(section(page, "Children")).to_contain_text(re.compile("invoice.*waiting"))
+    await expect(section(page, "What happens next")).to_contain_text("waits for a child run")
+    await row(page, "result of invoice").click()
+    await section(page, "Child run").get_by_role("link").click()
+    await press(page, "Yes")
+    await expect(status_of(page)).to_have_text("completed")
+    await page.locator(".notes", has_text="child of").get_by_role("link").click()
+    await expect(row(page, "result of invoice")).to_contain_text("true")

@@ -247,5 +247,5 @@ def _call_rows(story: Story, rows: Iterable[CallRow]) -> Iterator[list[Part]]:
             status(row.status),
             "" if row.took_ms is None else duration(row.took_ms),
             ", ".join(filter(None, notes)),
-            (row.outcome, "red" if call.failure else "dim"),
+            (row.outcome or short(row.child_run_id or ""), "red" if call.failure else "dim"),
         ]

@@ -18,7 +18,7 @@ const isWithin = (problem, field) => field.path.every((key, index) => String(pro
 
 /** `problems` are those within this field. It shows the ones that lie in none of its members. */
 export function Field({ field, problems, change }) {
-  const { id, kind, path, title, members = [] } = field;
+  const { kind, path, title, members = [] } = field;
   const own = problems.filter((problem) => !members.some((each) => isWithin(problem, each)));
   const notesId = useId();
   const notes = h(

@@ -5,7 +5,7 @@ import { ago, date, figure, shortId, statusName } from "../lib/format.js";
 import { runLink } from "../lib/route.js";
 import { icon } from "./icons.js";
 
-const KEPT_ENDING = 14;
+const KEPT_ENDING = 8;
 
 export const badge = (status) => h("span.badge", { "data-status": status }, icon(status), statusName(status));
 

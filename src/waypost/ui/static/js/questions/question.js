@@ -50,12 +50,14 @@ export function Question({ question, decision, send, user, late, children }) {
     if (decision) inThisTab.set(`answer:${interrupt_id}`, null);
   }, [Boolean(decision)]);
 
-  const attempt = (answer) =>
-    send(answer).catch((error) => {
+  function attempt(answer) {
+    setRefusedId(null);
+    return send(answer).catch((error) => {
       if (error.problems) error.message = "Not approved. See the marked fields.";
       else if (error.status === 422) setRefusedId(interrupt_id);
       throw error;
     });
+  }
 
   return h(
     ".question",

@@ -1,7 +1,7 @@
 // The calls and waits inside steps: as a tree, as a list in a step's panel, and one of them in full.
 
 import { h, useMemo, useState } from "../lib/dom.js";
-import { duration, isUsed, spending } from "../lib/format.js";
+import { duration, isUsed, shortId, spending } from "../lib/format.js";
 import { here } from "../lib/route.js";
 import { badge, elided, empty, facts, failureView, section, some, toRun } from "../parts/common.js";
 import { icon } from "../parts/icons.js";
@@ -17,9 +17,9 @@ export const callLink = ({ path, index }) => here({ step: path, call: index });
 const keyOf = (row) => `${row.path} ${row.index}`;
 
 const written = ({ kind, name, arguments: given }) =>
-  WRITTEN_AS_CALLS.includes(kind) ? [h("strong", name), h("code", `(${given})`)] : [h("span.muted", `${kind} `), h("strong", name)];
+  WRITTEN_AS_CALLS.includes(kind) ? [h("strong", name), h("code", `(${given})`)] : [h("span.muted", `${kind} `), h("strong", name), kind === "start" && h("code", `(${given})`)];
 
-const remarks = ({ attempts, inherited }) => [attempts > 1 && h("span.tag", `${attempts} attempts`), inherited && h("span.tag", "kept")];
+const remarks = ({ attempts, inherited, child_run_id: child }) => [child && h("code.tag", shortId(child)), attempts > 1 && h("span.tag", `${attempts} attempts`), inherited && h("span.tag", "kept")];
 
 /** The rows that are not inside a folded one, with a heading wherever another step or generation begins. */
 function outline(rows, folded) {
@@ -103,7 +103,7 @@ export function CallPanel(page) {
     row.child_run_id && section("Child run", h("p", toRun(row.child_run_id))),
     row.arguments && section("Arguments", h(".value", h("code", row.arguments)), row.arguments.includes("…") && h("p.muted", "The store keeps only their beginning, and a digest.")),
     failure && section("Error", failureView(failure, true)),
-    row.status === "completed" || result != null ? section("Result", valueBlock(result)) : null,
+    (row.status === "completed" && row.kind !== "start") || result != null ? section("Result", valueBlock(result)) : null,
     (by || reason) && section("Answered", h("p", by && `By ${by}`, by && reason && ": ", reason)),
     callsSection("Calls inside", report.inner),
     spansSection(report.spans),

@@ -60,7 +60,7 @@ export function Checkpoints({ view: moments, at }) {
       h("i.dot", { "data-status": status ?? "pending" }),
       h(
         "span.told",
-        { title: keys.join(", ") },
+        { title: [moment.path, moment.call, ...keys].filter(Boolean).join(", ") },
         h("span.clipped", describe(moment), keys.slice(0, SHOWN_KEYS).map((key) => h("code.tag", key))),
         keys.length > SHOWN_KEYS && h("span.tag", `${keys.length} keys`),
       ),

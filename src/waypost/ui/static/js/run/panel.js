@@ -11,7 +11,8 @@ export function PanelHeading({ name, up, children }) {
   const heading = useRef();
   useLayoutEffect(() => {
     const opener = document.activeElement;
-    heading.current.focus(); // On a phone that also scrolls to it, since it lies below the graph.
+    heading.current.focus({ preventScroll: true });
+    if (heading.current.getBoundingClientRect().top > innerHeight / 2) heading.current.scrollIntoView(); // On a phone it lies below the graph.
     return () => opener.closest(".stage") && opener.focus({ preventScroll: true });
   }, []);
   return h(
