@@ -25,7 +25,9 @@ async function update() {
     h(
       "main.linked",
       problem && !DEAD_ENDS[problem.status] && h("p.notice.failed", { role: "alert" }, problem.message),
-      deadEnd ? empty(...deadEnd, problem.message) : standing && h(".card", { key: "card" }, h(Question, { question, decision, user, send: !read_only && send })),
+      deadEnd
+        ? empty(...deadEnd, problem.message)
+        : standing && h(".card", { key: "card" }, h(Question, { question, decision, user, send: !read_only && send })),
     ),
     document.body,
   );

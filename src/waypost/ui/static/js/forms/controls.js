@@ -11,23 +11,42 @@ const TEXT_FORMATS = new Map([
   ["uri", input("url")],
   ["date", input("date")],
   ["time", input("time", { read: withSeconds })],
-  ["date-time", input("datetime-local", { show: localTime, read: withOffset, hint: `In your time zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}.` })],
+  [
+    "date-time",
+    input("datetime-local", {
+      show: localTime,
+      read: withOffset,
+      hint: `In your time zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`,
+    }),
+  ],
   ["decimal", { kind: "input", attributes: { inputmode: "decimal" }, show: String, read: digits }],
 ]);
 
 export function controlOf(schema, items) {
   const options = schema.enum ?? (schema.type === "boolean" && [true, false]);
   if (options) {
-    const show = (value) => String(options.findIndex((option) => stringify(option) === stringify(value))).replace("-1", "");
+    const show = (value) =>
+      String(options.findIndex((option) => stringify(option) === stringify(value))).replace("-1", "");
     return { kind: "select", options, show, read: (index) => options[index] };
   }
   if (schema.type === "integer" || schema.type === "number") {
     // A browser's own number box would round, and would report a typing mistake as no input at all.
-    return { kind: "input", attributes: { inputmode: "decimal" }, show: String, read: (text) => new Exact(digits(text)) };
+    return {
+      kind: "input",
+      attributes: { inputmode: "decimal" },
+      show: String,
+      read: (text) => new Exact(digits(text)),
+    };
   }
   if (schema.type === "string") return TEXT_FORMATS.get(schema.format) ?? { kind: "text", blank: "", ...asItIs };
   if (items?.type === "string" && !items.format) {
-    return { kind: "text", blank: [], hint: "One a line.", show: (lines) => [lines].flat().join("\n"), read: (text) => text.split("\n").filter(Boolean) };
+    return {
+      kind: "text",
+      blank: [],
+      hint: "One a line.",
+      show: (lines) => [lines].flat().join("\n"),
+      read: (text) => text.split("\n").filter(Boolean),
+    };
   }
   return { kind: "json", hint: "As JSON.", show: (value) => stringify(value, "  "), read: readJson };
 }

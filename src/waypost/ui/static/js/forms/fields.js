@@ -25,9 +25,11 @@ export function Field({ field, problems, change }) {
     ".field-notes",
     { id: notesId },
     own.map((problem) => h("small.problem-text", worded(problem, field))),
-    path.length + (kind !== "group") > 0 && [field.description, field.control?.hint].filter(Boolean).map((hint) => h("small", hint)),
+    path.length + (kind !== "group") > 0 &&
+      [field.description, field.control?.hint].filter(Boolean).map((hint) => h("small", hint)),
   );
-  const inner = (each) => h(Field, { key: each.id, field: each, problems: problems.filter((problem) => isWithin(problem, each)), change });
+  const inner = (each) =>
+    h(Field, { key: each.id, field: each, problems: problems.filter((problem) => isWithin(problem, each)), change });
   const name = field.required ? title : optional(title);
   const set = (value) => change(field, value);
 
@@ -36,17 +38,36 @@ export function Field({ field, problems, change }) {
     return h(".field", labelled(name, control(field.control, attributes)), notes);
   }
   if (kind === "ticks") {
-    const boxes = field.options.map((option, index) => tick(say(option), field.ticked[index], (on) => set(field.ticked.with(index, on))));
+    const boxes = field.options.map((option, index) =>
+      tick(say(option), field.ticked[index], (on) => set(field.ticked.with(index, on))),
+    );
     return h("fieldset", h("legend", name), boxes, notes);
   }
   if (kind === "list") {
-    const button = (label, rows, more) => h("button.more", { type: "button", onclick: () => set(rows()), ...more }, label);
+    const button = (label, rows, more) =>
+      h("button.more", { type: "button", onclick: () => set(rows()), ...more }, label);
     const row = (each, index) =>
-      h(".row", { key: each.id }, inner(each), button("Remove", () => field.rows.toSpliced(index, 1), { "aria-label": `Remove ${each.title}` }));
-    return h("fieldset", h("legend", name), members.map(row), notes, button(`Add to ${title}`, () => [...field.rows, newKey()]));
+      h(
+        ".row",
+        { key: each.id },
+        inner(each),
+        button("Remove", () => field.rows.toSpliced(index, 1), { "aria-label": `Remove ${each.title}` }),
+      );
+    return h(
+      "fieldset",
+      h("legend", name),
+      members.map(row),
+      notes,
+      button(`Add to ${title}`, () => [...field.rows, newKey()]),
+    );
   }
   if (!path.length && !field.optional) return h(".fields", members.map(inner), notes);
-  return h("fieldset", h("legend", field.optional ? tick(name, field.included, set) : title), members.map(inner), notes);
+  return h(
+    "fieldset",
+    h("legend", field.optional ? tick(name, field.included, set) : title),
+    members.map(inner),
+    notes,
+  );
 }
 
 /** A problem that lies deeper than any field, as in JSON text, says where. */
@@ -57,8 +78,15 @@ function worded({ path, message }, field) {
 
 function control({ kind, options, attributes: own }, attributes) {
   if (kind === "input") return h("input", { ...own, ...attributes });
-  if (kind !== "select") return h(kind === "json" ? "textarea.code" : "textarea", { rows: kind === "json" ? 3 : 1, ...attributes });
-  return h("select", attributes, h("option", { value: "" }, "Choose…"), options.map((value, index) => h("option", { value: String(index) }, say(value))));
+  if (kind !== "select")
+    return h(kind === "json" ? "textarea.code" : "textarea", { rows: kind === "json" ? 3 : 1, ...attributes });
+  return h(
+    "select",
+    attributes,
+    h("option", { value: "" }, "Choose…"),
+    options.map((value, index) => h("option", { value: String(index) }, say(value))),
+  );
 }
 
-const say = (value) => (value === true ? "Yes" : value === false ? "No" : typeof value === "string" ? value : stringify(value));
+const say = (value) =>
+  value === true ? "Yes" : value === false ? "No" : typeof value === "string" ? value : stringify(value);

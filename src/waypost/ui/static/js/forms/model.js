@@ -19,11 +19,13 @@ export function fieldTree(root, preset, draft) {
     const first = initial === undefined ? schema.default : initial;
     const common = { ...place, description: schema.description, required: place.required && !schema.nullable };
     // Left out, a cleared field would get its default back.
-    const whenEmpty = !place.required && (first ?? schema.default) == null ? { value: first } : schema.nullable && { value: null };
+    const whenEmpty =
+      !place.required && (first ?? schema.default) == null ? { value: first } : schema.nullable && { value: null };
     const deep = place.path.length >= MAX_DEPTH;
     if (schema.type === "object" && schema.properties && !deep) return group(schema, common, first, whenEmpty);
     if (items?.enum) return ticks(items.enum, common, first, whenEmpty);
-    if (items?.type && (items.type !== "string" || items.format) && !deep) return list(schema, common, first, whenEmpty);
+    if (items?.type && (items.type !== "string" || items.format) && !deep)
+      return list(schema, common, first, whenEmpty);
     return single(controlOf(schema, items), common, first, whenEmpty);
   }
 
@@ -31,11 +33,19 @@ export function fieldTree(root, preset, draft) {
     const optional = Boolean(whenEmpty);
     const included = !optional || (draft[common.id] ?? first != null);
     const inner = ([key, property]) => {
-      const place = { id: `${common.id}/${key}`, path: [...common.path, key], title: property.title ?? sentence(key), required: schema.required?.includes(key) };
+      const place = {
+        id: `${common.id}/${key}`,
+        path: [...common.path, key],
+        title: property.title ?? sentence(key),
+        required: schema.required?.includes(key),
+      };
       return field(property, place, member(first, key));
     };
     const members = included ? entries(schema.properties).map(inner) : [];
-    const unnamed = isObject(first) && schema.additionalProperties !== false ? entries(first).filter(([key]) => !member(schema.properties, key)) : [];
+    const unnamed =
+      isObject(first) && schema.additionalProperties !== false
+        ? entries(first).filter(([key]) => !member(schema.properties, key))
+        : [];
     function read(problems) {
       if (!included) return whenEmpty.value;
       const values = members.map((each) => [each.path.at(-1), each.read(problems)]);
@@ -48,17 +58,29 @@ export function fieldTree(root, preset, draft) {
     const given = Array.isArray(first) ? first : [];
     const rows = draft[common.id] ?? [...given.keys()];
     const members = rows.map((row, index) => {
-      const place = { id: `${common.id}/${row}`, path: [...common.path, index], title: `${common.title} ${index + 1}`, required: true };
+      const place = {
+        id: `${common.id}/${row}`,
+        path: [...common.path, index],
+        title: `${common.title} ${index + 1}`,
+        required: true,
+      };
       return field(schema.items, place, member(given, row));
     });
-    const read = (problems) => (!rows.length && whenEmpty ? whenEmpty.value : members.map((each) => each.read(problems) ?? null));
+    const read = (problems) =>
+      !rows.length && whenEmpty ? whenEmpty.value : members.map((each) => each.read(problems) ?? null);
     return { ...common, kind: "list", rows, members, read };
   }
 
   function ticks(options, common, first, whenEmpty) {
     const ticked = draft[common.id] ?? options.map((option) => Array.isArray(first) && first.includes(option));
     const chosen = options.filter((_, index) => ticked[index]);
-    return { ...common, kind: "ticks", options, ticked, read: () => (!chosen.length && whenEmpty ? whenEmpty.value : chosen) };
+    return {
+      ...common,
+      kind: "ticks",
+      options,
+      ticked,
+      read: () => (!chosen.length && whenEmpty ? whenEmpty.value : chosen),
+    };
   }
 
   function single(control, common, first, whenEmpty) {
@@ -69,7 +91,8 @@ export function fieldTree(root, preset, draft) {
       if (text === "" && whenEmpty) return whenEmpty.value;
       try {
         if (text !== "") return control.read(text);
-        if (control.blank === undefined || (common.required && control.blank === "")) throw new Error("This must be filled in.");
+        if (control.blank === undefined || (common.required && control.blank === ""))
+          throw new Error("This must be filled in.");
         return control.blank;
       } catch ({ message }) {
         problems.push({ path: common.path, message });
@@ -93,7 +116,8 @@ function simplified(given, root, hops = 0) {
   if (choices?.length === 1) return simplified({ ...choices[0], ...schema, nullable: anyOf.length > 1 }, root, hops);
   schema.nullable ||= [schema.type].flat().includes("null") || choices?.length < anyOf?.length;
   // This is how Pydantic describes a Decimal. Sent as text, it keeps every digit.
-  if (choices?.map((choice) => choice.type).join() === "number,string") return { ...schema, type: "string", format: "decimal" };
+  if (choices?.map((choice) => choice.type).join() === "number,string")
+    return { ...schema, type: "string", format: "decimal" };
   const types = [schema.type].flat().filter((type) => type !== "null");
   schema.type = types.length === 1 ? (types[0] ?? (schema.properties && "object")) : undefined;
   if ("const" in schema) schema.enum = [schema.const];

@@ -8,7 +8,12 @@ const TOKEN = `waypost-token:${location.pathname}`;
 /** A link from an earlier start of the inspector must not take the place of a token that works. */
 export async function offerToken(token) {
   const hasAnother = ![null, token].includes(localStorage.getItem(TOKEN));
-  const refused = hasAnother && (await call("about", {}, token).then(() => false, (error) => error.status === 401));
+  const refused =
+    hasAnother &&
+    (await call("about", {}, token).then(
+      () => false,
+      (error) => error.status === 401,
+    ));
   if (!refused) localStorage.setItem(TOKEN, token);
 }
 
@@ -29,7 +34,8 @@ export const getFile = async (path, parameters) => (await respond(path + query(p
 export const post = async (path, body = {}) => parse(await call(path, { method: "POST", body: stringify(body) }));
 
 /** Sent with a request, it lets the request be repeated safely when its response is lost. */
-export const newKey = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(36)).join("");
+export const newKey = () =>
+  Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(36)).join("");
 
 /** `load`, called again only when its arguments change. Each page keeps its own. */
 export function lastOf(load) {
@@ -47,9 +53,16 @@ async function respond(path, options, token = onlyToken ?? localStorage.getItem(
   const headers = { "Content-Type": "application/json" };
   if (token) headers.Authorization = `Bearer ${encodeURIComponent(token)}`;
   const response = await fetch(`api/${path}`, { headers, ...options }).catch(() => {
-    throw new Error(onlyToken ? "The server cannot be reached. Check your connection." : "The inspector cannot be reached. Is it still running?");
+    throw new Error(
+      onlyToken
+        ? "The server cannot be reached. Check your connection."
+        : "The inspector cannot be reached. Is it still running?",
+    );
   });
   if (response.ok) return response;
   const { detail, problems } = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), { status: response.status, problems });
+  throw Object.assign(new Error(detail ?? `The server answered ${response.status}.`), {
+    status: response.status,
+    problems,
+  });
 }

@@ -9,7 +9,8 @@ const CONTROLS = /(?![\t\n\r])[\p{Control}\p{Bidi_Control}\u2028\u2029]/gu;
 const SHOWN_ATTRIBUTES = ["title", "aria-label"];
 
 /** Obeyed, they could make "4321" read as "1234". The spelling is JSON's, so JSON text keeps its meaning. */
-export const spelled = (text) => text.replace(CONTROLS, (found) => `\\u${found.charCodeAt().toString(16).padStart(4, "0")}`);
+export const spelled = (text) =>
+  text.replace(CONTROLS, (found) => `\\u${found.charCodeAt().toString(16).padStart(4, "0")}`);
 
 // Preact makes a node of every string, whichever component it came from, and shows it to this hook.
 options.vnode = (node) => {
@@ -23,6 +24,7 @@ export function h(what, ...children) {
   if (typeof what !== "string") return createElement(what, properties, ...children);
   const [tag, ...classes] = what.split(".");
   properties.class = [...classes, properties.class].filter(Boolean).join(" ") || null;
-  for (const name of SHOWN_ATTRIBUTES) if (name in properties) properties[name] = properties[name] ? spelled(properties[name]) : null;
+  for (const name of SHOWN_ATTRIBUTES)
+    if (name in properties) properties[name] = properties[name] ? spelled(properties[name]) : null;
   return createElement(tag || "div", properties, ...children);
 }

@@ -45,4 +45,5 @@ export const isFinished = (status) => ["completed", "failed", "cancelled"].inclu
 
 export const statusName = (status) => (status === "suspended" ? "waiting" : status);
 
-export const spending = (usage) => `${figure(usage.input_tokens)} in · ${figure(usage.output_tokens)} out · ${cost(usage)}`;
+export const spending = (usage) =>
+  `${figure(usage.input_tokens)} in · ${figure(usage.output_tokens)} out · ${cost(usage)}`;

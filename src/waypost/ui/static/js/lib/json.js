@@ -12,7 +12,8 @@ export class Exact {
   }
 }
 
-export const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value) && !(value instanceof Exact);
+export const isObject = (value) =>
+  typeof value === "object" && value !== null && !Array.isArray(value) && !(value instanceof Exact);
 
 /** A user's key may be `constructor`, which every plain object inherits. */
 export const member = (value, key) => (value != null && Object.hasOwn(value, key) ? value[key] : undefined);
@@ -65,7 +66,8 @@ export function stringify(value, indent = "", margin = "") {
 }
 
 /** The `[key, member]` pairs of a list or an object; none for any other value. */
-export const membersOf = (value) => (Array.isArray(value) ? [...value.entries()] : isObject(value) ? entries(value) : []);
+export const membersOf = (value) =>
+  Array.isArray(value) ? [...value.entries()] : isObject(value) ? entries(value) : [];
 
 /** A copy with `replacement` at `path`. */
 export function withMember(value, [key, ...rest], replacement) {

@@ -10,7 +10,8 @@ export function comparePage() {
 
   async function load(parameters) {
     const ids = [parameters.get("left"), parameters.get("right")];
-    const found = ids.every(Boolean) && (await compare(await Promise.all(ids.map((id) => getPlain(runPath(id, "head"))))));
+    const found =
+      ids.every(Boolean) && (await compare(await Promise.all(ids.map((id) => getPlain(runPath(id, "head"))))));
     return { View: Compare, title: "Compare", found };
   }
 
@@ -18,7 +19,11 @@ export function comparePage() {
 }
 
 const Compare = ({ found }) =>
-  h(".page", h("h1", "Compare"), found ? comparison(found) : empty("compare", "Nothing to compare", "Open a fork, and press Compare."));
+  h(
+    ".page",
+    h("h1", "Compare"),
+    found ? comparison(found) : empty("compare", "Nothing to compare", "Open a fork, and press Compare."),
+  );
 
 const row = (selector, name, left, right) => h(selector, h("code", name), h(".left", left), h(".right", right));
 
@@ -54,4 +59,6 @@ function side(run, other) {
 }
 
 const status = (run, step, reached) =>
-  reached === "pending" && isFinished(run.status) ? h("span.muted", "never ran") : h("a", { href: runLink(run.run_id, { step }) }, badge(reached));
+  reached === "pending" && isFinished(run.status)
+    ? h("span.muted", "never ran")
+    : h("a", { href: runLink(run.run_id, { step }) }, badge(reached));

@@ -20,16 +20,46 @@ function Fleet(page) {
     ".page.fleet",
     h(".title", h("h1", "Fleet")),
     table("Workers", ["Host", "Process", "Runs", "Started", "Serves"], workers.map(workerRow), noWorker),
-    table("Unfinished runs", ["Workflow", "Tenant", "Running", "Ready", "Oldest wait", "Waiting", "Stranded"], longest.map(backlogRow), "Every run has finished."),
-    limits.length > 0 && table("Limits", ["Limit", "Tenant", "Requests a minute", "Tokens a minute", "At once", "Waiting"], limits.map(limitRow)),
-    schedules.length > 0 && table("Schedules", ["Schedule", "Workflow", "When", "Last tick", "Next tick", "Actions"], schedules.map((each) => scheduleRow(each, page))),
+    table(
+      "Unfinished runs",
+      ["Workflow", "Tenant", "Running", "Ready", "Oldest wait", "Waiting", "Stranded"],
+      longest.map(backlogRow),
+      "Every run has finished.",
+    ),
+    limits.length > 0 &&
+      table(
+        "Limits",
+        ["Limit", "Tenant", "Requests a minute", "Tokens a minute", "At once", "Waiting"],
+        limits.map(limitRow),
+      ),
+    schedules.length > 0 &&
+      table(
+        "Schedules",
+        ["Schedule", "Workflow", "When", "Last tick", "Next tick", "Actions"],
+        schedules.map((each) => scheduleRow(each, page)),
+      ),
   );
 }
 
 /** Each row is its key, and then its cells. */
 function table(title, columns, rows, otherwise) {
-  const draw = ([key, ...cells]) => h("tr", { key }, cells.map((cell) => h("td", cell)));
-  const grid = h("table", h("thead", h("tr", columns.map((name) => h("th", name)))), h("tbody", rows.slice(0, MOST_ROWS).map(draw)));
+  const draw = ([key, ...cells]) =>
+    h(
+      "tr",
+      { key },
+      cells.map((cell) => h("td", cell)),
+    );
+  const grid = h(
+    "table",
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map((name) => h("th", name)),
+      ),
+    ),
+    h("tbody", rows.slice(0, MOST_ROWS).map(draw)),
+  );
   return h(
     "section",
     { key: title, "aria-label": title },
@@ -45,7 +75,10 @@ const workerRow = ({ worker_id, host, pid, running, concurrency, started_at_ms, 
   String(pid),
   gauge(running, concurrency),
   when(started_at_ms),
-  [...workflows.map(({ name, version }) => `${name} (version ${version})`), ...schedules.map((name) => `schedule ${name}`)].join(", "),
+  [
+    ...workflows.map(({ name, version }) => `${name} (version ${version})`),
+    ...schedules.map((name) => `schedule ${name}`),
+  ].join(", "),
 ];
 
 const backlogRow = ({ workflow_name: workflow, tenant, running, ready, oldest_wait_ms, waiting, stranded }) => [
@@ -69,11 +102,19 @@ const limitRow = ({ limit, tenant, requests, tokens, running, waiting, paused_un
   figure(waiting),
 ];
 
-const gauge = (used, most) => most && h("span.gauge", h("meter", { value: used, max: most, "aria-hidden": true }), `${figure(used)} of ${figure(most)}`);
+const gauge = (used, most) =>
+  most &&
+  h("span.gauge", h("meter", { value: used, max: most, "aria-hidden": true }), `${figure(used)} of ${figure(most)}`);
 
-function scheduleRow({ name, workflow_name, cron, timezone, paused, served, last_tick: last, next_tick_ms }, { about, refresh }) {
+function scheduleRow(
+  { name, workflow_name, cron, timezone, paused, served, last_tick: last, next_tick_ms },
+  { about, refresh },
+) {
   const submit = (button) => post("schedules", { name, action: button.value }).finally(refresh);
-  const buttons = [h("button", { value: paused ? "resume" : "pause" }, paused ? "Resume" : "Pause"), h("button", { value: "trigger" }, "Run now")];
+  const buttons = [
+    h("button", { value: paused ? "resume" : "pause" }, paused ? "Resume" : "Pause"),
+    h("button", { value: "trigger" }, "Run now"),
+  ];
   return [
     name,
     name,

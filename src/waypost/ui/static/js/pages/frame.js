@@ -16,7 +16,12 @@ export function Frame({ path, parameters, about, data, problem, refresh }) {
     Fragment,
     h(
       "header.top",
-      h("a.brand", { href: "#/runs", "aria-label": "Waypost" }, h("img", { src: "icon.svg", alt: "", width: 24, height: 24 }), h("span", "Waypost")),
+      h(
+        "a.brand",
+        { href: "#/runs", "aria-label": "Waypost" },
+        h("img", { src: "icon.svg", alt: "", width: 24, height: 24 }),
+        h("span", "Waypost"),
+      ),
       h(
         "nav",
         { "aria-label": "Main" },
@@ -32,7 +37,8 @@ export function Frame({ path, parameters, about, data, problem, refresh }) {
     h(
       "main",
       { tabindex: -1 },
-      deadEnd && empty(...deadEnd, problem.message, problem.status === 404 && [" ", h("a", { href: "#/runs" }, "See all runs")]),
+      deadEnd &&
+        empty(...deadEnd, problem.message, problem.status === 404 && [" ", h("a", { href: "#/runs" }, "See all runs")]),
       data && h(data.View, { key: path, ...data, parameters, about, refresh }),
     ),
   );

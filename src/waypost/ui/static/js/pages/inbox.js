@@ -24,9 +24,19 @@ export function inboxPage() {
     const filters = { workflow: parameters.get("workflow"), search: parameters.get("search")?.trim() };
     const page = await get("inbox", { ...filters, after: pageStart(parameters) });
     const open = new Set(page.items.map(idOf));
-    const unsettled = board.cards.filter((card) => !open.has(idOf(card)) && !(card.decision && card.head?.status !== "running"));
-    await Promise.all([...Map.groupBy(unsettled, (card) => card.run_id)].map(([id, cards]) => learnOutcomes(id, cards)));
-    return { View: Inbox, title: "Inbox", page, cards: board.update(page.items), filtered: Object.values(filters).some(Boolean) };
+    const unsettled = board.cards.filter(
+      (card) => !open.has(idOf(card)) && !(card.decision && card.head?.status !== "running"),
+    );
+    await Promise.all(
+      [...Map.groupBy(unsettled, (card) => card.run_id)].map(([id, cards]) => learnOutcomes(id, cards)),
+    );
+    return {
+      View: Inbox,
+      title: "Inbox",
+      page,
+      cards: board.update(page.items),
+      filtered: Object.values(filters).some(Boolean),
+    };
   }
 
   return load;
@@ -36,12 +46,19 @@ async function learnOutcomes(id, cards) {
   try {
     const head = await getPlain(runPath(id, "head"));
     const stale = cards.filter((card) => card.head?.sequence !== head.sequence);
-    const decisions = stale.length ? await get(runPath(id, "decisions"), { id: stale.map((card) => card.interrupt.interrupt_id) }) : [];
-    for (const card of stale) card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    const decisions = stale.length
+      ? await get(runPath(id, "decisions"), { id: stale.map((card) => card.interrupt.interrupt_id) })
+      : [];
+    for (const card of stale)
+      card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
     for (const card of cards) card.head = head;
   } catch (error) {
     if (error.status !== 404) throw error;
-    for (const card of cards) Object.assign(card, { head: null, decision: card.decision ?? { verdict: "withdrawn", reason: "The run was deleted." } });
+    for (const card of cards)
+      Object.assign(card, {
+        head: null,
+        decision: card.decision ?? { verdict: "withdrawn", reason: "The run was deleted." },
+      });
   }
 }
 
@@ -51,7 +68,14 @@ function Inbox({ page, cards, filtered, parameters, about, refresh }) {
   const send = (card, answer) => post(runPath(card.run_id, "answer"), answer);
   const pickable = about.read_only ? [] : cards.filter((card) => !card.decision && card.interrupt.wants === "approval");
   const chosen = pickable.filter((card) => picked.has(card.key));
-  const pick = (some, on) => setPicked(new Set(on ? [...picked, ...some.map((card) => card.key)] : [...picked].filter((key) => !some.some((card) => card.key === key))));
+  const pick = (some, on) =>
+    setPicked(
+      new Set(
+        on
+          ? [...picked, ...some.map((card) => card.key)]
+          : [...picked].filter((key) => !some.some((card) => card.key === key)),
+      ),
+    );
 
   async function answerAll(some, answer) {
     try {
@@ -70,7 +94,14 @@ function Inbox({ page, cards, filtered, parameters, about, refresh }) {
     h(
       "article.card.ask",
       { key: card.key },
-      cardHeader(card, page, pickable.includes(card) && { checked: picked.has(card.key), onchange: (event) => pick([card], event.target.checked) }),
+      cardHeader(
+        card,
+        page,
+        pickable.includes(card) && {
+          checked: picked.has(card.key),
+          onchange: (event) => pick([card], event.target.checked),
+        },
+      ),
       h(
         Question,
         {
@@ -80,17 +111,36 @@ function Inbox({ page, cards, filtered, parameters, about, refresh }) {
           late: late.has(card.key),
           send: !about.read_only && ((answer) => send(card, answer).finally(refresh)),
         },
-        card.head && h("p.outcome", "The run is", badge(card.head.status), h("a", { href: runLink(card.run_id) }, "Watch the run")),
+        card.head &&
+          h(
+            "p.outcome",
+            "The run is",
+            badge(card.head.status),
+            h("a", { href: runLink(card.run_id) }, "Watch the run"),
+          ),
         card.head?.stranded && card.head.status === "running" && h("p.muted", "No worker is there to continue it."),
       ),
     );
 
   return h(
     ".page.narrow",
-    h(".title", h("h1", "Inbox"), h("p.muted.total", filtered ? `${figure(page.total)} of ${count(about.open_questions, "question")}` : `${count(page.total, "question")} waiting`)),
+    h(
+      ".title",
+      h("h1", "Inbox"),
+      h(
+        "p.muted.total",
+        filtered
+          ? `${figure(page.total)} of ${count(about.open_questions, "question")}`
+          : `${count(page.total, "question")} waiting`,
+      ),
+    ),
     h(".filters", searchBox("Search the questions"), workflowChoice(about)),
     cards.length > 0 && !about.read_only && h(Several, { pickable, chosen, pick, answerAll, user: about.user }),
-    h(".stack", cards.map(drawCard), !page.items.length && cards.every((card) => card.decision) && h(".card", nothingHere(page.total, filtered))),
+    h(
+      ".stack",
+      cards.map(drawCard),
+      !page.items.length && cards.every((card) => card.decision) && h(".card", nothingHere(page.total, filtered)),
+    ),
     pager(parameters, page.next, ["Oldest", "Older", "Newer"]),
   );
 }
@@ -98,15 +148,30 @@ function Inbox({ page, cards, filtered, parameters, about, refresh }) {
 function cardHeader({ run_id: id, workflow_name: workflow, interrupt, decision }, page, picking) {
   return h(
     "header",
-    h("input", { type: "checkbox", "aria-label": `Select ${interrupt.title}`, class: picking ? null : "unseen", checked: false, ...picking }),
+    h("input", {
+      type: "checkbox",
+      "aria-label": `Select ${interrupt.title}`,
+      class: picking ? null : "unseen",
+      checked: false,
+      ...picking,
+    }),
     h("strong", workflow),
     h("a", { href: runLink(id, { step: interrupt.node_name }) }, h("code", shortId(id)), " · ", interrupt.node_name),
-    h("span.aside.clipped", !decision && page.stranded_run_ids.includes(id) && "No worker is there · ", interrupt.created_at_ms != null && when(interrupt.created_at_ms)),
+    h(
+      "span.aside.clipped",
+      !decision && page.stranded_run_ids.includes(id) && "No worker is there · ",
+      interrupt.created_at_ms != null && when(interrupt.created_at_ms),
+    ),
   );
 }
 
 function nothingHere(total, filtered) {
-  if (total) return empty("inbox", "This page is done", h("a", { href: here({ after: null }) }, `${count(total, "question")} on earlier pages`));
+  if (total)
+    return empty(
+      "inbox",
+      "This page is done",
+      h("a", { href: here({ after: null }) }, `${count(total, "question")} on earlier pages`),
+    );
   if (filtered) return empty("search", "No questions match", h("a", { href: "#/inbox" }, "Clear the filters"));
   return empty("inbox", "Nothing is waiting for you", "When a run needs an approval or an answer, it asks here.");
 }
@@ -117,12 +182,31 @@ function Several({ pickable, chosen, pick, answerAll, user }) {
   const [reason, setReason] = useState("");
   const all = chosen.length > 0 && chosen.length === pickable.length;
   const button = (selector, verb, approved) =>
-    h(selector, { type: "button", disabled: !chosen.length, onclick: () => setAsked({ verb, approved, cards: chosen }) }, `${verb} selected`);
+    h(
+      selector,
+      { type: "button", disabled: !chosen.length, onclick: () => setAsked({ verb, approved, cards: chosen }) },
+      `${verb} selected`,
+    );
   const line = ({ key, workflow_name, interrupt }) =>
-    h("li", { key }, h("strong", interrupt.title), h("span.muted", ` ${workflow_name} · ${interrupt.node_name}`), h("div", valueView(interrupt.payload ?? interrupt.subjects[0]?.value, 1)));
+    h(
+      "li",
+      { key },
+      h("strong", interrupt.title),
+      h("span.muted", ` ${workflow_name} · ${interrupt.node_name}`),
+      h("div", valueView(interrupt.payload ?? interrupt.subjects[0]?.value, 1)),
+    );
   return h(
     ".card.several",
-    h("label.check", h("input", { type: "checkbox", "aria-label": "Select all on this page", checked: all, onchange: () => pick(pickable, !all) }), chosen.length ? `${chosen.length} selected` : "Select all"),
+    h(
+      "label.check",
+      h("input", {
+        type: "checkbox",
+        "aria-label": "Select all on this page",
+        checked: all,
+        onchange: () => pick(pickable, !all),
+      }),
+      chosen.length ? `${chosen.length} selected` : "Select all",
+    ),
     button("button", "Approve", true),
     button("button.danger", "Reject", false),
     asked &&
@@ -131,7 +215,8 @@ function Several({ pickable, chosen, pick, answerAll, user }) {
         {
           title: `${asked.verb} ${count(asked.cards.length, "question")}`,
           button: h(asked.approved ? "button.primary" : "button.danger", `${asked.verb} ${asked.cards.length}`),
-          submit: () => answerAll(asked.cards, { approved: asked.approved, ...signed(reason) }).then(() => setReason("")),
+          submit: () =>
+            answerAll(asked.cards, { approved: asked.approved, ...signed(reason) }).then(() => setReason("")),
           close: () => setAsked(null),
         },
         h("ul.listed", asked.cards.map(line)),

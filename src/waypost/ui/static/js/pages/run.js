@@ -26,8 +26,12 @@ export function runPage(id) {
 
   function cardsOf({ interrupts, decisions }, step) {
     if (boardFor !== step) [board, boardFor] = [new Board(), step];
-    for (const card of board.cards) card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
-    return board.update(interrupts.map((interrupt) => ({ run_id: id, interrupt })), MOST_OPEN_QUESTIONS);
+    for (const card of board.cards)
+      card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    return board.update(
+      interrupts.map((interrupt) => ({ run_id: id, interrupt })),
+      MOST_OPEN_QUESTIONS,
+    );
   }
 
   async function load(parameters) {
@@ -44,12 +48,23 @@ export function runPage(id) {
     const definition = past ? loadingRun : Promise.resolve(head); // Before an upgrade it had another.
     const [run, report, view, { Run }] = await Promise.all([
       loadingRun,
-      step ? loadPanel(call === undefined ? "step" : "call", { path: step, index: call, at, stranded }) : loadPanel("checkpoint", { at }),
-      definition.then(({ definition_digest: digest }) => loadView(part, queryOf({ digest, head, at, stranded, parameters }))),
+      step
+        ? loadPanel(call === undefined ? "step" : "call", { path: step, index: call, at, stranded })
+        : loadPanel("checkpoint", { at }),
+      definition.then(({ definition_digest: digest }) =>
+        loadView(part, queryOf({ digest, head, at, stranded, parameters })),
+      ),
       import("../run/page.js"),
     ]);
     const edits = run.forked_from_run_id && !step && (await loadEdits());
-    const cards = call !== undefined ? [] : past ? report.interrupts.slice(0, MOST_OPEN_QUESTIONS).map((interrupt) => ({ key: interrupt.interrupt_id, interrupt })) : cardsOf(report, step);
+    const cards =
+      call !== undefined
+        ? []
+        : past
+          ? report.interrupts
+              .slice(0, MOST_OPEN_QUESTIONS)
+              .map((interrupt) => ({ key: interrupt.interrupt_id, interrupt }))
+          : cardsOf(report, step);
     const title = step ? `${step} · ${run.workflow_name}` : run.workflow_name;
     return { View: Run, title, id, head, family, run, at, past, step, call, tabs, tab, view, report, edits, cards };
   }

@@ -7,7 +7,10 @@ import { badge, command, empty, exactly, toRun } from "../parts/common.js";
 import { Filter, choice, pageStart, pager, searchBox, workflowChoice } from "../parts/lists.js";
 import { kinship, ownKey } from "../run/family.js";
 
-const STATUSES = ["queued", "running", "suspended", "completed", "failed", "cancelled"].map((each) => [each, sentence(statusName(each))]);
+const STATUSES = ["queued", "running", "suspended", "completed", "failed", "cancelled"].map((each) => [
+  each,
+  sentence(statusName(each)),
+]);
 const HOURS = Object.entries({ 1: "Last hour", 24: "Last 24 hours", 168: "Last 7 days", 720: "Last 30 days" });
 const COLUMNS = ["Workflow", "Status", "Run", "Key", "Started", "Took"];
 
@@ -31,7 +34,12 @@ function Runs({ runs, next, parameters, about }) {
   const day = (name, label) => h("label.day", label, h(Filter, { name, type: "date" }));
   return h(
     ".page",
-    h(".title", h("h1", "Runs"), parameters.has("parent") && h("p.muted", "that are children of ", toRun(parameters.get("parent"))), parameters.has("tenant") && h("p.muted", `of the tenant ${parameters.get("tenant")}`)),
+    h(
+      ".title",
+      h("h1", "Runs"),
+      parameters.has("parent") && h("p.muted", "that are children of ", toRun(parameters.get("parent"))),
+      parameters.has("tenant") && h("p.muted", `of the tenant ${parameters.get("tenant")}`),
+    ),
     h(
       ".filters",
       searchBox("Search by id or key"),
@@ -41,7 +49,22 @@ function Runs({ runs, next, parameters, about }) {
       day("from", "From"),
       day("to", "To"),
     ),
-    h(".card", runs.length ? h("table.runs", h("thead", h("tr", COLUMNS.map((name) => h("th", name)))), h("tbody", runs.map(row))) : nothing(about)),
+    h(
+      ".card",
+      runs.length
+        ? h(
+            "table.runs",
+            h(
+              "thead",
+              h(
+                "tr",
+                COLUMNS.map((name) => h("th", name)),
+              ),
+            ),
+            h("tbody", runs.map(row)),
+          )
+        : nothing(about),
+    ),
     pager(parameters, next, ["Newest", "Newer", "Older"]),
   );
 }
@@ -52,7 +75,13 @@ const row = (run) =>
     { key: run.run_id },
     h("td", h("a", { href: runLink(run.run_id) }, run.workflow_name)),
     h("td", badge(run.queued ? "queued" : run.status)),
-    h("td", h("code", shortId(run.run_id)), run.forked_from_run_id && h("span.tag", kinship(run)), run.parent_run_id && h("span.tag", "child"), run.tenant && h("span.tag", run.tenant)),
+    h(
+      "td",
+      h("code", shortId(run.run_id)),
+      run.forked_from_run_id && h("span.tag", kinship(run)),
+      run.parent_run_id && h("span.tag", "child"),
+      run.tenant && h("span.tag", run.tenant),
+    ),
     h("td", ownKey(run)),
     h("td", exactly(run.created_at_ms)),
     h("td", isFinished(run.status) && duration(run.updated_at_ms - run.created_at_ms)),

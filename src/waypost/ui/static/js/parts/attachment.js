@@ -16,9 +16,11 @@ export const isAttachment = (value) =>
   Number.isInteger(value.size) &&
   (value.name === null || typeof value.name === "string");
 
-const sizeInWords = (size) => (size < 1000 ? `${size} bytes` : size < 999_500 ? `${Math.round(size / 1000)} kB` : `${(size / 1e6).toFixed(1)} MB`);
+const sizeInWords = (size) =>
+  size < 1000 ? `${size} bytes` : size < 999_500 ? `${Math.round(size / 1000)} kB` : `${(size / 1e6).toFixed(1)} MB`;
 
-const urlOf = async (digest, size, type) => URL.createObjectURL(new Blob([await getFile(`attachments/${digest}`, { size })], { type }));
+const urlOf = async (digest, size, type) =>
+  URL.createObjectURL(new Blob([await getFile(`attachments/${digest}`, { size })], { type }));
 
 export function Attachment({ value: { $attachment: digest, size, media_type, name } }) {
   const [picture, setPicture] = useState();
@@ -33,7 +35,8 @@ export function Attachment({ value: { $attachment: digest, size, media_type, nam
     if (!previewed) return;
     let loading;
     const watch = new IntersectionObserver((seen) => {
-      if (seen.some((each) => each.isIntersecting)) loading ??= urlOf(digest, size, type).then((url) => (setPicture({ digest, url }), url), report);
+      if (seen.some((each) => each.isIntersecting))
+        loading ??= urlOf(digest, size, type).then((url) => (setPicture({ digest, url }), url), report);
     });
     watch.observe(figure.current);
     return () => (watch.disconnect(), loading?.then(URL.revokeObjectURL));
@@ -56,7 +59,11 @@ export function Attachment({ value: { $attachment: digest, size, media_type, nam
       h("button", { type: "button", onclick: () => save().catch(report) }, "Download"),
     ),
     // The frame has its height from the start, or a picture's arrival would move the buttons below it.
-    previewed && h(".picture", picture?.digest === digest && h("img", { src: picture.url, alt: name ?? "An attached picture", onerror })),
+    previewed &&
+      h(
+        ".picture",
+        picture?.digest === digest && h("img", { src: picture.url, alt: name ?? "An attached picture", onerror }),
+      ),
     problem && h("p.notice.failed", { role: "alert" }, problem),
   );
 }

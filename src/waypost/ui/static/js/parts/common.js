@@ -20,7 +20,10 @@ export const empty = (symbol, title, ...advice) => h(".empty", icon(symbol), h("
 export const section = (title, ...content) => h("section", { key: title }, h("h3", title), ...content);
 
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
+  );
 
 /** A name on one line. Names often share their beginning, so where room is short it is the middle that gives way. */
 export function elided(name) {
@@ -33,14 +36,22 @@ export function elided(name) {
 export const command = (words, about) => h("code", [`waypost ${words}`, about.store_option].filter(Boolean).join(" "));
 
 export const noWorker = (about) =>
-  h("p.notice.suspended", h("strong", "No worker is there to continue this run. "), "It goes on once one starts: ", command("worker FILE.py", about));
+  h(
+    "p.notice.suspended",
+    h("strong", "No worker is there to continue this run. "),
+    "It goes on once one starts: ",
+    command("worker FILE.py", about),
+  );
 
 /** The first `size` items, each drawn by `draw`, and a button for more. */
 export function Some({ items, size, draw }) {
   const [shown, setShown] = useState(size);
   const onclick = () => setShown(shown + Math.min(shown * 3, 500));
   const left = items.length - shown;
-  return [items.slice(0, shown).map(draw), left > 0 && h("button.more", { type: "button", onclick }, `Show more (${figure(left)} left)`)];
+  return [
+    items.slice(0, shown).map(draw),
+    left > 0 && h("button.more", { type: "button", onclick }, `Show more (${figure(left)} left)`),
+  ];
 }
 
 export const some = (items, size, draw) => h(Some, { items, size, draw });
@@ -55,5 +66,9 @@ export const folded = (summary, draw) => h(Folded, { summary, draw });
 
 export function failureView({ type = "Exception", message, traceback }, open) {
   const trace = () => h("pre.traceback", { tabindex: 0 }, traceback);
-  return h(".failure", h("p", h("strong", `${type}: `), message), traceback && (open ? trace() : folded("Traceback", trace)));
+  return h(
+    ".failure",
+    h("p", h("strong", `${type}: `), message),
+    traceback && (open ? trace() : folded("Traceback", trace)),
+  );
 }

@@ -14,7 +14,11 @@ export function sideOf(difference, side) {
   const { path, path_before, kind, pieces } = difference;
   const value = side ? difference.after : difference.before;
   if (!hasSide(difference, side)) return h("span.muted", /\[\d+\]$/.test(path) ? "no such item" : "not there");
-  if (kind === "reordered") return h("span.muted", `has its keys in the order ${value.slice(0, 20).join(", ")}${value.length > 20 ? ", …" : ""}`);
+  if (kind === "reordered")
+    return h(
+      "span.muted",
+      `has its keys in the order ${value.slice(0, 20).join(", ")}${value.length > 20 ? ", …" : ""}`,
+    );
   return [
     !side && path_before && h("small.muted", "at ", h("code", path_before)),
     h("div", pieces ? marked(pieces, side, value) : valueView(value, 2, true)),
@@ -25,14 +29,18 @@ export function sideOf(difference, side) {
 function marked(pieces, side, whole) {
   function piece(pair) {
     const text = pair[side];
-    return pair[0] === pair[1] ? abridged(text, CONTEXT_CHARACTERS) : text && h("mark", abridged(text, MARKED_CHARACTERS));
+    return pair[0] === pair[1]
+      ? abridged(text, CONTEXT_CHARACTERS)
+      : text && h("mark", abridged(text, MARKED_CHARACTERS));
   }
   const cut = whole.length > 3 * CONTEXT_CHARACTERS;
   return [h("span.text", '"', some(pieces, 200, piece), '"'), cut && folded("The whole text", () => valueBlock(whole))];
 }
 
 const abridged = (text, kept) =>
-  text.length <= 3 * kept ? text : [text.slice(0, kept), h("i.muted", ` … ${figure(text.length - 2 * kept)} characters … `), text.slice(-kept)];
+  text.length <= 3 * kept
+    ? text
+    : [text.slice(0, kept), h("i.muted", ` … ${figure(text.length - 2 * kept)} characters … `), text.slice(-kept)];
 
 export const differenceList = (differences) =>
   h(

@@ -14,13 +14,21 @@ export function Filter({ name, ...attributes }) {
 }
 
 export const searchBox = (label) =>
-  h("label.search", icon("search"), h(Filter, { name: "search", type: "search", placeholder: label, "aria-label": label, "aria-keyshortcuts": "/" }));
+  h(
+    "label.search",
+    icon("search"),
+    h(Filter, { name: "search", type: "search", placeholder: label, "aria-label": label, "aria-keyshortcuts": "/" }),
+  );
 
 /** `options` are `[value, label]` pairs. */
 export const choice = (name, label, options) =>
   h(
     "select",
-    { "aria-label": label, value: current().parameters.get(name) ?? "", oninput: (event) => filterBy({ [name]: event.target.value }) },
+    {
+      "aria-label": label,
+      value: current().parameters.get(name) ?? "",
+      oninput: (event) => filterBy({ [name]: event.target.value }),
+    },
     options.map(([value, text]) => h("option", { key: value, value }, text)),
   );
 

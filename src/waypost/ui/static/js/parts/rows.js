@@ -9,7 +9,9 @@ const SPARE_ROWS = 15;
 export function useViewport() {
   const element = useRef();
   const [, setSight] = useState();
-  const look = () => element.current && setSight(["scrollLeft", "scrollTop", "offsetWidth", "offsetHeight"].map((name) => element.current[name]).join());
+  const look = () =>
+    element.current &&
+    setSight(["scrollLeft", "scrollTop", "offsetWidth", "offsetHeight"].map((name) => element.current[name]).join());
   useLayoutEffect(() => {
     const observer = new ResizeObserver(look);
     observer.observe(element.current);
@@ -25,7 +27,8 @@ export function VirtualRows({ label, items, draw, chosen }) {
   useLayoutEffect(() => {
     const { scrollTop, clientHeight } = list.current;
     const top = chosen * ROW_HEIGHT;
-    if (chosen >= 0 && (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight)) list.current.scrollTop = top - clientHeight / 2;
+    if (chosen >= 0 && (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight))
+      list.current.scrollTop = top - clientHeight / 2;
     look();
   }, [chosen]);
 
@@ -33,5 +36,9 @@ export function VirtualRows({ label, items, draw, chosen }) {
   const first = Math.max(0, Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS);
   const size = Math.ceil(clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
   const style = { height: `${items.length * ROW_HEIGHT}px`, paddingTop: `${first * ROW_HEIGHT}px` };
-  return h(".virtual", { ref: list, onscroll: look, role: "group", "aria-label": label }, h("div", { style }, items.slice(first, first + size).map(draw)));
+  return h(
+    ".virtual",
+    { ref: list, onscroll: look, role: "group", "aria-label": label },
+    h("div", { style }, items.slice(first, first + size).map(draw)),
+  );
 }

@@ -35,9 +35,16 @@ function Text({ whole, quoted, code }) {
   const [length, setLength] = useState(code ? MORE_CHARACTERS : FIRST_CHARACTERS);
   const left = whole.length - length;
   const onclick = () => setLength(length + MORE_CHARACTERS);
-  const more = left > MORE_CHARACTERS ? `Show more (${figure(left)} characters left)` : `Show all ${count(whole.length, "character")}`;
+  const more =
+    left > MORE_CHARACTERS
+      ? `Show more (${figure(left)} characters left)`
+      : `Show all ${count(whole.length, "character")}`;
   const mark = quoted ? '"' : "";
-  return h(code ? "pre" : "span.text", mark + whole.slice(0, length), left > 0 ? ["… ", h("button.more", { type: "button", onclick }, more)] : mark);
+  return h(
+    code ? "pre" : "span.text",
+    mark + whole.slice(0, length),
+    left > 0 ? ["… ", h("button.more", { type: "button", onclick }, more)] : mark,
+  );
 }
 
 export const isNested = (value) => membersOf(value).length > 0;
@@ -56,15 +63,37 @@ function list(value, members, depth, quoted) {
 
 /** A list of small, flat objects that all have the same keys, such as an order's lines. */
 function table(value, quoted) {
-  if (!Array.isArray(value) || value.length < 2 || value.length > SHOWN_MEMBERS || !value.every(isObject) || value.some(isAttachment)) return null;
+  if (
+    !Array.isArray(value) ||
+    value.length < 2 ||
+    value.length > SHOWN_MEMBERS ||
+    !value.every(isObject) ||
+    value.some(isAttachment)
+  )
+    return null;
   const rows = value.map(entries);
   const columns = rows[0].map(([key]) => key);
   const fits = ([key, cell], index) => key === columns[index] && !isNested(cell) && fitsIn(cell, 60);
   if (!columns.length || columns.length > 5 || !rows.every((row) => row.length === columns.length && row.every(fits))) {
     return null;
   }
-  const body = rows.map((row) => h("tr", row.map(([, cell]) => h("td", valueView(cell, 1, quoted)))));
-  return h("table.rows", h("thead", h("tr", columns.map((key) => h("th", key)))), h("tbody", body));
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      row.map(([, cell]) => h("td", valueView(cell, 1, quoted))),
+    ),
+  );
+  return h(
+    "table.rows",
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map((key) => h("th", key)),
+      ),
+    ),
+    h("tbody", body),
+  );
 }
 
 const asText = (value) => (typeof value === "string" ? value : stringify(value, "  "));

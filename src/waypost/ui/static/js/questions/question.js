@@ -62,14 +62,26 @@ export function Question({ question, decision, send, user, late, children }) {
   return h(
     ".question",
     h("h2", isChange ? "The code has changed under this run" : question.title),
-    metadata.deadline_ms != null && h("p.deadline", decision || metadata.deadline_ms < Date.now() ? "Its deadline: " : "Expires ", when(metadata.deadline_ms)),
+    metadata.deadline_ms != null &&
+      h(
+        "p.deadline",
+        decision || metadata.deadline_ms < Date.now() ? "Its deadline: " : "Expires ",
+        when(metadata.deadline_ms),
+      ),
     isChange ? changeView(payload) : payload != null && valueBlock(payload, 6),
     subjects.map(({ label, value }) => h(".subject", h("h3", label), valueBlock(value, 6))),
     h(
       ".ending",
-      { ref: ending, tabindex: -1, class: decision && "closed", style: { height: decision && openHeight.current ? `${openHeight.current}px` : "" } },
+      {
+        ref: ending,
+        tabindex: -1,
+        class: decision && "closed",
+        style: { height: decision && openHeight.current ? `${openHeight.current}px` : "" },
+      },
       decision && h("div", { role: "status" }, decisionLine(decision)),
-      decision && (late || refusedId === interrupt_id) && h("p.notice.failed", { role: "alert" }, "Your answer came too late, and did not count."),
+      decision &&
+        (late || refusedId === interrupt_id) &&
+        h("p.notice.failed", { role: "alert" }, "Your answer came too late, and did not count."),
       decision?.value != null && valueBlock(decision.value, 1),
       decision ? children : send && h(AnswerForm, { key: interrupt_id, question, send: attempt, user }),
     ),
@@ -77,7 +89,8 @@ export function Question({ question, decision, send, user, late, children }) {
 }
 
 function changeView({ recorded, asked }) {
-  const line = ({ kind, name, arguments: given, status }) => h("li", h("span.muted", `${kind} `), h("strong", name), h("code", `(${given})`), status && h("span.tag", status));
+  const line = ({ kind, name, arguments: given, status }) =>
+    h("li", h("span.muted", `${kind} `), h("strong", name), h("code", `(${given})`), status && h("span.tag", status));
   return [
     h(".subject", h("h3", "On record, and passed over"), h("ul.listed.value", recorded.map(line))),
     h(".subject", h("h3", "The code now asks for"), h("ul.listed.value", asked.map(line))),
@@ -91,7 +104,9 @@ export function Signature({ user, reason, setReason }) {
   return h(
     ".pair",
     labelled(optional("Reason"), h("textarea", { rows: 1, ...bound(reason, setReason) })),
-    user ? h("p.signed.muted", `As ${user}`) : labelled(optional("Your name"), h("input", { autocomplete: "name", ...bound(name, setName) })),
+    user
+      ? h("p.signed.muted", `As ${user}`)
+      : labelled(optional("Your name"), h("input", { autocomplete: "name", ...bound(name, setName) })),
   );
 }
 
@@ -105,8 +120,12 @@ function AnswerForm({ question: { interrupt_id, wants, form, metadata }, send, u
   const update = (changes) => setDraft({ ...draft, ...changes });
   const treeOf = (typed) => fieldTree(form.schema, member(form, "preset"), typed);
   const tree = form?.schema && treeOf(draft.fields);
-  const corrected = form?.corrects && (form.problems.length > 0 || stringify(tree.read([])) !== stringify(treeOf({}).read([])));
-  const choices = metadata.kind === "changed" ? ON_A_CHANGE : [...(corrected ? [{ label: "Approve with changes", approved: true }] : CHOICES[wants]), REJECT];
+  const corrected =
+    form?.corrects && (form.problems.length > 0 || stringify(tree.read([])) !== stringify(treeOf({}).read([])));
+  const choices =
+    metadata.kind === "changed"
+      ? ON_A_CHANGE
+      : [...(corrected ? [{ label: "Approve with changes", approved: true }] : CHOICES[wants]), REJECT];
   useEffect(() => void (tries && fields.current?.querySelector("[aria-invalid=true]")?.focus()), [tries]);
 
   function read() {
@@ -136,13 +155,28 @@ function AnswerForm({ question: { interrupt_id, wants, form, metadata }, send, u
 
   const buttons = [
     h("button", { disabled: true, hidden: true }), // As the form's default, it keeps Enter in a field from approving.
-    choices.map(({ label, approved }, index) => h(!approved ? "button.danger" : index ? "button" : "button.primary", { value: index }, label)),
+    choices.map(({ label, approved }, index) =>
+      h(!approved ? "button.danger" : index ? "button" : "button.primary", { value: index }, label),
+    ),
   ];
   return h(
     ActionForm,
     { submit, buttons },
-    form?.problems.length > 0 && !tries && h("p.notice.failed", { role: "alert" }, h("strong", "Not approved. "), "The step did not accept this answer. See the marked fields."),
-    tree && h("div", { ref: fields }, form.corrects && h("h3.lead", "Change the arguments"), h(Field, { field: tree, problems, change })),
+    form?.problems.length > 0 &&
+      !tries &&
+      h(
+        "p.notice.failed",
+        { role: "alert" },
+        h("strong", "Not approved. "),
+        "The step did not accept this answer. See the marked fields.",
+      ),
+    tree &&
+      h(
+        "div",
+        { ref: fields },
+        form.corrects && h("h3.lead", "Change the arguments"),
+        h(Field, { field: tree, problems, change }),
+      ),
     !tree &&
       wants === "value" &&
       h(

@@ -44,7 +44,8 @@ const PHRASES = new Map([
 export function describe({ type, path, status, call, targets }) {
   if (targets) return [h("strong", path), " led to ", targets.join(", ") || "nothing"];
   const kind = type.replace(/^workflow-/, "");
-  if (call && CALL_PHRASES.has(kind)) return [status === "failed" ? "Failed:" : CALL_PHRASES.get(kind), " ", h("strong", call)];
+  if (call && CALL_PHRASES.has(kind))
+    return [status === "failed" ? "Failed:" : CALL_PHRASES.get(kind), " ", h("strong", call)];
   const ending = kind === "finish" ? `Run ${status}` : kind === "step-finish" && sentence(status ?? "finished");
   const phrase = kind === "loop-lap" && !path ? "Began a lap" : (PHRASES.get(kind) ?? sentence(kind));
   return [ending || phrase, path && [" ", h("strong", path)]];
@@ -61,11 +62,20 @@ export function Checkpoints({ view: moments, at }) {
       h(
         "span.told",
         { title: [moment.path, moment.call, ...keys].filter(Boolean).join(", ") },
-        h("span.clipped", describe(moment), keys.slice(0, SHOWN_KEYS).map((key) => h("code.tag", key))),
+        h(
+          "span.clipped",
+          describe(moment),
+          keys.slice(0, SHOWN_KEYS).map((key) => h("code.tag", key)),
+        ),
         keys.length > SHOWN_KEYS && h("span.tag", `${keys.length} keys`),
       ),
       h("span.muted", `+${duration(moment.at_ms - moments[0].at_ms)}`),
     );
   }
-  return h(VirtualRows, { label: "Checkpoints", items: moments, draw, chosen: moments.findIndex((moment) => moment.sequence === at) });
+  return h(VirtualRows, {
+    label: "Checkpoints",
+    items: moments,
+    draw,
+    chosen: moments.findIndex((moment) => moment.sequence === at),
+  });
 }

@@ -6,7 +6,13 @@ import { failureView, folded, some } from "../parts/common.js";
 import { valueBlock } from "../parts/value.js";
 import { decisionLine } from "../questions/decision.js";
 
-const OUTCOMES = { result: "Result", retry: "Sent back to the model", failed: "Failed", denied: "Not run", waiting: "Waits for a person" };
+const OUTCOMES = {
+  result: "Result",
+  retry: "Sent back to the model",
+  failed: "Failed",
+  denied: "Not run",
+  waiting: "Waits for a person",
+};
 
 export function conversationSection({ name, turns, usage }, several, retried) {
   const turn = ({ told, model, said, tools, failure, attempt, usage: used }) =>
@@ -15,9 +21,17 @@ export function conversationSection({ name, turns, usage }, several, retried) {
       told.map((part) => h(".entry", h("header", h("span.tag", part.kind)), valueBlock(part.content))),
       h(
         ".entry",
-        h("header", h("span.tag", "model"), h("strong", model), retried && h("span.muted", attempt ? `attempt ${attempt}` : "kept"), isUsed(used) && h("span.muted", spending(used))),
+        h(
+          "header",
+          h("span.tag", "model"),
+          h("strong", model),
+          retried && h("span.muted", attempt ? `attempt ${attempt}` : "kept"),
+          isUsed(used) && h("span.muted", spending(used)),
+        ),
         failure && failureView(failure),
-        said.map(({ kind, content }) => (kind === "text" ? valueBlock(content) : folded(sentence(kind), () => valueBlock(content)))),
+        said.map(({ kind, content }) =>
+          kind === "text" ? valueBlock(content) : folded(sentence(kind), () => valueBlock(content)),
+        ),
       ),
       tools.map(toolCall),
     );
@@ -35,8 +49,12 @@ function toolCall({ name, arguments: asked, ran_with, decision, outcome, content
   return h(
     ".entry.tool",
     h("header", h("span.tag", "tool"), h("strong", name)),
-    ran_with == null ? valueBlock(asked) : [part("The model asked for", h("s", valueBlock(asked))), part("It ran with", valueBlock(ran_with))],
+    ran_with == null
+      ? valueBlock(asked)
+      : [part("The model asked for", h("s", valueBlock(asked))), part("It ran with", valueBlock(ran_with))],
     decision && decisionLine(decision),
-    failure ? failureView(failure) : outcome && part(OUTCOMES[outcome], (content != null || outcome === "result") && valueBlock(content)),
+    failure
+      ? failureView(failure)
+      : outcome && part(OUTCOMES[outcome], (content != null || outcome === "result") && valueBlock(content)),
   );
 }

@@ -17,7 +17,12 @@ export function useAnswer(request, cause) {
   useEffect(() => {
     let wanted = true;
     const ask = async () => {
-      const outcome = await Promise.resolve().then(request).then((value) => ({ value }), (error) => ({ error }));
+      const outcome = await Promise.resolve()
+        .then(request)
+        .then(
+          (value) => ({ value }),
+          (error) => ({ error }),
+        );
       if (wanted) setAnswer(outcome);
     };
     const timer = setTimeout(ask, answer.value || answer.error ? TYPING_PAUSE_MS : 0);
@@ -26,35 +31,53 @@ export function useAnswer(request, cause) {
   return answer;
 }
 
-export const unready = ({ error }) => (error ? h("p.notice.failed", { role: "alert" }, error.message) : h("p.muted", "Looking at the run…"));
+export const unready = ({ error }) =>
+  error ? h("p.notice.failed", { role: "alert" }, error.message) : h("p.muted", "Looking at the run…");
 
 /** What a fork or a retry would do. */
 export function forecastView({ again, fresh, kept, usage, nothing_runs }) {
   if (nothing_runs) {
-    return h("p.notice.suspended", h("strong", "Nothing will run, and nothing is paid again. "), "Every step has finished here. To run one again, fork from a checkpoint before it.");
+    return h(
+      "p.notice.suspended",
+      h("strong", "Nothing will run, and nothing is paid again. "),
+      "Every step has finished here. To run one again, fork from a checkpoint before it.",
+    );
   }
   const line = ({ path, times, calls, replayed, usage: used }) =>
     h(
       "li",
       h("strong", path),
       times > 1 && ` ${times} times`,
-      entries(calls).length > 0 && ` with ${entries(calls).map(([name, made]) => (made > 1 ? `${name} ×${made}` : name)).join(", ")}`,
+      entries(calls).length > 0 &&
+        ` with ${entries(calls)
+          .map(([name, made]) => (made > 1 ? `${name} ×${made}` : name))
+          .join(", ")}`,
       isUsed(used) && h("span.muted", ` · ${tokens(used)} · ${cost(used)}`),
-      replayed > 0 && h("div.muted", `It replays ${count(replayed, "finished call")}. One whose arguments change is made again.`),
+      replayed > 0 &&
+        h("div.muted", `It replays ${count(replayed, "finished call")}. One whose arguments change is made again.`),
     );
   const calls = again.some((step) => entries(step.calls).length);
   return h(
     ".forecast",
     h(
       isUsed(usage) || calls ? "p.notice.suspended" : "p.muted",
-      isUsed(usage) && h("strong", `Paid again: ${count(usage.requests, "model request")}, which took ${tokens(usage)} (${cost(usage)}). `),
+      isUsed(usage) &&
+        h(
+          "strong",
+          `Paid again: ${count(usage.requests, "model request")}, which took ${tokens(usage)} (${cost(usage)}). `,
+        ),
       calls && h("strong", "The calls named below are made again. "),
       !isUsed(usage) && !calls && "No recorded call or model request is paid again. ",
       again.length > 0 && "Whatever a step does outside its recorded calls, it does again. ",
       kept > 0 && `${count(kept, "finished step")} ${kept === 1 ? "stays" : "stay"} done.`,
     ),
-    again.length ? [h("h3", "Runs again"), h("ul.listed", some(again, 8, line))] : h("p", "No step that has run will run again."),
-    fresh.length > 0 && [h("h3", "Has not run yet"), h("p", fresh.slice(0, 12).join(", "), fresh.length > 12 && ` and ${fresh.length - 12} more`)],
+    again.length
+      ? [h("h3", "Runs again"), h("ul.listed", some(again, 8, line))]
+      : h("p", "No step that has run will run again."),
+    fresh.length > 0 && [
+      h("h3", "Has not run yet"),
+      h("p", fresh.slice(0, 12).join(", "), fresh.length > 12 && ` and ${fresh.length - 12} more`),
+    ],
   );
 }
 
@@ -62,16 +85,25 @@ export function RetryDialog({ id, run, close }) {
   const [again, setAgain] = useState([]);
   const forecast = useAnswer(() => post(runPath(id, "forecast"), { action: "retry", again }), again);
   const submit = async () => location.assign(runLink((await post(runPath(id, "retry"), { again })).run_id));
-  const choose = (name) => tick(name, again.includes(name), (on) => setAgain(on ? [...again, name] : again.filter((other) => other !== name)));
+  const choose = (name) =>
+    tick(name, again.includes(name), (on) => setAgain(on ? [...again, name] : again.filter((other) => other !== name)));
   return h(
     Dialog,
     { title: "Retry this run", button: forecast.value && h("button.primary", "Start the retry"), submit, close },
-    forecast.value ? [h("p.muted", "A new run goes on from the failure, with the recorded calls and approvals of this one."), forecastView(forecast.value)] : unready(forecast),
+    forecast.value
+      ? [
+          h("p.muted", "A new run goes on from the failure, with the recorded calls and approvals of this one."),
+          forecastView(forecast.value),
+        ]
+      : unready(forecast),
     run.standing_failures.length > 0 &&
       h(
         "fieldset",
         h("legend", "Try again even so"),
-        h("small.muted", "The code went on from these failures with other calls, so a retry replays them as failed. Tick one only if what followed it does no harm."),
+        h(
+          "small.muted",
+          "The code went on from these failures with other calls, so a retry replays them as failed. Tick one only if what followed it does no harm.",
+        ),
         run.standing_failures.map(choose),
       ),
   );
@@ -84,7 +116,10 @@ export function CancelDialog({ id, refresh, close }) {
     Dialog,
     { title: "Cancel this run", button: h("button.danger", "Cancel the run"), submit, close },
     h("p.muted", "No further step starts, and its questions are withdrawn. A cancelled run cannot be continued."),
-    h("p.muted", "An async step is interrupted where it awaits. A plain function that is running cannot be stopped: it runs to its end, and its result is dropped."),
+    h(
+      "p.muted",
+      "An async step is interrupted where it awaits. A plain function that is running cannot be stopped: it runs to its end, and its result is dropped.",
+    ),
     labelled(optional("Reason"), h("textarea", { rows: 1, ...bound(reason, setReason) })),
   );
 }

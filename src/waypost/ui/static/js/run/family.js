@@ -26,7 +26,21 @@ export function offspringSection(id, offspring) {
 }
 
 export function childrenSection(id, { children, has_more_children }) {
-  const line = (run) => h("p.relative", { key: run.run_id }, h("span", h("strong", run.workflow_name), " ", toRun(run.run_id)), badge(run.queued ? "queued" : run.status), when(run.created_at_ms));
-  const all = h("p", h("a", { href: `#/runs${query({ parent: id })}` }, has_more_children ? "List all, with filters" : "List them, with filters"));
+  const line = (run) =>
+    h(
+      "p.relative",
+      { key: run.run_id },
+      h("span", h("strong", run.workflow_name), " ", toRun(run.run_id)),
+      badge(run.queued ? "queued" : run.status),
+      when(run.created_at_ms),
+    );
+  const all = h(
+    "p",
+    h(
+      "a",
+      { href: `#/runs${query({ parent: id })}` },
+      has_more_children ? "List all, with filters" : "List them, with filters",
+    ),
+  );
   return children.length > 0 && section("Children", some(children, 10, line), children.length > 10 && all);
 }

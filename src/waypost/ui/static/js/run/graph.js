@@ -20,7 +20,12 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
   function sight() {
     const { scrollLeft = 0, scrollTop = 0, clientWidth = 0, clientHeight = 0, firstChild } = surface.current ?? {};
     const [left, top] = [scrollLeft - (firstChild?.offsetLeft ?? 0), scrollTop - (firstChild?.offsetTop ?? 0)];
-    return { left: left / zoom, top: top / zoom, right: (left + clientWidth) / zoom, bottom: (top + clientHeight) / zoom };
+    return {
+      left: left / zoom,
+      top: top / zoom,
+      right: (left + clientWidth) / zoom,
+      bottom: (top + clientHeight) / zoom,
+    };
   }
 
   function centre(x, y) {
@@ -30,16 +35,24 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
 
   function zoomBy(factor) {
     const { left, top, right, bottom } = sight();
-    choose({ zoom: Math.min(MOST_ZOOM, Math.max(LEAST_ZOOM, zoom * factor)), middle: [(left + right) / 2, (top + bottom) / 2] });
+    choose({
+      zoom: Math.min(MOST_ZOOM, Math.max(LEAST_ZOOM, zoom * factor)),
+      middle: [(left + right) / 2, (top + bottom) / 2],
+    });
   }
 
   /** Bring the selected step into sight; at first, failing that, one that needs attention, or the top. */
   function reveal() {
     const find = (test) => diagram.boxes.find((box) => box.kind !== "group" && test(where.pathOf(box.path), box));
-    const needsAttention = (path, { kind }) => progress.gates[`${kind}:${path}`] === "open" || URGENT.includes(progress.steps[path]);
-    const box = (selected && find((path) => path === selected)) || (!opened.current && (find(needsAttention) ?? diagram.boxes[0]));
+    const needsAttention = (path, { kind }) =>
+      progress.gates[`${kind}:${path}`] === "open" || URGENT.includes(progress.steps[path]);
+    const box =
+      (selected && find((path) => path === selected)) ||
+      (!opened.current && (find(needsAttention) ?? diagram.boxes[0]));
     const seen = sight();
-    const hidden = box && (box.x < seen.left || box.x + box.width > seen.right || box.y < seen.top || box.y + box.height > seen.bottom);
+    const hidden =
+      box &&
+      (box.x < seen.left || box.x + box.width > seen.right || box.y < seen.top || box.y + box.height > seen.bottom);
     if (hidden) centre(box.x + box.width / 2, box.y);
     opened.current = true;
   }
@@ -50,7 +63,8 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
 
   const { boxes, lines } = inSight(diagram, sight());
   const context = { progress, where, selected, folded: parameters.getAll("folded") };
-  const zoomButton = (symbol, label, factor) => h("button", { type: "button", "aria-label": label, onclick: () => zoomBy(factor) }, icon(symbol));
+  const zoomButton = (symbol, label, factor) =>
+    h("button", { type: "button", "aria-label": label, onclick: () => zoomBy(factor) }, icon(symbol));
   return h(
     ".graph",
     h(
@@ -62,9 +76,20 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
         h(
           ".sheet",
           { style: { scale: String(zoom) } },
-          h("div", boxes.map((box) => boxShape(box, context))),
-          h("svg", { "aria-hidden": true }, arrowheads(), lines.map((line) => lineShape(line, context))),
-          h("div", lines.filter((line) => line.label_at).map((line) => labelShape(line, context))),
+          h(
+            "div",
+            boxes.map((box) => boxShape(box, context)),
+          ),
+          h(
+            "svg",
+            { "aria-hidden": true },
+            arrowheads(),
+            lines.map((line) => lineShape(line, context)),
+          ),
+          h(
+            "div",
+            lines.filter((line) => line.label_at).map((line) => labelShape(line, context)),
+          ),
         ),
       ),
     ),
@@ -83,8 +108,12 @@ function fittedZoom(diagram, surface) {
 
 function inSight(diagram, seen) {
   const near = (left, top, right, bottom) =>
-    right > seen.left - MARGIN && left < seen.right + MARGIN && bottom > seen.top - MARGIN && top < seen.bottom + MARGIN;
-  const endsNear = ({ bounds: [left, top, right, bottom] }) => near(left, top, left, bottom) || near(right, top, right, bottom);
+    right > seen.left - MARGIN &&
+    left < seen.right + MARGIN &&
+    bottom > seen.top - MARGIN &&
+    top < seen.bottom + MARGIN;
+  const endsNear = ({ bounds: [left, top, right, bottom] }) =>
+    near(left, top, left, bottom) || near(right, top, right, bottom);
   const lines = diagram.lines.filter((line) => near(...line.bounds));
   return {
     boxes: diagram.boxes.filter((box) => near(box.x, box.y, box.x + box.width, box.y + box.height)),

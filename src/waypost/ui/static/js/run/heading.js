@@ -13,7 +13,12 @@ import { ForkDialog } from "./fork.js";
 export function Heading(page) {
   const { run, head, past, about } = page;
   const idle = head.stranded && !past && (head.status === "running" || run.due_at_ms != null);
-  return h(".stack", h("header.run-head", title(page), h(Actions, page)), run.ending && ending(run), idle && noWorker(about));
+  return h(
+    ".stack",
+    h("header.run-head", title(page), h(Actions, page)),
+    run.ending && ending(run),
+    idle && noWorker(about),
+  );
 }
 
 function ending({ status, ending: { summary: clause, path, call } }) {
@@ -43,19 +48,27 @@ function title({ id, run, past }) {
     "div",
     h(
       ".title",
-      h("a.quiet.back", { href: inThisTab.get("list") ?? "#/runs", "aria-label": "Back to the list", title: "Back to the list" }, icon("left")),
+      h(
+        "a.quiet.back",
+        { href: inThisTab.get("list") ?? "#/runs", "aria-label": "Back to the list", title: "Back to the list" },
+        icon("left"),
+      ),
       h("h1", run.workflow_name),
       badge(run.interrupted ? "interrupted" : run.queued ? "queued" : run.status),
       past && h("span.muted", `at checkpoint ${run.moment.sequence}`),
     ),
-    h("p.notes", notes.filter(Boolean).map((note) => h("span", note))),
+    h(
+      "p.notes",
+      notes.filter(Boolean).map((note) => h("span", note)),
+    ),
   );
 }
 
 function Actions(page) {
   const { id, run, head, family, about, past } = page;
   const [open, setOpen] = useState();
-  const button = (symbol, label, View) => h("button", { type: "button", onclick: () => setOpen({ View }) }, icon(symbol), label);
+  const button = (symbol, label, View) =>
+    h("button", { type: "button", onclick: () => setOpen({ View }) }, icon(symbol), label);
   const link = (symbol, label, href) => h("a.button", { href }, icon(symbol), label);
   const retry = family.offspring.find((each) => kinship(each) === "retry");
   return [
@@ -63,7 +76,9 @@ function Actions(page) {
       ".buttons",
       run.forked_from_run_id && link("compare", "Compare", comparisonLink(run.forked_from_run_id, id)),
       !about.read_only && button("fork", past ? "Fork from here" : "Fork", ForkDialog),
-      retry ? link("retry", "Open its retry", runLink(retry.run_id)) : !about.read_only && head.status === "failed" && button("retry", "Retry", RetryDialog),
+      retry
+        ? link("retry", "Open its retry", runLink(retry.run_id))
+        : !about.read_only && head.status === "failed" && button("retry", "Retry", RetryDialog),
       !about.read_only && !isFinished(head.status) && button("cancelled", "Cancel", CancelDialog),
     ),
     open && h(open.View, { ...page, close: () => setOpen(null) }),

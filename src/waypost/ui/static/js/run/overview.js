@@ -45,7 +45,12 @@ function changes({ moment, detail, space, changes: found }) {
   return section(
     `Checkpoint ${moment.sequence}`,
     h("p", describe(moment), h("span.muted", ` · ${date(moment.at_ms)}`)),
-    moment.keys && h("p.keys", "Wrote", moment.keys.map((key) => h("code.tag", key))),
+    moment.keys &&
+      h(
+        "p.keys",
+        "Wrote",
+        moment.keys.map((key) => h("code.tag", key)),
+      ),
     told.length > 0 && valueBlock(fromEntries(told)),
     space && found.length ? h("p.muted", `In the state of item ${space}:`) : null,
     found.length ? differenceList(found) : h("p.muted", "It left the state as it was."),

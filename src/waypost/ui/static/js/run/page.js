@@ -16,14 +16,31 @@ const VIEWS = { graph: Graph, calls: CallTree, timeline: Timeline, checkpoints: 
 
 export function Run(page) {
   const tabLink = (name) =>
-    h("a", { key: name, href: here({ tab: name === page.tabs[0] ? null : name }), "aria-current": name === page.tab ? "page" : null }, sentence(name));
+    h(
+      "a",
+      {
+        key: name,
+        href: here({ tab: name === page.tabs[0] ? null : name }),
+        "aria-current": name === page.tab ? "page" : null,
+      },
+      sentence(name),
+    );
   return h(
     ".run",
     h(Heading, page),
     h(
       ".run-body",
-      h(".card.views", h("nav.tabs", { "aria-label": "Views" }, page.tabs.map(tabLink)), h(".stage", h(VIEWS[page.tab], page)), h(Slider, page)),
-      h("aside.card.panel", { key: `${page.step} ${page.call}`, "aria-label": "Details" }, h(page.call !== undefined ? CallPanel : page.step ? Step : Overview, page)),
+      h(
+        ".card.views",
+        h("nav.tabs", { "aria-label": "Views" }, page.tabs.map(tabLink)),
+        h(".stage", h(VIEWS[page.tab], page)),
+        h(Slider, page),
+      ),
+      h(
+        "aside.card.panel",
+        { key: `${page.step} ${page.call}`, "aria-label": "Details" },
+        h(page.call !== undefined ? CallPanel : page.step ? Step : Overview, page),
+      ),
     ),
   );
 }

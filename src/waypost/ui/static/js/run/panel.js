@@ -20,7 +20,11 @@ export function PanelHeading({ name, up, children }) {
     up && h("a.quiet", { href: up[1], "aria-label": `Up to ${up[0]}` }, icon("left")),
     h("h2", { ref: heading, tabindex: -1 }, name),
     children,
-    h("a.quiet", { href: here({ step: null }), "aria-label": "Close the step", "aria-keyshortcuts": "Escape" }, icon("close")),
+    h(
+      "a.quiet",
+      { href: here({ step: null }), "aria-label": "Close the step", "aria-keyshortcuts": "Escape" },
+      icon("close"),
+    ),
   );
 }
 
@@ -29,6 +33,11 @@ export const spansSection = (spans) => spans.length > 1 && section("Attempts and
 const spanView = ({ kind, status, label, start_ms, end_ms, failure }) =>
   h(
     ".entry.span",
-    h("header", h("i.bar", { "data-kind": kind, "data-status": status }), h("span", label), h("span.muted", end_ms == null ? "until now" : duration(end_ms - start_ms))),
+    h(
+      "header",
+      h("i.bar", { "data-kind": kind, "data-status": status }),
+      h("span", label),
+      h("span.muted", end_ms == null ? "until now" : duration(end_ms - start_ms)),
+    ),
     failure && failureView(failure),
   );

@@ -7,7 +7,8 @@ export function places(boxes, progress, selected) {
   const groups = new Map(boxes.filter((box) => box.kind === "group").map((box) => [box.path, box]));
   const cyclic = new Set(boxes.filter((box) => box.cyclic).map((box) => box.path));
   const scopes = new Map();
-  const itemsOf = (path) => Array.from({ length: progress.items[path] ?? 0 }, (_, i) => progress.steps[`${path}[${i}]`]);
+  const itemsOf = (path) =>
+    Array.from({ length: progress.items[path] ?? 0 }, (_, i) => progress.steps[`${path}[${i}]`]);
 
   function pager(noun, path, first, last, fallback) {
     const index = selected?.startsWith(`${path}[`) ? parseInt(selected.slice(path.length + 1)) : fallback;

@@ -21,7 +21,12 @@ export function boxShape(box, { progress, where, selected, folded }) {
   const [key, href, style] = [`${box.kind} ${box.path}`, here({ step: path }), frame(box)];
   if (box.kind === "before" || box.kind === "after") {
     const [word, status] = GATES[progress.gates[`${box.kind}:${path}`] ?? "pending"];
-    return h(`a.gate.${box.kind}`, { key, href, style, "data-status": status, "aria-label": `${word} ${box.kind} ${path}` }, icon(status), word);
+    return h(
+      `a.gate.${box.kind}`,
+      { key, href, style, "data-status": status, "aria-label": `${word} ${box.kind} ${path}` },
+      icon(status),
+      word,
+    );
   }
 
   const status = progress.steps[path] ?? "pending";
@@ -40,7 +45,12 @@ export function boxShape(box, { progress, where, selected, folded }) {
       !pagers.length && h("small", noteOf(box, path, status, progress, where)),
     ),
     failed > 0 && h("span.corner", { "data-status": "failed" }, `${failed} failed`),
-    visits > 0 && h("a.visits", { href: here({ step }), title: count(visits, "visit"), "aria-label": `${count(visits, "visit")} of ${step}` }, `×${visits}`),
+    visits > 0 &&
+      h(
+        "a.visits",
+        { href: here({ step }), title: count(visits, "visit"), "aria-label": `${count(visits, "visit")} of ${step}` },
+        `×${visits}`,
+      ),
     box.kind !== "step" && foldLink(box, folded),
     h(".pagers", pagers.map(pagerControl)),
   );
@@ -61,7 +71,10 @@ function noteOf(box, path, status, progress, where) {
   const took = progress.durations_ms[path];
   notes.push(status === "completed" && took != null ? duration(took) : (progress.waits[path] ?? statusName(status)));
   notes.push(path in progress.attempts && `try ${progress.attempts[path]}`);
-  return notes.filter(Boolean).slice(0, box.entry ? 3 : 2).join(" · ");
+  return notes
+    .filter(Boolean)
+    .slice(0, box.entry ? 3 : 2)
+    .join(" · ");
 }
 
 function foldLink({ path, kind }, folded) {
@@ -77,15 +90,26 @@ export function pagerControl({ noun, path, first, last, index, failed }) {
     return h("a", { href, "aria-label": href && `${word} ${noun}` }, icon(symbol));
   }
   const label = noun === "lap" ? `${sentence(noun)} ${index} of ${last}` : `Item [${index}] of ${last + 1}`;
-  const failure = !path && failed.length > 0 && h("a.failed-lap", { href: here({ step: failed[0] }) }, `${failed.length} failed`);
-  return h(".pager", { key: noun }, arrow("left", "Previous", index - 1), label, arrow("right", "Next", index + 1), failure);
+  const failure =
+    !path && failed.length > 0 && h("a.failed-lap", { href: here({ step: failed[0] }) }, `${failed.length} failed`);
+  return h(
+    ".pager",
+    { key: noun },
+    arrow("left", "Previous", index - 1),
+    label,
+    arrow("right", "Next", index + 1),
+    failure,
+  );
 }
 
-const timesTaken = (line, { progress, where }) => line.hop && progress.hops[where.scope(line.scope ?? "").prefix + line.hop];
+const timesTaken = (line, { progress, where }) =>
+  line.hop && progress.hops[where.scope(line.scope ?? "").prefix + line.hop];
 
 function fateOf(line, context) {
   const { prefix, pagers } = context.where.scope(line.scope ?? "");
-  const taken = timesTaken(line, context) || (line.id ? context.progress.edges[prefix + line.id] : pagers.at(-1)?.last > 1 || undefined);
+  const taken =
+    timesTaken(line, context) ||
+    (line.id ? context.progress.edges[prefix + line.id] : pagers.at(-1)?.last > 1 || undefined);
   return taken === undefined ? "open" : taken ? "taken" : "skipped";
 }
 
@@ -93,7 +117,13 @@ const keyOf = (line) => `${line.scope ?? ""}/${line.id}`;
 
 export function lineShape(line, context) {
   const fate = fateOf(line, context);
-  const attributes = { key: keyOf(line), d: line.curve, "data-edge": line.id, "data-fate": fate, "marker-end": `url(#arrow-${fate})` };
+  const attributes = {
+    key: keyOf(line),
+    d: line.curve,
+    "data-edge": line.id,
+    "data-fate": fate,
+    "marker-end": `url(#arrow-${fate})`,
+  };
   return h(line.dashed ? "path.line.dashed" : "path.line", attributes);
 }
 
@@ -101,12 +131,19 @@ export function labelShape(line, context) {
   const style = { left: `${line.label_at[0]}px`, top: `${line.label_at[1]}px` };
   const times = timesTaken(line, context);
   const text = [line.label, times && `×${times}`].filter(Boolean).join(" ");
-  return text && h("span.edge-label", { key: keyOf(line), style, "data-edge": line.id, "data-fate": fateOf(line, context) }, text);
+  return (
+    text &&
+    h("span.edge-label", { key: keyOf(line), style, "data-edge": line.id, "data-fate": fateOf(line, context) }, text)
+  );
 }
 
 export function arrowheads() {
   const size = { viewBox: "0 0 8 8", markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse" };
   const marker = (fate) =>
-    h("marker", { id: `arrow-${fate}`, "data-fate": fate, refX: 7.5, refY: 4, orient: "auto", ...size }, h("path", { d: "M0 0L8 4L0 8z" }));
+    h(
+      "marker",
+      { id: `arrow-${fate}`, "data-fate": fate, refX: 7.5, refY: 4, orient: "auto", ...size },
+      h("path", { d: "M0 0L8 4L0 8z" }),
+    );
   return h("defs", ["open", "taken", "skipped"].map(marker));
 }

@@ -21,8 +21,14 @@ export function Step(page) {
     h(Summary, { ...page, isLap: !node.status && parts.length > 0 }),
     questionSections(page),
     waitsSection(page),
-    failure && section("Error", !node.failure && h("p", "A condition failed, and not the step itself."), failureView(failure, true)),
-    parts.length > 0 && section(path in run.progress.visits ? "Visits" : "Inside", h(".parts", some(parts, 60, partLink))),
+    failure &&
+      section(
+        "Error",
+        !node.failure && h("p", "A condition failed, and not the step itself."),
+        failureView(failure, true),
+      ),
+    parts.length > 0 &&
+      section(path in run.progress.visits ? "Visits" : "Inside", h(".parts", some(parts, 60, partLink))),
     way(report),
     report.input != null && section("Input", valueBlock(report.input)),
     node.status === "completed" && section("Output", valueBlock(report.output)),
@@ -62,7 +68,11 @@ function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
 /** `[path, label, status]` of each lap, item or step directly inside. Those with a failure in them come first. */
 function partsOf(path, { steps, laps, failed }) {
   const troubled = new Set(failed[path]);
-  const lap = (_, index) => [`${path}[${index + 1}]`, `Lap ${index + 1}`, troubled.has(`${path}[${index + 1}]`) ? "failed" : null];
+  const lap = (_, index) => [
+    `${path}[${index + 1}]`,
+    `Lap ${index + 1}`,
+    troubled.has(`${path}[${index + 1}]`) ? "failed" : null,
+  ];
   const parts =
     path in laps
       ? Array.from({ length: laps[path] }, lap)
@@ -73,12 +83,24 @@ function partsOf(path, { steps, laps, failed }) {
 }
 
 const partLink = ([path, label, status]) =>
-  h("a.badge", { key: path, href: here({ step: path }), "data-status": status ?? "pending", title: status && statusName(status) }, status && icon(status), label);
+  h(
+    "a.badge",
+    { key: path, href: here({ step: path }), "data-status": status ?? "pending", title: status && statusName(status) },
+    status && icon(status),
+    label,
+  );
 
 /** How the run came to a visit of a step on a cycle, and where it went from there. */
 function way({ came_from, led_to }) {
-  const links = (paths) => h("span.parts", paths.map((path) => h("a", { href: here({ step: path }) }, path)));
-  const lines = [came_from.length > 0 && ["Came from", links(came_from)], led_to.length > 0 && ["Led to", links(led_to)]];
+  const links = (paths) =>
+    h(
+      "span.parts",
+      paths.map((path) => h("a", { href: here({ step: path }) }, path)),
+    );
+  const lines = [
+    came_from.length > 0 && ["Came from", links(came_from)],
+    led_to.length > 0 && ["Led to", links(led_to)],
+  ];
   return lines.some(Boolean) && section("In the cycle", facts(lines));
 }
 
@@ -91,7 +113,14 @@ function trail({ path, node, spans, finish }, run) {
     facts([
       source && ["Ran in", h("a", { href: runLink(source, { step: path }) }, "the source run")],
       start && ["State it saw", checkpoint(start)],
-      finish && ["What it wrote", h("span.keys", checkpoint(finish), finish.keys?.map((key) => h("code.tag", key)))],
+      finish && [
+        "What it wrote",
+        h(
+          "span.keys",
+          checkpoint(finish),
+          finish.keys?.map((key) => h("code.tag", key)),
+        ),
+      ],
       node.reply?.agent_name && ["Agent", node.reply.agent_name],
       ["Idempotency key", h("code", node.key)],
     ]),
