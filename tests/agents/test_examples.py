@@ -10,6 +10,8 @@ import pytest
 
 from tests.agents.model_server import calls, in_turn
 from tests.agents.shop import tool_results
+from tests.workers.kit import until
+from waypost import Worker, WorkflowClient
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -73,3 +75,18 @@ def test_the_research_workflow_rewrites_until_its_review_passes(server, run):
     assert (out, "7 requests, 770 tokens" in err) == ("Second draft.\n", True)
     assert run("research.py", "--resume", re.findall(r"wf_\w+", err)[0]).out == out
     assert len(server.requests) == 7
+
+
+async def test_the_nightly_batch_summarises_each_tenants_documents(server, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL", server.name)
+    for tenant in "acme", "zeta":
+        (folder := tmp_path / "documents" / tenant).mkdir(parents=True)
+        (folder / "report.txt").write_text(f"The report of {tenant}.")
+    example, client = runpy.run_path(str(EXAMPLES / "nightly_batch.py")), WorkflowClient()
+    async with client, Worker([example["summarise"]], schedules=[example["nightly"]]):
+        await client.schedules.trigger("nightly")
+        [batch] = await until(lambda: client.runs(workflow="batch"))
+        assert (await client.wait(batch.run_id)).text == "Queued 2 documents."
+        for summary in await client.runs(metadata={"document": "report.txt"}):
+            assert (await client.wait(summary.run_id)).text == "Hello."
+        assert [(each.tenant, each.usage.requests) for each in await client.spending()] == [("acme", 1), ("zeta", 1)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import random
 import signal
 from dataclasses import dataclass, field
@@ -33,7 +34,8 @@ async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, res
             await asyncio.sleep(seconds * number / runs)
             workflow, outcome = flows[kinds[number]]
             state = {"count": {"n": number}, "items": [1, 2, 3]}
-            run_id = await start_workflow(workflow, state=state, idempotency_key=str(number))
+            terms = {"tenant": f"tenant {number % 3}", "priority": number % 2}
+            run_id = await start_workflow(workflow, state=state, idempotency_key=str(number), **terms)
             started[run_id] = outcome(number)
             if workflow.name == "signal":
                 await asyncio.sleep(number % 3)  # Early for some, and late for others.
@@ -52,6 +54,7 @@ async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, res
             async with asyncio.TaskGroup() as group:
                 chores = [group.create_task(havoc.keep_staffed()), group.create_task(keep_answering(client))]
                 await asyncio.gather(havoc.wreak(seconds), restart(), *map(start, range(runs)))
+                await client.schedules.pause("pulse")
                 while await client.runs(status=["running", "suspended"], limit=1):
                     await asyncio.sleep(0.1)
                 for chore in chores:
@@ -60,11 +63,23 @@ async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, res
         notes = collections.defaultdict(list)
         for note in fleet.notes():
             notes[note.run_id].append(note)
-        if len(listed := await client.runs(limit=runs + 1)) != runs:
-            findings.faults.append(f"{runs} runs were queued, and {len(listed)} are stored")
+        started |= dict.fromkeys(await audit_ticks(client, findings), flows["chain"][1](0))
+        if len(listed := await client.runs(limit=len(started) + 1)) != len(started):
+            findings.faults.append(f"{len(started)} runs were queued, and {len(listed)} are stored")
+        if any(use.running for use in (await client.status()).limits):
+            findings.faults.append("a place at a limit is still held")
         for run_id, expected in started.items():
             audit(await store.list_checkpoints(run_id), notes[run_id], expected, findings)
     return findings
+
+
+async def audit_ticks(client, findings):
+    """Each second has had one run. Return their ids."""
+    ticks = await client.schedules.ticks("pulse", limit=1000)
+    if not ticks or any(later.at_ms - earlier.at_ms != 1000 for later, earlier in itertools.pairwise(ticks)):
+        findings.faults.append(f"the schedule doubled or dropped a tick: {ticks}")
+    findings.counts["Ticks"] += len(ticks)
+    return [tick.run_id for tick in ticks]
 
 
 async def keep_answering(client):
@@ -142,6 +157,7 @@ def audit(history, notes, expected, findings):
             fault(f"a stale owner wrote sequence {checkpoint.sequence}")
         if lease["fencing_token"] != fencing_token:
             fencing_token, running = lease["fencing_token"], set()
+        findings.counts["Waits at a limit"] += checkpoint.transition.detail.get("limits") is not None
         findings.counts["Takeovers"] += checkpoint.transition.type == "workflow-recovered"
         if checkpoint.transition.type == "workflow-effect":
             recorded.add(checkpoint.transition.node_name)

@@ -11,7 +11,9 @@ import time
 
 from tests.workers.processes import note, serve
 from waypost import (
+    Limit,
     LoopAgent,
+    Schedule,
     SequentialAgent,
     WorkflowEdge,
     WorkflowGraph,
@@ -22,6 +24,8 @@ from waypost import (
 
 LEASE_TTL_MS = 1500
 LONGEST_STEP_SECONDS = 0.15
+SCARCE = Limit("scarce", concurrency=2, requests_per_minute=3000)
+OWN = Limit("own", concurrency=2, per_tenant=True)
 
 
 def signed(n):
@@ -87,6 +91,14 @@ async def flaky(ctx):
     return counted(ctx, ctx.attempt)
 
 
+async def hold(ctx):
+    """With the prompt "hold", it lasts until the folder has a file named go."""
+    await work(ctx)
+    while ctx.input == "hold" and not (ctx.deps / "go").exists():
+        await asyncio.sleep(0.01)
+    return counted(ctx)
+
+
 def step(name, function=add, key="count", **options):
     return WorkflowStep(name, executor=function, output_key=key, **options)
 
@@ -116,10 +128,15 @@ def build(store):
         (between_two("question", step("ask", ask)), lambda n: n + 12),
         (between_two("signal", step("listen", listen)), lambda n: n + 12),
         (between_two("timer", step("nap", nap)), lambda n: n + 3),
+        (between_two("limited", step("scarce", hold, limit=[SCARCE, OWN])), lambda n: n + 3),
         (between_two("retry", retried), lambda n: n + 5),
     ]
     return {workflow.name: (workflow, outcome) for workflow, outcome in flows}
 
 
 if __name__ == "__main__":
-    serve([workflow for workflow, _ in build(open_store(sys.argv[2])).values()], sys.argv[1])
+    flows = {name: workflow for name, (workflow, _) in build(open_store(sys.argv[2])).items()}
+    every_second = Schedule(
+        "pulse", flows["chain"], "* * * * * *", missed="all", overlap="allow", state={"count": {"n": 0}}
+    )
+    serve(list(flows.values()), sys.argv[1], schedules=[every_second])

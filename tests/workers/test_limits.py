@@ -9,9 +9,12 @@ import httpx
 import pytest
 
 from tests.stores.own import OwnStore
+from tests.workers import chaos_flows
 from tests.workers.kit import chain, suspended, until
+from tests.workers.processes import Fleet
 from waypost import (
     AgentRunResult,
+    CallbackWorkflowAdapter,
     Limit,
     ValidationError,
     Worker,
@@ -21,12 +24,14 @@ from waypost import (
     WorkflowUsage,
     current_step,
     fork_workflow,
+    open_store,
     start_workflow,
     task,
     workflow,
 )
 from waypost.clock import now_ms
 from waypost.inspection.standing import awaited_in
+from waypost.runtime.jobs.remote import StepHost
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.testing import SkippingClock, crash_at_every_commit, note_effect, step_context
 
@@ -342,3 +347,37 @@ def test_a_bad_limit_is_refused_when_it_is_made(make, message):
 
 async def test_a_limit_needs_a_built_in_store():
     assert "built-in store" in str((await limited(OwnStore(), Gauge(), ONE).run()).error)
+
+
+async def test_a_step_on_an_engine_is_counted_by_its_caller_which_hears_of_a_429(memory):
+    times = []
+
+    def call(ctx):
+        times.append(now_ms())
+        if ctx.attempt == 1:
+            raise too_many(**{"Retry-After": "3"})
+
+    step = WorkflowStep("call", call, executor_ref="call", limit=ONE, retry_policy=WorkflowRetryPolicy(2))
+    flow = chain(memory, step)
+    with SkippingClock():
+        result = await flow.with_adapter(CallbackWorkflowAdapter("here", StepHost([flow]).dispatch)).run()
+        [use] = (await WorkflowClient(memory).status()).limits
+    assert (result.status, use.requests) == ("completed", 2) and times[1] - times[0] >= 3000
+
+
+async def test_a_limit_holds_across_processes_and_a_killed_ones_places_come_free(store_url, tmp_path):
+    async with open_store(store_url) as store:
+        client, (flow, _) = WorkflowClient(store), chaos_flows.build(store)["limited"]
+        with Fleet(chaos_flows.__name__, tmp_path, store_url) as fleet:
+            doomed, state = fleet.start(), {"count": {"n": 0}}
+            ids = [await start_workflow(flow, prompt="hold", state=state) for _ in range(4)]
+            await until(lambda: len(fleet.notes(what="step", path="scarce")) == chaos_flows.SCARCE.concurrency)
+            other = fleet.start()
+            await until(lambda: fleet.is_serving(other))
+            ids.append(await start_workflow(flow, state=state))
+            await asyncio.sleep(0.5)
+            assert {note.pid for note in fleet.notes(path="scarce")} == {doomed.pid}
+            doomed.kill()
+            doomed.wait()
+            (tmp_path / "go").touch()
+            assert {(await client.wait(run_id)).status for run_id in ids} == {"completed"}

@@ -68,6 +68,8 @@ class _Returned(Struct, omit_defaults=True):
     reply: Reply | None = None
     retry: bool | None = None  # What the worker, which had the exception itself, made of the retry policy.
     dead_end: str | None = None
+    retry_after_ms: int | None = None
+    rate_limited: bool = False
 
 
 def goes_to(adapter: WorkflowAdapter | None, vertex: Vertex) -> bool:
@@ -144,11 +146,17 @@ class Dispatch:
         if outcome.error is None:
             return _unpack(outcome, metadata, returned, journal)
         failure = _failure_of(outcome.error)
-        if not returned.dead_end and (not (policy and policy.retry_if) or returned.retry is None):
+        told = replace(
+            failure,
+            dead_end=returned.dead_end,
+            retry_after_ms=returned.retry_after_ms,
+            rate_limited=returned.rate_limited,
+        )
+        if told == failure and (not (policy and policy.retry_if) or returned.retry is None):
             raise failure.to_exception()
         # Raising would ask `retry_if` again, about a stand-in for the exception.
         logger.warning("Step %r failed on attempt %d: %s", journal.path, journal.attempt, failure)
-        return Failed(replace(failure, dead_end=returned.dead_end), bool(returned.retry))
+        return Failed(told, bool(returned.retry))
 
     async def cancel(self) -> None:
         """Tell the engine that the step is cancelled or timed out. The adapter may wait for it to end."""
@@ -285,6 +293,7 @@ def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: _Returned) -
         metadata = outcome.metadata or {}
     elif isinstance(outcome, Failed):
         failure, returned.retry, returned.dead_end = outcome.failure, outcome.retry, outcome.failure.dead_end
+        returned.retry_after_ms, returned.rate_limited = failure.retry_after_ms, failure.rate_limited
         error = {
             "message": failure.message,
             "type": failure.type,
