@@ -4,31 +4,27 @@ Work that has begun must fit the new definition as it stands, or the upgrade is 
 begun, whatever was decided or approved under other circumstances is forgotten, and the scheduler decides it again.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from waypost.definition.plan import Plan, Vertex
-from waypost.definition.shape import Shape, StepShape
+from waypost.definition.shape import Shape
 from waypost.definition.steps import WorkflowEdge, WorkflowGate
 from waypost.definition.topology import Cycle
 from waypost.errors import ValidationError, WorkflowDefinitionMismatchError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import (
     around,
-    edge_name,
     gate_id,
     indexed,
     inside,
     is_indexed,
-    last_name,
     parent,
     prefix_of,
     split_edge,
     split_gate,
     static,
-    with_names,
 )
 from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
@@ -38,6 +34,7 @@ from waypost.scheduler.edits import update_state
 from waypost.scheduler.first_visits import with_first_visits
 from waypost.scheduler.gates import gated_steps, is_handled
 from waypost.scheduler.queries import prefixes
+from waypost.scheduler.renaming import Renaming, gates_of, has_new_route, is_rerouted
 from waypost.scheduler.visits import step_name, taken_back, visits_of
 
 
@@ -49,90 +46,16 @@ def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, s
     return run
 
 
-class _Step(NamedTuple):
-    shape: StepShape
-    incoming: set[tuple[object, ...]]  # All that its routing depends on.
-    outgoing: set[tuple[object, ...]]  # All that a hop from it depends on.
-    route: set[tuple[str, str | None]]  # Its arms' targets and revision.
-
-    @property
-    def sources(self) -> set[object]:
-        return {facts[0] for facts in self.incoming}
-
-    @property
-    def kind(self) -> object:
-        return self.shape.for_each, self.shape.workflow and self.shape.workflow.loop
-
-
-def _is_rerouted(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
-    """Without the old shape, any revision may be a new one."""
-    return old.incoming != new.incoming if old else any(edge.definition_revision for edge in vertex.incoming)
-
-
-def _has_new_route(old: _Step | None, new: _Step, vertex: Vertex) -> bool:
-    return old.route != new.route if old else bool(vertex.route and vertex.route.definition_revision)
-
-
-def _gates_of(steps: Mapping[str, _Step]) -> set[str]:
-    before = {gate_id("before", path) for path, step in steps.items() if step.shape.gate_before}
-    return before | {gate_id("after", path) for path, step in steps.items() if step.shape.gate_after}
-
-
-class _Renaming:
-    def __init__(self, renamed: Mapping[str, str]) -> None:
-        self._renamed = renamed
-
-    def path(self, path: str) -> str:
-        return with_names(path, lambda step: last_name(self._renamed.get(step, step)))
-
-    def steps(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, _Step]]:
-        """Every step at any depth, by its static path."""
-        steps = {step.name: _Step(step, set(), set(), set()) for step in shape.steps}
-        for edge in (edge for edge in shape.edges if edge.routed):
-            steps[edge.source].route.add((self.path(prefix + edge.target), edge.definition_revision))
-        for edge in shape.edges:
-            route = edge.routed and frozenset(steps[edge.source].route)
-            facts = edge.name, edge.on_error, edge.on_reject, route, edge.definition_revision
-            steps[edge.target].incoming.add((self.path(prefix + edge.source), *facts))
-            steps[edge.source].outgoing.add((self.path(prefix + edge.target), *facts))
-        for name, step in steps.items():
-            yield self.path(prefix + name), step
-            if step.shape.workflow:
-                yield from self.steps(step.shape.workflow, f"{prefix}{name}/")
-
-    def run(self, source: Run, old: Shape | None, new: Shape) -> Run:
-        """Without the old shape, the new one tells what its edges were called."""
-        if old:
-            names = dict(self._edge_names(old))
-        else:
-            back = _Renaming({self.path(path): path for path in self._renamed})
-            names = {(back.path(holder), was): name for (holder, name), was in back._edge_names(new)}
-        run = source.renamed(self.path, lambda holder, name: names.get((static(holder), name), name))
-        run.views = {path: view.copy() for path, view in run.views.items()}  # An upgrade writes to them.
-        return run
-
-    def _edge_names(self, shape: Shape, holder: str = "") -> Iterator[tuple[tuple[str, str], str]]:
-        """The new name of each edge that is named after its ends, by its workflow's static path and its old name."""
-        prefix = prefix_of(holder)
-        for edge in shape.edges:
-            if edge.name is None:
-                source, target = (last_name(self.path(prefix + end)) for end in (edge.source, edge.target))
-                yield (holder, edge.id), edge_name(source, target, on_reject=edge.on_reject)
-        for step in shape.steps:
-            if step.workflow:
-                yield from self._edge_names(step.workflow, prefix + step.name)
-
-
 class _Upgrade:
     def __init__(
         self, source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject
     ) -> None:
-        renaming = _Renaming(renamed)
+        renaming = Renaming(renamed)
         self._source, self._plan, self._renamed, self._updates = source, plan, renamed, state_updates
         self._run = renaming.run(source, old, plan.shape)
         self._old_shape = old  # A store of the user's own keeps none.
         self._old = dict(renaming.steps(old)) if old else {}
-        self._new = dict(_Renaming({}).steps(plan.shape))
+        self._new = dict(Renaming({}).steps(plan.shape))
         self._run = with_first_visits(self._run, plan, self._refusal)
         ran = [path for path, node in self._run.nodes.items() if node.attempt]
         self._gated = gated_steps(self._run)
@@ -165,9 +88,9 @@ class _Upgrade:
         source, old = self._source, self._old_shape
         begun = {static(path) for path, node in source.nodes.items() if node.key}
         reached = (*source.nodes, *source.visits, *(split_gate(gate)[1] for gate in source.gates))
-        known = {path for path, _ in _Renaming({}).steps(old)} if old else {*map(static, reached)}
+        known = {path for path, _ in Renaming({}).steps(old)} if old else {*map(static, reached)}
         for path, name in self._renamed.items():
-            new_path = _Renaming(self._renamed).path(path)
+            new_path = Renaming(self._renamed).path(path)
             if path not in known:
                 raise self._refusal(f"renamed= names {path!r}, which is no step of its old definition.")
             if new_path not in self._new:
@@ -216,7 +139,7 @@ class _Upgrade:
             self._edges.update(prefix + edge.id for edge in vertex.on_reject)
             self._begun.add(path)
         arms = {prefix + edge.id for edge in vertex.outgoing if edge.routed}
-        if path in self._begun and run.edges.keys() >= arms and not _has_new_route(old, new, vertex):
+        if path in self._begun and run.edges.keys() >= arms and not has_new_route(old, new, vertex):
             self._edges |= arms
         else:
             self._check_route(vertex, path)
@@ -228,7 +151,7 @@ class _Upgrade:
                 for source in unfinished
                 if not (old and static(prefix + source) in old.sources)
             ]
-        elif unfinished or not self._are_decided(plan, prefix, vertex.incoming) or _is_rerouted(old, new, vertex):
+        elif unfinished or not self._are_decided(plan, prefix, vertex.incoming) or is_rerouted(old, new, vertex):
             afresh = True
         self._inside(vertex, path, afresh=afresh)
         if afresh:
@@ -338,7 +261,7 @@ class _Upgrade:
     def _is_entered_anew(self, plan: Plan, prefix: str, cycle: Cycle) -> bool:
         def has_changed(name: str) -> bool:
             old, new = self._old.get(static(prefix + name)), self._new[static(prefix + name)]
-            return _is_rerouted(old, new, plan.vertices[name]) or bool(old and old.shape.entry != new.shape.entry)
+            return is_rerouted(old, new, plan.vertices[name]) or bool(old and old.shape.entry != new.shape.entry)
 
         return any(map(has_changed, cycle.members)) or bool(self._unfinished_sources(plan, prefix, cycle.entries))
 
@@ -370,8 +293,8 @@ class _Upgrade:
             return False
         # Without the old shape, only the gates that have asked are known.
         asked = (gate_id(phase, static(step)) for phase, step in map(split_gate, self._run.gates))
-        old = _gates_of(self._old) if self._old else set(asked)
-        return any(inside(split_gate(gate)[1], static(path)) for gate in _gates_of(self._new) - old)
+        old = gates_of(self._old) if self._old else set(asked)
+        return any(inside(split_gate(gate)[1], static(path)) for gate in gates_of(self._new) - old)
 
     def _fits(self, vertex: Vertex, path: str) -> bool:
         """Without the old shape, what a step left in the run tells its kind."""
