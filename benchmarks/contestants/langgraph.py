@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Send
+from langgraph.types import Command, Send
 
 from benchmarks import inputs
 
@@ -179,6 +179,20 @@ async def for_each(bench, saver):
 async def loop(bench, saver):
     graph = in_loop(schema(count=int), increment, lambda state: state["count"] < bench.size, then="finish")
     await measure_with_gate(bench, saver, graph.add_node("finish", increment), count=0)
+
+
+async def hops(bench, saver, states):
+    names = [f"state_{number:02}" for number in range(states)]
+
+    async def hop(state):
+        count = state["count"] + 1
+        return Command(update={"count": count}, goto=names[count % states] if count < bench.size else END)
+
+    graph = StateGraph(schema(count=int)).add_edge(START, names[0])
+    for name in names:
+        graph.add_node(name, hop, destinations=(*names, END))
+    app = graph.compile(saver)
+    await bench.measure(lambda: final(app, "count", count=0))
 
 
 async def measure_with_gate(bench, saver, graph, **state):

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from benchmarks import inputs
-from waypost import LoopAgent, WorkflowEdge, WorkflowGraph, WorkflowStep, open_store, resume_workflow
+from waypost import (
+    LoopAgent,
+    WorkflowEdge,
+    WorkflowFunctionResult,
+    WorkflowGraph,
+    WorkflowRoute,
+    WorkflowStep,
+    open_store,
+    resume_workflow,
+)
 
 
 @asynccontextmanager
@@ -149,6 +158,29 @@ async def for_each(bench, store):
 async def loop(bench, store):
     laps = LoopAgent(name="laps", steps=steps_of([increment], "count"), max_iterations=bench.size)
     await measure_with_gate(bench, store, WorkflowStep("laps", laps), increment, count=0)
+
+
+async def hops(bench, store, states, choose=False):
+    names = [f"state_{number:02}" for number in range(states)]
+
+    def after(count):
+        return names[count % states] if count < bench.size else None
+
+    async def hop(ctx):
+        count = ctx.state["count"] + 1
+        return WorkflowFunctionResult(None if choose else after(count), {"count": count})
+
+    async def by_state(ctx):
+        return after(ctx.state["count"])
+
+    workflow = WorkflowGraph(
+        name="bench",
+        steps=[WorkflowStep(name, executor=hop) for name in names],
+        edges=[WorkflowRoute(name, names, by_state if choose else None) for name in names],
+        max_visits=bench.size,
+        checkpoint_store=store,
+    )
+    await bench.measure(lambda: final(workflow, "count", count=0))
 
 
 async def measure_with_gate(bench, store, step, finish, **state):

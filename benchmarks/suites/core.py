@@ -9,6 +9,9 @@ result to disk before the next step starts. Postgres runs on loopback with its d
   shared state: its workflows keep step results in variables. It continues by replaying a cancelled workflow.
 - **floor** is one bare synced commit a step, the messages' own bytes, or the sum of one chain's sleeps.
 
+In the hops, each state may go to any other, and goes to the next. The step itself names it, which LangGraph's does
+with `Command(goto=...)`; **waypost-choose** has a route's `choose` read it from the state.
+
 Steps are async, except for the plain functions, where the peers use their synchronous interfaces. Items run
 16 at a time. `for_each` and the loop stop before one last step, and are continued from what is stored. Disk
 is what one run adds to an empty store, without the write-ahead log. Memory is the whole process's.
@@ -119,6 +122,20 @@ WORKLOADS = [
         expected=lambda size: sum(2 * item for item in range(size)),
     ),
     Workload("loop", "Loop of {size:,} laps", [1_000, 10_000], everyone("loop"), lambda size: size + 1),
+    *(
+        Workload(
+            f"hops-{states}",
+            f"{{size:,}} hops among {states} states",
+            [1_000, 4_000],
+            {
+                "waypost": entry("waypost", "hops", states=states),
+                "waypost-choose": entry("waypost", "hops", states=states, choose=True),
+                "langgraph": entry("langgraph", "hops", states=states),
+            }
+            | COMMITS,
+        )
+        for states in (3, 50)
+    ),
     Workload(
         "large-state",
         "20 steps beside {size:,} MB of state",
