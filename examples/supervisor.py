@@ -2,12 +2,12 @@
 
     python examples/supervisor.py
 
-Each lap, the supervisor looks at the state and names who goes next. Put an agent in the place of any function.
+The supervisor looks at the state and names who goes next. Put an agent in the place of any function.
 """
 
 import operator
 
-from waypost import LoopAgent, WorkflowBuilder, WorkflowFunctionResult
+from waypost import WorkflowBuilder, WorkflowFunctionResult
 
 FACTS = ["Bees tell the way by dancing.", "A hive has one queen.", "Honey keeps for years."]
 
@@ -17,7 +17,7 @@ def supervisor(ctx):
         return "research"
     if not ctx.state.get("page"):
         return "write"
-    return "done" if ctx.state.get("accepted") else "review"
+    return None if ctx.state.get("accepted") else "review"
 
 
 def research(ctx):
@@ -34,24 +34,20 @@ def review(ctx):
     return WorkflowFunctionResult(state_patch={"page": None, "wanted": ctx.state["wanted"] + 1})
 
 
-def is_chosen(ctx):
-    return ctx.source_output == ctx.target
-
-
-turn = WorkflowBuilder("turn").add_step(supervisor)
-for member in research, write, review:
-    turn = turn.add_step(member).add_edge("supervisor", member.__name__, condition=is_chosen)
-
-workflow = LoopAgent(
-    name="team",
-    steps=[turn.build()],
-    max_iterations=20,
-    stop_condition=lambda so_far: so_far.state["supervisor"] == "done",
-    on_exhausted="fail",
-    reducers={"facts": operator.add},
+workflow = (
+    WorkflowBuilder("team")
+    .add_step(supervisor)
+    .add_step(research)
+    .add_step(write)
+    .add_step(review)
+    .add_route("supervisor", ["research", "write", "review"])
+    .add_edge("research", "supervisor")
+    .add_edge("write", "supervisor")
+    .add_edge("review", "supervisor")
+    .build(reducers={"facts": operator.add}, max_visits=20)
 )
 
 if __name__ == "__main__":
     result = workflow.run_sync(state={"facts": [], "wanted": 2}).raise_for_status()
-    print(" -> ".join(node.output for path, node in result.checkpoint.nodes.items() if path.endswith("/supervisor")))
+    print(" -> ".join(step.name for step in result.step_results if step.name != "supervisor"))
     print(result.state["page"])

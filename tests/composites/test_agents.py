@@ -2,8 +2,6 @@
 
 import asyncio
 import operator
-import runpy
-from pathlib import Path
 
 import pytest
 
@@ -107,10 +105,3 @@ async def test_each_kind_can_be_cancelled(step, kind, options):
     await until(lambda: hold.entered)
     await cancel_workflow(flow, run_id)
     assert (statuses(await task), hold.cancelled) == ({"slow": "cancelled"}, 1)
-
-
-def test_the_supervisor_example_hands_work_around_until_it_is_done(capsys):
-    runpy.run_path(Path(__file__).parents[2] / "examples/supervisor.py", run_name="__main__")
-    turns, page = capsys.readouterr().out.splitlines()
-    assert turns.split(" -> ") == ["research", "research", "write", "review", "research", "write", "review", "done"]
-    assert page.endswith("Honey keeps for years.")

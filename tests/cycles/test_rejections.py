@@ -4,7 +4,14 @@ import pytest
 
 from tests.cycles.kit import asked, on_reject, says
 from tests.graphs.kit import answer, attempts, graph, statuses
-from waypost import WorkflowGate, WorkflowRoute, WorkflowStep, resume_workflow
+from waypost import (
+    CallbackWorkflowAdapter,
+    WorkflowGate,
+    WorkflowRoute,
+    WorkflowStep,
+    resume_workflow,
+)
+from waypost.runtime.jobs.remote import StepHost
 
 NO = {"approved": False, "reason": "too long", "by": "Ada"}
 
@@ -85,3 +92,17 @@ async def test_a_workflow_that_fails_after_a_refusal_can_be_retried(step):
     again = await answer(flow, await flow.run(), **NO)
     assert (asked(again), step.calls("draft")[-1].errors["publish"].by) == (["inner/publish[2]"], "Ada")
     assert (await answer(flow, again)).text == "pay"
+
+
+async def test_steps_on_an_engine_have_their_visit_their_own_key_and_the_refusal(step):
+    requests, local = [], drafting(step)
+    host = StepHost([local])
+
+    class Engine(CallbackWorkflowAdapter):
+        takes_every_step = True
+
+    flow = local.with_adapter(Engine("engine", lambda request: requests.append(request) or host.dispatch(request)))
+    result = await answer(flow, await answer(flow, await flow.run(), **NO))
+    assert [each.node_id for each in requests] == ["draft[1]", "draft[2]", "publish[2]", "announce"]
+    assert (result.status, len({each.step_idempotency_key for each in requests})) == ("completed", 4)
+    assert (step.calls("draft")[1].iteration, step.calls("draft")[1].errors["publish"].by) == (2, "Ada")

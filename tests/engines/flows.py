@@ -16,6 +16,7 @@ from waypost import (
     LoopAgent,
     Replace,
     SequentialAgent,
+    WorkflowBuilder,
     WorkflowFunctionResult,
     WorkflowRetryPolicy,
     WorkflowStep,
@@ -49,6 +50,19 @@ def alone(**options):
         return function
 
     return decorate
+
+
+def redraft(ctx):
+    return [ctx.iteration, [error.reason for error in ctx.errors.values()]]
+
+
+WORKFLOWS["sent_back"] = (
+    WorkflowBuilder("sent_back")
+    .add_step(redraft)
+    .add_step(WorkflowStep("sign", lambda ctx: ctx.interrupt("ok")), after="redraft")
+    .add_edge("sign", "redraft", on_reject=True)
+    .build()
+)
 
 
 @alone()

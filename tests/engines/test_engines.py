@@ -84,6 +84,14 @@ async def test_mapped_nested_and_agent_steps_give_what_they_give_locally(flow):
     assert (remote.state["verdict"], remote.state["log"], remote.usage.output_tokens) == ("lap 2", ["fresh"], 8)
 
 
+async def test_each_visit_of_a_cycle_is_sent_anew_with_the_refusal_that_led_to_it(flow):
+    workflow = flow("sent_back")
+    run_id = (await workflow.run()).run_id
+    await resume_workflow(workflow, run_id, node_name="sign", approved=False, reason="too long")
+    result = await resume_workflow(workflow, run_id, node_name="sign")
+    assert (result.status, result.state["redraft"]) == ("completed", [2, ["too long"]])
+
+
 async def test_a_failure_is_retried_by_the_workflow_alone_under_one_key(flow, state, tmp_path):
     result = await flow("broken").run(state=state)
     error = result.step_results[0].error
