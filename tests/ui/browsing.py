@@ -30,9 +30,9 @@ async def chromium(path):
 
 
 @contextlib.asynccontextmanager
-async def served(store, **options):
+async def served(store, port=0, **options):
     """Gives the link that the inspector prints."""
-    serving = asyncio.create_task(serve(store, port=0, **options))
+    serving = asyncio.create_task(serve(store, port=port, **options))
     try:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             while not printed.getvalue() and not serving.done():

@@ -13,6 +13,7 @@ from waypost.scheduler.waits import is_over
 
 _CONDITIONS = {
     "edges": "a condition on the way to {}",
+    "onward": "a condition or the route after {}",
     "stop": "the stop condition of {}",
     "retry": "the retry_if of {}",
 }

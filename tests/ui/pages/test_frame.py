@@ -1,9 +1,11 @@
 """What holds on every page."""
 
 import asyncio
+import random
 import re
 import socket
 
+import msgspec
 import uvicorn
 from fastapi import FastAPI
 from playwright.async_api import expect
@@ -142,3 +144,20 @@ async def test_mounted_and_read_only_it_is_locked_until_the_token_comes_and_offe
             await serving
     await expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     await expect(page.get_by_text("Pay this?")).to_be_visible()
+
+
+async def test_json_comes_back_from_the_page_exactly_as_it_was_sent(page, visit):
+    chance = random.Random(0)
+
+    def number():
+        digits = chance.randrange(1, 22)
+        scaled = chance.randrange(10**digits) * 10.0 ** chance.randrange(-30, 20)
+        return chance.choice([chance.randrange(-(10**digits), 10**digits), scaled, float(digits), -0.0, digits / 8])
+
+    values = [number() for _ in range(500)] + [{chance.choice(["2", "b"]): number(), "1": ["1.0"]} for _ in range(50)]
+    texts = [msgspec.json.encode(value).decode() for value in values]
+    await visit("/runs")
+    there_and_back = (
+        "(texts) => import('./js/lib/json.js').then((json) => texts.map((t) => json.stringify(json.parse(t))))"
+    )
+    assert await page.evaluate(there_and_back, texts) == texts

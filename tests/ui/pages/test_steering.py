@@ -1,10 +1,12 @@
 """Forks, comparisons, retries and cancelling."""
 
 import re
+from urllib.parse import urlsplit
 
 from playwright.async_api import expect
 
 from tests.ui import showcase
+from tests.ui.browsing import link_to, served
 from tests.ui.flows import failing, gated, payment, run
 from tests.ui.pages.using import go, in_the_browser, on_both_stores, press, section, status_of
 from waypost import (
@@ -143,3 +145,17 @@ async def test_the_fork_dialog_tells_what_is_paid_again_or_why_there_can_be_no_f
     await WorkflowClient(store).compact(older.run_id)
     await go(page, f"/runs/{older.run_id}?at=1")
     await expect(page.locator(".problem")).to_contain_text("Its history was compacted.")
+
+
+async def test_an_edit_outlasts_a_restart_of_the_inspector(store, page):
+    source = await run(payment, store)
+    async with served(store, workflows=payment) as link:
+        await page.goto(link_to(link, f"/runs/{source.run_id}?at=0"))
+        await press(page, "Fork from here")
+        await page.get_by_label("State").fill('{"amount": 5}')
+    async with served(store, workflows=payment, port=urlsplit(link).port) as new_link:
+        await expect(page.locator(".problem")).to_contain_text("does not know you")
+        await (await page.context.new_page()).goto(new_link)
+        await expect(page.locator(".problem")).to_have_count(0)
+        await press(page, "Start the fork")
+        await expect(section(page, "Edited in this fork")).to_contain_text("amountchanged215")

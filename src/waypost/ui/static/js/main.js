@@ -44,11 +44,12 @@ async function update() {
   if (String(parameters) !== String(current().parameters)) return;
   const arrived = before.path !== undefined && path !== before.path;
   if (arrived && !parameters.has("step")) document.querySelector("main").focus({ preventScroll: true });
-  if (shown.data)
+  if (shown.data) {
     restoreScroll(
       (arrived && !parameters.has("step")) ||
         String(parameters.getAll("after")) !== String(before.parameters?.getAll("after") ?? ""),
     );
+  }
 }
 
 /** A key presses, or for a field focuses, whatever names it in `aria-keyshortcuts`. */

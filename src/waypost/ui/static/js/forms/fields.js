@@ -78,8 +78,9 @@ function worded({ path, message }, field) {
 
 function control({ kind, options, attributes: own }, attributes) {
   if (kind === "input") return h("input", { ...own, ...attributes });
-  if (kind !== "select")
+  if (kind !== "select") {
     return h(kind === "json" ? "textarea.code" : "textarea", { rows: kind === "json" ? 3 : 1, ...attributes });
+  }
   return h(
     "select",
     attributes,

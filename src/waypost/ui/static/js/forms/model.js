@@ -24,8 +24,9 @@ export function fieldTree(root, preset, draft) {
     const deep = place.path.length >= MAX_DEPTH;
     if (schema.type === "object" && schema.properties && !deep) return group(schema, common, first, whenEmpty);
     if (items?.enum) return ticks(items.enum, common, first, whenEmpty);
-    if (items?.type && (items.type !== "string" || items.format) && !deep)
+    if (items?.type && (items.type !== "string" || items.format) && !deep) {
       return list(schema, common, first, whenEmpty);
+    }
     return single(controlOf(schema, items), common, first, whenEmpty);
   }
 
@@ -91,8 +92,9 @@ export function fieldTree(root, preset, draft) {
       if (text === "" && whenEmpty) return whenEmpty.value;
       try {
         if (text !== "") return control.read(text);
-        if (control.blank === undefined || (common.required && control.blank === ""))
+        if (control.blank === undefined || (common.required && control.blank === "")) {
           throw new Error("This must be filled in.");
+        }
         return control.blank;
       } catch ({ message }) {
         problems.push({ path: common.path, message });
@@ -116,8 +118,9 @@ function simplified(given, root, hops = 0) {
   if (choices?.length === 1) return simplified({ ...choices[0], ...schema, nullable: anyOf.length > 1 }, root, hops);
   schema.nullable ||= [schema.type].flat().includes("null") || choices?.length < anyOf?.length;
   // This is how Pydantic describes a Decimal. Sent as text, it keeps every digit.
-  if (choices?.map((choice) => choice.type).join() === "number,string")
+  if (choices?.map((choice) => choice.type).join() === "number,string") {
     return { ...schema, type: "string", format: "decimal" };
+  }
   const types = [schema.type].flat().filter((type) => type !== "null");
   schema.type = types.length === 1 ? (types[0] ?? (schema.properties && "object")) : undefined;
   if ("const" in schema) schema.enum = [schema.const];

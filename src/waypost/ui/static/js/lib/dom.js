@@ -24,7 +24,8 @@ export function h(what, ...children) {
   if (typeof what !== "string") return createElement(what, properties, ...children);
   const [tag, ...classes] = what.split(".");
   properties.class = [...classes, properties.class].filter(Boolean).join(" ") || null;
-  for (const name of SHOWN_ATTRIBUTES)
+  for (const name of SHOWN_ATTRIBUTES) {
     if (name in properties) properties[name] = properties[name] ? spelled(properties[name]) : null;
+  }
   return createElement(tag || "div", properties, ...children);
 }

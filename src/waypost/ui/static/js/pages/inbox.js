@@ -1,14 +1,13 @@
 import { get, getPlain, post, runPath } from "../lib/api.js";
-import { h, useState } from "../lib/dom.js";
+import { h, useRef, useState } from "../lib/dom.js";
 import { count, figure, shortId } from "../lib/format.js";
 import { here, runLink } from "../lib/route.js";
 import { isRevisit } from "../lib/scrolling.js";
-import { Dialog } from "../parts/actions.js";
 import { badge, empty, when } from "../parts/common.js";
 import { pageStart, pager, searchBox, workflowChoice } from "../parts/lists.js";
-import { valueView } from "../parts/value.js";
 import { Board, idOf } from "../questions/board.js";
-import { Question, Signature, signed } from "../questions/question.js";
+import { Question } from "../questions/question.js";
+import { Several } from "../questions/several.js";
 
 const boards = new Map(); // By the URL's parameters, so that Back finds the cards where they were.
 
@@ -49,41 +48,44 @@ async function learnOutcomes(id, cards) {
     const decisions = stale.length
       ? await get(runPath(id, "decisions"), { id: stale.map((card) => card.interrupt.interrupt_id) })
       : [];
-    for (const card of stale)
+    for (const card of stale) {
       card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    }
     for (const card of cards) card.head = head;
   } catch (error) {
     if (error.status !== 404) throw error;
-    for (const card of cards)
+    for (const card of cards) {
       Object.assign(card, {
         head: null,
         decision: card.decision ?? { verdict: "withdrawn", reason: "The run was deleted." },
       });
+    }
   }
 }
 
 function Inbox({ page, cards, filtered, parameters, about, refresh }) {
   const [picked, setPicked] = useState(new Set());
   const [late, setLate] = useState(new Set());
+  const sent = useRef(new Set());
   const send = (card, answer) => post(runPath(card.run_id, "answer"), answer);
   const pickable = about.read_only ? [] : cards.filter((card) => !card.decision && card.interrupt.wants === "approval");
   const chosen = pickable.filter((card) => picked.has(card.key));
-  const pick = (some, on) =>
-    setPicked(
-      new Set(
-        on
-          ? [...picked, ...some.map((card) => card.key)]
-          : [...picked].filter((key) => !some.some((card) => card.key === key)),
-      ),
-    );
+
+  function pick(some, on) {
+    const keys = new Set(picked);
+    for (const { key } of some) keys[on ? "add" : "delete"](key);
+    setPicked(keys);
+  }
 
   async function answerAll(some, answer) {
     try {
-      for (const card of some) {
+      // After a network error the dialog is still open, and a second press sends only the rest.
+      for (const card of some.filter((each) => !sent.current.has(idOf(each)))) {
         await send(card, { interrupt_id: card.interrupt.interrupt_id, ...answer }).catch((error) => {
           if (error.status !== 422) throw error;
           setLate((keys) => new Set([...keys, card.key]));
         });
+        sent.current.add(idOf(card));
       }
     } finally {
       await refresh();
@@ -166,61 +168,13 @@ function cardHeader({ run_id: id, workflow_name: workflow, interrupt, decision }
 }
 
 function nothingHere(total, filtered) {
-  if (total)
+  if (total) {
     return empty(
       "inbox",
       "This page is done",
       h("a", { href: here({ after: null }) }, `${count(total, "question")} on earlier pages`),
     );
+  }
   if (filtered) return empty("search", "No questions match", h("a", { href: "#/inbox" }, "Clear the filters"));
   return empty("inbox", "Nothing is waiting for you", "When a run needs an approval or an answer, it asks here.");
-}
-
-/** Answering the selected approvals at once. The dialog lists them as they were when it opened, and answers only those. */
-function Several({ pickable, chosen, pick, answerAll, user }) {
-  const [asked, setAsked] = useState();
-  const [reason, setReason] = useState("");
-  const all = chosen.length > 0 && chosen.length === pickable.length;
-  const button = (selector, verb, approved) =>
-    h(
-      selector,
-      { type: "button", disabled: !chosen.length, onclick: () => setAsked({ verb, approved, cards: chosen }) },
-      `${verb} selected`,
-    );
-  const line = ({ key, workflow_name, interrupt }) =>
-    h(
-      "li",
-      { key },
-      h("strong", interrupt.title),
-      h("span.muted", ` ${workflow_name} · ${interrupt.node_name}`),
-      h("div", valueView(interrupt.payload ?? interrupt.subjects[0]?.value, 1)),
-    );
-  return h(
-    ".card.several",
-    h(
-      "label.check",
-      h("input", {
-        type: "checkbox",
-        "aria-label": "Select all on this page",
-        checked: all,
-        onchange: () => pick(pickable, !all),
-      }),
-      chosen.length ? `${chosen.length} selected` : "Select all",
-    ),
-    button("button", "Approve", true),
-    button("button.danger", "Reject", false),
-    asked &&
-      h(
-        Dialog,
-        {
-          title: `${asked.verb} ${count(asked.cards.length, "question")}`,
-          button: h(asked.approved ? "button.primary" : "button.danger", `${asked.verb} ${asked.cards.length}`),
-          submit: () =>
-            answerAll(asked.cards, { approved: asked.approved, ...signed(reason) }).then(() => setReason("")),
-          close: () => setAsked(null),
-        },
-        h("ul.listed", asked.cards.map(line)),
-        h(Signature, { user, reason, setReason }),
-      ),
-  );
 }

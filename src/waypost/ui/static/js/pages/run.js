@@ -26,8 +26,9 @@ export function runPage(id) {
 
   function cardsOf({ interrupts, decisions }, step) {
     if (boardFor !== step) [board, boardFor] = [new Board(), step];
-    for (const card of board.cards)
+    for (const card of board.cards) {
       card.decision = decisions.find((each) => each.interrupt_id === card.interrupt.interrupt_id);
+    }
     return board.update(
       interrupts.map((interrupt) => ({ run_id: id, interrupt })),
       MOST_OPEN_QUESTIONS,

@@ -35,8 +35,9 @@ export function Attachment({ value: { $attachment: digest, size, media_type, nam
     if (!previewed) return;
     let loading;
     const watch = new IntersectionObserver((seen) => {
-      if (seen.some((each) => each.isIntersecting))
+      if (seen.some((each) => each.isIntersecting)) {
         loading ??= urlOf(digest, size, type).then((url) => (setPicture({ digest, url }), url), report);
+      }
     });
     watch.observe(figure.current);
     return () => (watch.disconnect(), loading?.then(URL.revokeObjectURL));

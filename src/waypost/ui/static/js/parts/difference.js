@@ -14,11 +14,12 @@ export function sideOf(difference, side) {
   const { path, path_before, kind, pieces } = difference;
   const value = side ? difference.after : difference.before;
   if (!hasSide(difference, side)) return h("span.muted", /\[\d+\]$/.test(path) ? "no such item" : "not there");
-  if (kind === "reordered")
+  if (kind === "reordered") {
     return h(
       "span.muted",
       `has its keys in the order ${value.slice(0, 20).join(", ")}${value.length > 20 ? ", …" : ""}`,
     );
+  }
   return [
     !side && path_before && h("small.muted", "at ", h("code", path_before)),
     h("div", pieces ? marked(pieces, side, value) : valueView(value, 2, true)),

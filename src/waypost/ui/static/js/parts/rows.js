@@ -27,8 +27,9 @@ export function VirtualRows({ label, items, draw, chosen }) {
   useLayoutEffect(() => {
     const { scrollTop, clientHeight } = list.current;
     const top = chosen * ROW_HEIGHT;
-    if (chosen >= 0 && (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight))
+    if (chosen >= 0 && (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight)) {
       list.current.scrollTop = top - clientHeight / 2;
+    }
     look();
   }, [chosen]);
 

@@ -69,8 +69,9 @@ function table(value, quoted) {
     value.length > SHOWN_MEMBERS ||
     !value.every(isObject) ||
     value.some(isAttachment)
-  )
+  ) {
     return null;
+  }
   const rows = value.map(entries);
   const columns = rows[0].map(([key]) => key);
   const fits = ([key, cell], index) => key === columns[index] && !isNested(cell) && fitsIn(cell, 60);

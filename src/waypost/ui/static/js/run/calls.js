@@ -47,7 +47,7 @@ function outline(rows, folded) {
 export function CallTree({ view: rows, step, call, run }) {
   const [folded, setFolded] = useState(new Set());
   const shown = useMemo(() => outline(rows, folded), [rows, folded]);
-  if (!rows.length)
+  if (!rows.length) {
     return empty(
       "pending",
       "No call is on record",
@@ -55,6 +55,7 @@ export function CallTree({ view: rows, step, call, run }) {
         ? "The run's history was compacted."
         : "Tasks, waits and agents' calls show here as they begin.",
     );
+  }
 
   const isChosen = ({ heading, row }) => !heading && row.path === step && row.index === call;
   function fold(row) {
@@ -69,12 +70,13 @@ export function CallTree({ view: rows, step, call, run }) {
   }
   function draw(item) {
     const { heading, row, holds } = item;
-    if (heading)
+    if (heading) {
       return h(
         ".call-row.heading",
         { key: `heading ${keyOf(row)}` },
         h("a", { href: here({ step: row.path }) }, elided(heading)),
       );
+    }
     return h(
       ".call-row",
       {

@@ -44,8 +44,9 @@ const PHRASES = new Map([
 export function describe({ type, path, status, call, targets }) {
   if (targets) return [h("strong", path), " led to ", targets.join(", ") || "nothing"];
   const kind = type.replace(/^workflow-/, "");
-  if (call && CALL_PHRASES.has(kind))
+  if (call && CALL_PHRASES.has(kind)) {
     return [status === "failed" ? "Failed:" : CALL_PHRASES.get(kind), " ", h("strong", call)];
+  }
   const ending = kind === "finish" ? `Run ${status}` : kind === "step-finish" && sentence(status ?? "finished");
   const phrase = kind === "loop-lap" && !path ? "Began a lap" : (PHRASES.get(kind) ?? sentence(kind));
   return [ending || phrase, path && [" ", h("strong", path)]];
