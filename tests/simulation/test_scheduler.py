@@ -154,7 +154,10 @@ def begin(seed):
     first = opening(run, "workflow-start").changes
     simulation = Simulation(world, run, seed)
     simulation.to_the_end()
-    return world, run, decode_changes(encode_changes(first + simulation.ledger.changes))
+    changes, run_id = first + simulation.ledger.changes, run.header.run_id
+    stored = decode_changes(encode_changes(changes, run_id), run_id)
+    assert [each.node for each in stored] == [each.node for each in changes]
+    return world, run, stored
 
 
 def lasting_approvals(run):

@@ -7,6 +7,7 @@ otherwise go on from half of what happened.
 """
 
 import dataclasses
+import hashlib
 import itertools
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,7 @@ from waypost.history.hops import Backtrack, Hop, rename_hop, rename_paths
 from waypost.history.patch import Edit, Patch
 from waypost.history.records import Answer, Effect, Header, Mark, Node, Origin, Owner, Record, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
+from waypost.history.transitions import STEP_START
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 
@@ -249,8 +251,22 @@ _decode = msgspec.json.Decoder(list[Change]).decode
 _check_dataclasses = msgspec.json.Decoder(list[_Dataclasses]).decode
 
 
-def encode_changes(changes: list[Change]) -> bytes:
-    """A change that follows another at the same moment is stored without its sequence and time."""
+def derived_id(kind: str, run_id: str, of: str) -> str:
+    """Stored logs rely on it, so it never changes."""
+    digest = hashlib.blake2b(f"{run_id}\0{of}".encode(), digest_size=16)
+    return f"{kind}_{digest.hexdigest()}"
+
+
+def _first_attempt(run_id: str, start: Change) -> Node:
+    return Node("running", 1, derived_id("wfs", run_id, start.path or ""), start.sequence, start.at_ms)
+
+
+def encode_changes(changes: list[Change], run_id: str = "") -> bytes:
+    """What `decode_changes` can work out is left out.
+
+    That is the sequence and time of a change that follows another at the same moment, and, given the run's id, the node
+    of a step's first start. Its key cannot be compressed, and would be a third of a small step's entry.
+    """
     stored = []
     following = None
     for change in changes:
@@ -258,11 +274,13 @@ def encode_changes(changes: list[Change]) -> bytes:
         following = change.sequence + 1, change.at_ms
         if change.inherits:
             change = replace(change, inherited=None)
+        elif change.type == STEP_START and run_id and change.node == _first_attempt(run_id, change):
+            change = replace(change, node=None)
         stored.append(replace(change, sequence=0, at_ms=0) if follows else change)
     return _encode(stored)
 
 
-def decode_changes(data: bytes, source: Source | None = None) -> list[Change]:
+def decode_changes(data: bytes, run_id: str = "", source: Source | None = None) -> list[Change]:
     """`source` is where their attachments are to be read from."""
     try:
         changes = _decode(data)
@@ -275,4 +293,7 @@ def decode_changes(data: bytes, source: Source | None = None) -> list[Change]:
     for before, change in itertools.pairwise(changes):
         if not change.sequence:
             change.sequence, change.at_ms = before.sequence + 1, before.at_ms
+    for change in changes:
+        if change.type == STEP_START and not (change.node or change.base or change.document):
+            change.node = _first_attempt(run_id, change)
     return changes

@@ -1,12 +1,10 @@
 """Numbering changes and applying them, and the ids that derive from a run."""
 
-import hashlib
-
 from msgspec.structs import replace
 
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowInterruptPhase
-from waypost.history.format import Change
+from waypost.history.format import Change, derived_id
 from waypost.history.records import Node
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
@@ -52,8 +50,7 @@ class Ledger:
 
     def mint(self, kind: str, of: str) -> str:
         """An id that no other run has. It is derived, so that the scheduler needs no source of chance."""
-        digest = hashlib.blake2b(f"{self.run.header.run_id}\0{of}".encode(), digest_size=16)
-        return f"{kind}_{digest.hexdigest()}"
+        return derived_id(kind, self.run.header.run_id, of)
 
     def interrupt(
         self,

@@ -129,7 +129,7 @@ class Commit(Struct):
         cls, run: Run, changes: list[Change], *, previous: int | None = None, replay: Replay | None = None
     ) -> "Commit":
         """For changes that `run` has already had applied."""
-        data = encode_changes(changes)
+        data = encode_changes(changes, run.header.run_id)
         updated_at_ms = run.updated_at_ms or 0
         due_at_ms = updated_at_ms if run.status == "running" else run.due_at_ms
         previous = changes[0].sequence - 1 if previous is None else previous

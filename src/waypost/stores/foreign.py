@@ -66,7 +66,7 @@ class ForeignJournal:
         replay = Replay(await self.load(run_id) if commit.previous >= 0 else None)
         if replay.sequence != commit.previous:
             raise Outdated(f"Run {run_id} has moved on from sequence {commit.previous}.", run_id=run_id)
-        for change in decode_changes(commit.data):
+        for change in decode_changes(commit.data, run_id):
             expected = replay.sequence if replay.sequence >= 0 else None
             replay.apply(change)
             try:

@@ -60,7 +60,7 @@ class Log:
             if entry.previous != sequence:
                 raise LookupError(f"the record after sequence {sequence} is missing")
             content = self.content(entry)
-            yield entry, decode_changes(content, self.source)
+            yield entry, decode_changes(content, self.run_id, self.source)
             sequence, size = entry.sequence, size + len(content)
         if sequence != self.head:
             raise LookupError(f"the record after sequence {sequence} is missing")
@@ -89,7 +89,7 @@ class Log:
         replay = replay or Replay(inherited=self.inherited())
         with self.reading():
             if self.snapshot:
-                replay.apply(*decode_changes(self.content(self.snapshot), self.source))
+                replay.apply(*decode_changes(self.content(self.snapshot), self.run_id, self.source))
             for entry, changes in self.changes():
                 for change in changes:
                     replay.apply(change)

@@ -165,7 +165,9 @@ async def _rewrite(
     tx: Transaction, namespace: str, run_id: str, entry: Entry, changes: list[Change], *, previous: int | None = None
 ) -> None:
     previous = entry.previous if previous is None else previous
-    await rewrite_entry(tx, namespace, run_id, entry.sequence, encode_changes(changes), previous, changes[-1].sequence)
+    await rewrite_entry(
+        tx, namespace, run_id, entry.sequence, encode_changes(changes, run_id), previous, changes[-1].sequence
+    )
 
 
 async def _drop_snapshot(tx: Transaction, namespace: str, run_id: str) -> None:
@@ -231,8 +233,11 @@ async def delete_checkpoint(tx: Transaction, namespace: str, checkpoint_id: str)
         elif change.sequence == next_sequence:
             bridge = before.change_to(replay.document())
             break
-    earlier = [change for change in decode_changes(log.content(entry)) if change.sequence < sequence]
-    later = [bridge, *(change for change in decode_changes(log.content(next_entry)) if change.sequence > next_sequence)]
+    earlier = [change for change in decode_changes(log.content(entry), run_id) if change.sequence < sequence]
+    later = [
+        bridge,
+        *(change for change in decode_changes(log.content(next_entry), run_id) if change.sequence > next_sequence),
+    ]
     if entry is next_entry:
         await _rewrite(tx, namespace, run_id, entry, earlier + later)
     else:

@@ -253,7 +253,7 @@ class _Reader:
             self._check_questions(replay.run().interrupts.values())
         if incoming.stored is None:
             await self._store_entry(incoming, entry, ends=ends)
-        elif not _is_same(incoming.stored.get(replay.sequence), entry):
+        elif not _is_same(incoming.stored.get(replay.sequence), entry, run_id):
             raise WorkflowConflictError(
                 f"the store has run {run_id} with another history. Delete it there first", run_id=run_id
             )
@@ -317,8 +317,8 @@ class _Reader:
             self._states[run.run_id] = run.state
 
 
-def _is_same(stored: bytes | None, entry: EntryLine) -> bool:
-    return stored is not None and encode_changes(decode_changes(stored)) == encode_changes(entry.changes)
+def _is_same(stored: bytes | None, entry: EntryLine, run_id: str) -> bool:
+    return stored is not None and encode_changes(decode_changes(stored, run_id)) == encode_changes(entry.changes)
 
 
 def _check_run(replay: Replay) -> None:
