@@ -92,6 +92,7 @@ from waypost.runtime.client import WorkflowClient
 from waypost.runtime.events import WorkflowEvent, WorkflowStream, stream_events
 from waypost.runtime.schedules.schedule import Schedule
 from waypost.runtime.workers.hooks import FinishNotice, QuestionNotice
+from waypost.runtime.workers.pruning import Retention
 from waypost.runtime.workers.worker import Worker
 from waypost.stores.conversations import WorkflowThread
 from waypost.stores.listing import InboxItem, Page, RunSummary
@@ -114,6 +115,7 @@ from waypost.stores.protocols import (
     WorkflowLeaseManager,
 )
 from waypost.stores.retention import Removal
+from waypost.stores.sealing.keys import new_key
 from waypost.stores.spending import Spending
 from waypost.stores.sqlite import (
     SQLiteWorkflowCheckpointStore,
@@ -169,6 +171,7 @@ __all__ = [
     "QuestionNotice",
     "Removal",
     "Replace",
+    "Retention",
     "RunSummary",
     "SQLiteWorkflowCheckpointStore",
     "SQLiteWorkflowLeaseManager",
@@ -256,6 +259,7 @@ __all__ = [
     "migrate_workflow_checkpoint",
     "migrate_workflow_checkpoint_payload",
     "migrate_workflow_run_checkpoint",
+    "new_key",
     "open_store",
     "resume_workflow",
     "retry_workflow",

@@ -25,7 +25,7 @@ _COMMANDS = {
     "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
     "Operate": {"fleet": "status schedules spending", "repairs": "retry upgrade cancel"},
     "Steer": {"controls": "approve reject answer signal"},
-    "Keep": {"maintenance": "export import migrate delete prune"},
+    "Keep": {"maintenance": "export import migrate delete prune", "safety": "backup verify encrypt key"},
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _EXIT_CODES = "Exit codes: 0 done, 1 the run failed, 2 a mistake, 3 the run is waiting, 4 the run was cancelled."

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
 from typing import Self, get_args
 
 import msgspec
@@ -32,9 +33,11 @@ from waypost.stores.log import Log, fetch_entries
 from waypost.stores.removal import Remover
 from waypost.stores.retention import Removal, Selection
 from waypost.stores.runs import SqlJournal, no_such_run
+from waypost.stores.sealing.resealing import Resealed, reseal
 from waypost.stores.spending import Spending
 from waypost.stores.store import Store
 from waypost.stores.urls import default_url, open_store
+from waypost.stores.verification import Verification, verify
 
 _BRISKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.25
 _MAX_PAGE = 10_000
@@ -391,6 +394,20 @@ class WorkflowClient:
         """Keep only the run's latest checkpoint. Without `force`, it refuses an unfinished run."""
         await self.summary(run_id)
         return await self._remover.compact(run_id, force=force, dry_run=dry_run)
+
+    # Keeping the store
+
+    async def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy a SQLite store, with all its namespaces, to a new file. Runs go on meanwhile, and no key is needed."""
+        await self._database.back_up(Path(path).expanduser().absolute())
+
+    async def verify(self) -> Verification:
+        """Read every run's records, and name the damaged ones."""
+        return await verify(self.store)
+
+    async def encrypt(self) -> Resealed:
+        """Bring the store under the first of its keys, from the clear or from another. It can be stopped and rerun."""
+        return await reseal(self.store)
 
     @property
     def _remover(self) -> Remover:

@@ -9,8 +9,10 @@ import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
+from waypost.errors import ValidationError
 from waypost.history.values import check_name
 from waypost.stores.commit import Commit, CommitRow
 from waypost.stores.sealing.keyring import Keyring
@@ -119,6 +121,13 @@ class Database(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Let go of threads and connections. Using it again opens new ones."""
+
+    async def back_up(self, target: Path) -> None:
+        raise ValidationError(f"Only a SQLite store is copied to a file. For {self.label}, use pg_dump or export.")
+
+    async def check(self) -> list[str]:
+        """What the database's own check of its files finds wrong."""
+        return []
 
     async def migrate(self) -> int:
         """Bring the store to the current format now, as its first write would. Return the format that it was in."""

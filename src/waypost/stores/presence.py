@@ -31,6 +31,7 @@ class WorkerSummary:
     concurrency: int
     workflows: list[ServedWorkflow]
     schedules: list[str]
+    key_ids: list[str]  # Of the encryption keys that it has.
 
 
 async def announce(

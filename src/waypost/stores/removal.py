@@ -1,6 +1,6 @@
 """Deleting runs from a store that is in use: in short transactions, each of which leaves every run whole or gone."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 
 from waypost.stores import attachments, remains, retention
 from waypost.stores.database import Database, Operation, Transaction
@@ -28,10 +28,18 @@ class Remover:
         return removal
 
     async def prune(self, selection: Selection, *, dry_run: bool) -> Removal:
-        namespace = self._namespace
-        matching = await self._database.read(lambda tx: retention.in_order_of_removal(tx, namespace, selection))
         if dry_run:
-            return await self._foresee(matching)
+            return await self._foresee(await self._matching(selection))
+        removal = await self.remove_matching(selection)
+        await self.finish()
+        return removal
+
+    def _matching(self, selection: Selection) -> Awaitable[list[str]]:
+        return self._database.read(lambda tx: retention.in_order_of_removal(tx, self._namespace, selection))
+
+    async def remove_matching(self, selection: Selection) -> Removal:
+        """`finish` must follow."""
+        namespace, matching = self._namespace, await self._matching(selection)
         removed, size, done = [], 0, 0
         while done < len(matching):
             room = await self._database.make_room()
@@ -41,7 +49,6 @@ class Remover:
             await self._sweep()
             removed += removal.run_ids
             size, done = size + removal.bytes, done + len(batch)
-        await self.finish()
         return Removal(sorted(removed), size)
 
     async def compact(self, run_id: str, *, force: bool, dry_run: bool) -> Removal:

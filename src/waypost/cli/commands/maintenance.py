@@ -19,6 +19,7 @@ from waypost.cli.terminal import Terminal, counted, short
 from waypost.errors import ValidationError
 from waypost.history.checkpoint import WORKFLOW_CHECKPOINT_SCHEMA_VERSION
 from waypost.stores.migrations import FORMAT_VERSION
+from waypost.stores.removal import Remover
 from waypost.stores.retention import Removal
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.workflows.actions import migrate_workflow_run_checkpoint
@@ -53,6 +54,8 @@ async def export(
                     file.flush()
                     os.fsync(file.fileno())
         session.terminal.say(f"Exported {counted(len(done), 'run')}{'' if output == '-' else f' to {output}'}.")
+        if (keyring := session.client.store.database.keyring) and keyring.keys:
+            session.terminal.say(("The store is encrypted, but this export is in the clear.", "yellow"))
 
 
 async def import_(
@@ -148,6 +151,8 @@ async def prune(
         removal = await remove(dry_run=True)
         if removal.run_ids and not dry_run and (yes or await _confirmed(session.terminal, removal)):
             removal = await remove(dry_run=False)
+        elif not (removal.run_ids or dry_run):  # An earlier one may have been cut short after its last run.
+            await Remover(session.client.store.database, session.client.store.namespace).finish()
         _report(session.terminal, removal)
 
 

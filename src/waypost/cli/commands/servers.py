@@ -16,6 +16,7 @@ from waypost.cli.runner import logging_to, on_engine, on_store, shared_store
 from waypost.cli.source import Source
 from waypost.cli.terminal import LogLines
 from waypost.errors import ValidationError
+from waypost.runtime.workers.pruning import Retention
 from waypost.runtime.workers.worker import Worker
 from waypost.stores.store import Store
 from waypost.stores.urls import open_store
@@ -42,6 +43,9 @@ async def worker(
     on_finish: Annotated[
         str | None, Option(metavar="NAME", help="A function in the files, to call for each run that ends.")
     ] = None,
+    prune_after: Annotated[
+        str | None, Option(metavar="AGE", help="Delete its workflows' runs that finished this long ago, such as 30d.")
+    ] = None,
     store: opt.StoreUrl = None,
 ) -> None:
     """Continue the runs that are queued, answered, due or abandoned, until stopped."""
@@ -52,6 +56,9 @@ async def worker(
         )
     if engine is not None and (on_question or on_finish):
         raise ValidationError("An engine's worker sees no questions and no runs. Give the hooks to a store's worker.")
+    if engine is not None and prune_after is not None:
+        raise ValidationError("An engine's worker has no store to prune. Give --prune-after to a store's worker.")
+    retention = [] if prune_after is None else [Retention(opt.read_duration_ms(prune_after, "--prune-after"))]
     sources = [Source(each) for each in code]
     hooks = {"on_question": _hook(sources, on_question), "on_finish": _hook(sources, on_finish)}
     async with sources[0].deps(deps) as made:
@@ -77,6 +84,7 @@ async def worker(
                 deps=made,
                 concurrency=concurrency,
                 grace_ms=grace_ms,
+                retention=retention,
                 **hooks,
             )
             stopping = _stopping(lambda again: working.stop(0 if again else None), "Waiting for the running steps.")

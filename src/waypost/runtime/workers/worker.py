@@ -27,6 +27,7 @@ from waypost.runtime.operations import Operations
 from waypost.runtime.schedules.schedule import Schedule
 from waypost.runtime.schedules.ticker import Ticker
 from waypost.runtime.workers.hooks import Hooks, OnFinish, OnQuestion, checked_hooks
+from waypost.runtime.workers.pruning import Retention, checked_rules, keep_pruning
 from waypost.runtime.workers.relay import Relay
 from waypost.runtime.workers.sigterm import on_unhandled_sigterm
 from waypost.stores import presence, queue
@@ -60,6 +61,7 @@ class Worker:
         grace_ms: int = 25_000,
         on_question: OnQuestion | None = None,
         on_finish: OnFinish | None = None,
+        retention: Iterable[Retention] | Retention = (),
     ) -> None:
         check_count(concurrency, "concurrency")
         check_count(grace_ms, "grace_ms", least=0)
@@ -74,6 +76,7 @@ class Worker:
         self.concurrency = concurrency
         self.grace_ms = grace_ms
         self._given_hooks = checked_hooks(on_question, on_finish)
+        self._retention = checked_rules(retention)
         self._id = f"worker-{secrets.token_hex(6)}"
         self._drivers: dict[asyncio.Task[None], Driver] = {}  # A task has the name of its run.
         self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
@@ -145,6 +148,8 @@ class Worker:
         chores.append(ticking)
         stop_calling = next(iter(self._setups.values())).storage.limiter(asyncio.get_running_loop()).serve()
         chores.append(asyncio.create_task(self._hooks.keep_telling()))
+        names = [setup.plan.name for setup in self._setups.values()]
+        chores += [asyncio.create_task(keep_pruning(self._store, rule, names)) for rule in self._retention]
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._claiming:
@@ -292,6 +297,7 @@ class Worker:
             *(self._id, socket.gethostname(), os.getpid(), self._started_at_ms, len(self._drivers), self.concurrency),
             workflows,
             [schedule.name for schedule in self._schedules],
+            list(database.keyring.keys) if database.keyring else [],
         )
         await database.write(lambda tx: presence.announce(tx, namespace, about, owner_id, served, ttl_ms))
 

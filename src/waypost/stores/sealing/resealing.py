@@ -10,7 +10,7 @@ from waypost.errors import ValidationError
 from waypost.stores.commit import checksum
 from waypost.stores.database import Row, Transaction
 from waypost.stores.sealing.columns import BLINDED, SEALED, Column
-from waypost.stores.sealing.keyring import has_table
+from waypost.stores.sealing.keyring import Keyring, has_table
 from waypost.stores.sealing.keys import KEY_VARIABLE
 from waypost.stores.sealing.sealer import HEADING_BYTES, EncryptingSealer
 from waypost.stores.store import Store
@@ -18,19 +18,26 @@ from waypost.stores.store import Store
 _PAGE_ROWS = 500
 _ROW_BYTES = 4096  # What rewriting a row costs beside its blob.
 
+_IN_THE_CLEAR = "SELECT namespace FROM waypost_runs EXCEPT SELECT namespace FROM waypost_keys ORDER BY namespace"
+
 
 @dataclass(slots=True)
 class Resealed:
     key_id: str
     rows: int = 0
     damaged: list[str] = field(default_factory=list)  # The rows that did not open, and were left as they are.
+    in_the_clear: list[str] = field(default_factory=list)  # Other namespaces of the same tables.
+
+
+def own_keyring(store: Store) -> Keyring:
+    if not ((keyring := store.database.keyring) and keyring.keys):
+        raise ValidationError(f"There is no key to encrypt with. Put one in {KEY_VARIABLE}; make it: waypost key new")
+    return keyring
 
 
 async def reseal(store: Store, on_progress: Callable[[Resealed], None] = lambda _: None) -> Resealed:
     """Encrypt the store with the first of its keys, whether it is now in the clear or under another of them."""
-    database, keyring = store.database, store.database.keyring
-    if not (keyring and keyring.keys):
-        raise ValidationError(f"There is no key to encrypt with. Put one in {KEY_VARIABLE}; make it: waypost key new")
+    database, keyring = store.database, own_keyring(store)
     keyring.encrypts_existing = True
     done = Resealed(next(iter(keyring.keys)))
     if ticket := await database.write(keyring.begin_resealing):
@@ -39,6 +46,7 @@ async def reseal(store: Store, on_progress: Callable[[Resealed], None] = lambda 
                 on_progress(done)
         await database.write(lambda tx: keyring.end_resealing(tx, ticket))
     await database.reclaim()  # Also if nothing was left to do: an earlier try may have been stopped just before this.
+    done.in_the_clear = [row[0] for row in await database.read(lambda tx: tx.rows(_IN_THE_CLEAR))]
     return done
 
 

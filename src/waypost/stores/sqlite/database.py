@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.stores.commit import Commit
 from waypost.stores.database import BATCH_BYTES, Database, Operation
-from waypost.stores.sqlite import scrubbing
+from waypost.stores.sqlite import backup, scrubbing
 from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.sqlite.forks import ForkAware
@@ -75,6 +75,20 @@ class SQLiteDatabase(Database):
             raise WorkflowStoreError(
                 f"The data is deleted, but its bytes are still in {self.label}: {error}. The next deletion erases them."
             ) from error
+
+    async def back_up(self, target: Path) -> None:
+        await in_thread(backup.back_up, self._file, target)
+
+    async def check(self) -> list[str]:
+        return await in_thread(self._check)
+
+    def _check(self) -> list[str]:
+        """On a session of its own, so that this process's other reads need not wait for it."""
+        try:
+            with contextlib.closing(Session(self._file)) as session, session.transaction() as connection:
+                return [row[0] for row in connection.raw.execute("PRAGMA integrity_check") if row[0] != "ok"]
+        except (sqlite3.Error, OSError) as error:
+            return [str(error)]
 
     async def close(self) -> None:
         with self._threads.mutex:
