@@ -151,6 +151,8 @@ class Questions:
             return answer.approved or caught or self._may_be_handled_inside(asker, before)
         if interrupt_id in run.interrupts:
             return False
+        if run.nodes.get(asker, PENDING).status == "cancelled" and self._may_be_handled_inside(asker, before):
+            return True  # It went with its step, which another question's refusal cancelled.
         # It was withdrawn. Then a gate has stood in for it, or a later attempt has done without its step.
         return any(
             approved(run, f"after:{outer}") or (run.nodes.get(outer, PENDING).attempt > 1 and outer in run.outputs)
