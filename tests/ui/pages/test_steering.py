@@ -152,9 +152,10 @@ async def test_an_edit_outlasts_a_restart_of_the_inspector(store, page):
     async with served(store, workflows=payment) as link:
         await page.goto(link_to(link, f"/runs/{source.run_id}?at=0"))
         await press(page, "Fork from here")
-        await page.get_by_label("State").fill('{"amount": 5}')
+        await page.locator(".forecast").wait_for()
     async with served(store, workflows=payment, port=urlsplit(link).port) as new_link:
-        await expect(page.locator(".problem")).to_contain_text("does not know you")
+        await page.get_by_label("State").fill('{"amount": 5}')
+        await expect(page.locator("dialog")).to_contain_text("does not know you")
         await (await page.context.new_page()).goto(new_link)
         await expect(page.locator(".problem")).to_have_count(0)
         await press(page, "Start the fork")

@@ -33,6 +33,9 @@ export const getFile = async (path, parameters) => (await respond(path + query(p
 
 export const post = async (path, body = {}) => parse(await call(path, { method: "POST", body: stringify(body) }));
 
+/** Whether the same request may succeed later, as after a restart of the inspector or of its store. */
+export const mayPass = ({ status }) => status === 0 || status === 401 || status >= 500;
+
 /** Sent with a request, it lets the request be repeated safely when its response is lost. */
 export const newKey = () =>
   Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(36)).join("");
@@ -53,11 +56,10 @@ async function respond(path, options, token = onlyToken ?? localStorage.getItem(
   const headers = { "Content-Type": "application/json" };
   if (token) headers.Authorization = `Bearer ${encodeURIComponent(token)}`;
   const response = await fetch(`api/${path}`, { headers, ...options }).catch(() => {
-    throw new Error(
-      onlyToken
-        ? "The server cannot be reached. Check your connection."
-        : "The inspector cannot be reached. Is it still running?",
-    );
+    const message = onlyToken
+      ? "The server cannot be reached. Check your connection."
+      : "The inspector cannot be reached. Is it still running?";
+    throw Object.assign(new Error(message), { status: 0 });
   });
   if (response.ok) return response;
   const { detail, problems } = await response.json().catch(() => ({}));

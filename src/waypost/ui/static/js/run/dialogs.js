@@ -1,7 +1,7 @@
 // Retrying and cancelling. Each says first what it will do.
 
 import { bound, labelled, optional, tick } from "../forms/fields.js";
-import { post, runPath } from "../lib/api.js";
+import { mayPass, post, runPath } from "../lib/api.js";
 import { h, useEffect, useState } from "../lib/dom.js";
 import { cost, count, isUsed, tokens } from "../lib/format.js";
 import { entries } from "../lib/json.js";
@@ -9,6 +9,7 @@ import { runLink } from "../lib/route.js";
 import { Dialog } from "../parts/actions.js";
 import { some } from "../parts/common.js";
 
+const RETRY_MS = 1000;
 const TYPING_PAUSE_MS = 400;
 
 /** A hook: `{ value }` or `{ error }` of the last request that was answered. It asks again once `cause` has come to rest. */
@@ -16,17 +17,22 @@ export function useAnswer(request, cause) {
   const [answer, setAnswer] = useState({});
   useEffect(() => {
     let wanted = true;
-    const ask = async () => {
-      const outcome = await Promise.resolve()
-        .then(request)
-        .then(
-          (value) => ({ value }),
-          (error) => ({ error }),
-        );
-      if (wanted) setAnswer(outcome);
+    let timer = setTimeout(ask, answer.value || answer.error ? TYPING_PAUSE_MS : 0);
+
+    async function ask() {
+      try {
+        const value = await request();
+        if (wanted) setAnswer({ value });
+      } catch (error) {
+        if (wanted) setAnswer({ error });
+        if (wanted && mayPass(error)) timer = setTimeout(ask, RETRY_MS);
+      }
+    }
+
+    return () => {
+      wanted = false;
+      clearTimeout(timer);
     };
-    const timer = setTimeout(ask, answer.value || answer.error ? TYPING_PAUSE_MS : 0);
-    return () => ((wanted = false), clearTimeout(timer));
   }, [cause]);
   return answer;
 }
