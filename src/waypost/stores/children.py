@@ -7,7 +7,7 @@ from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.run import Run
 from waypost.stores import leases, presence, queue
 from waypost.stores.database import Transaction
-from waypost.stores.log import Log, fetch_log
+from waypost.stores.log import fetch_logs
 from waypost.stores.store import Store
 
 _LOADED_AT_ONCE = 100
@@ -65,12 +65,9 @@ async def any_in_hand(tx: Transaction, namespace: str, run_ids: Collection[str],
 
 async def load_each(store: Store, run_ids: Collection[str]) -> AsyncIterator[tuple[str, Run | None]]:
     """With None for a run that is gone."""
-
-    async def fetch(tx: Transaction) -> dict[str, Log | None]:
-        return {each: await fetch_log(tx, store.namespace, each, source=store.journal.attachments) for each in batch}
-
     unread = list(run_ids)
     while batch := unread[-_LOADED_AT_ONCE:]:
         del unread[-_LOADED_AT_ONCE:]
-        for run_id, log in (await store.database.read(fetch)).items():
-            yield run_id, log.run() if log else None
+        logs = await store.database.read(lambda tx: fetch_logs(tx, store.namespace, batch, store.journal.attachments))
+        for run_id in batch:
+            yield run_id, logs[run_id].run() if run_id in logs else None

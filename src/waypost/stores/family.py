@@ -25,6 +25,25 @@ from waypost.stores.database import Transaction
 from waypost.stores.log import fetch_log
 
 
+def may_be_awaited(*, going: str = "FALSE") -> str:
+    """A condition: a run may yet ask for the result of the run `r`. `going` is true of a run `k` that is deleted too.
+
+    That run is its parent, or a retry or a fork of it: one that is unfinished, or that has failed and can be retried.
+    If the parent has not completed, its own parent's retry could revive it, and so on up.
+    """
+    return f"""CASE WHEN r.parent_id IS NULL THEN FALSE ELSE (
+        WITH RECURSIVE kin (run_id) AS (
+            SELECT r.parent_id
+            UNION
+            SELECT CASE WHEN n.run_id = kin.run_id THEN n.parent_id ELSE n.run_id END FROM kin CROSS JOIN waypost_runs n
+            WHERE (n.namespace = $1 AND n.forked_from = kin.run_id)
+            OR (n.namespace = $1 AND n.run_id = kin.run_id AND n.status || '' IN ('failed', 'cancelled')))
+        SELECT 1 FROM kin CROSS JOIN waypost_runs k WHERE k.namespace = $1 AND k.run_id = kin.run_id AND (
+            k.status || '' IN ('running', 'suspended')
+            OR (k.status || '' = 'failed' AND k.retried_as IS NULL AND NOT ({going})))
+        LIMIT 1) IS NOT NULL END"""
+
+
 class ParentEnded(WorkflowConflictError):
     """A child was to be started by a run that can no longer cancel it."""
 

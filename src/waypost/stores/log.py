@@ -1,7 +1,7 @@
 """Reading a run's log. Rows are fetched in a transaction, and checked and folded outside it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -137,6 +137,26 @@ async def fetch_log(
     if heads[0][1] is not None and not (after and after.joined_thread):
         log.ancestors = await _fetch_ancestors(tx, namespace, heads[0][1])
     return log
+
+
+async def fetch_logs(tx: Transaction, namespace: str, run_ids: Collection[str], source: Source) -> dict[str, Log]:
+    """Of those that are stored. Most are short and stand alone, and two queries read all of these."""
+    sql = """SELECT run_id, sequence, inherits IS NULL AND (
+                 SELECT 1 FROM waypost_snapshots s WHERE s.namespace = $1 AND s.run_id = r.run_id) IS NULL
+             FROM waypost_runs r WHERE namespace = $1 AND run_id = ANY($2)"""
+    heads = await tx.rows(sql, namespace, tx.array(run_ids))
+    entries: dict[str, list[Entry]] = {run_id: [] for run_id, _, is_plain in heads if is_plain}
+    sql = """SELECT run_id, previous_sequence, sequence, checksum, data, position FROM waypost_entries
+             WHERE namespace = $1 AND run_id = ANY($2) ORDER BY run_id, sequence"""
+    for run_id, *entry in await tx.rows(sql, namespace, tx.array(entries)) if entries else ():
+        entries[run_id].append(Entry(*entry))
+    logs = {}
+    for run_id, head, is_plain in heads:
+        if is_plain:
+            logs[run_id] = Log(tx.sealer, run_id, head, entries[run_id], source=source)
+        elif log := await fetch_log(tx, namespace, run_id, source=source):
+            logs[run_id] = log
+    return logs
 
 
 async def fetch_entries(tx: Transaction, namespace: str, run_id: str, after: int) -> list[Entry]:

@@ -47,6 +47,10 @@ _HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT E
     SELECT 1 FROM waypost_runs later WHERE later.namespace = r.namespace AND later.thread_id = r.thread_id
     AND later.status = 'completed' AND later.position > r.position))"""
 
+_IS_SELECTED_TOO = (
+    "k.status || '' = ANY($2) AND k.updated_at_ms <= $3 AND k.workflow_name = COALESCE($4, k.workflow_name)"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Removal:
@@ -69,7 +73,7 @@ class Selection:
     def where(self, tx: Transaction, namespace: str) -> tuple[str, tuple[object, ...]]:
         sql = f"""namespace = $1 AND status = ANY($2) AND updated_at_ms <= $3
                   AND workflow_name = COALESCE($4, workflow_name) {"" if self.threads else f"AND NOT {_HOLDS_THREAD}"}
-                  AND NOT {notices.IS_UNTOLD}"""
+                  AND NOT {notices.IS_UNTOLD} AND NOT {family.may_be_awaited(going=_IS_SELECTED_TOO)}"""
         return sql, (namespace, tx.array(self.statuses), self.before_ms, self.workflow)
 
 
@@ -95,16 +99,19 @@ async def lock_matching(tx: Transaction, namespace: str, selection: Selection, a
 
 async def lock_run(tx: Transaction, namespace: str, run_id: str, *, force: bool) -> list[str]:
     """Raise if it may not be deleted."""
-    sql = f"""SELECT status, thread_id, {_HOLDS_THREAD} FROM waypost_runs r
+    sql = f"""SELECT status, thread_id, {_HOLDS_THREAD}, {family.may_be_awaited()} FROM waypost_runs r
               WHERE namespace = $1 AND run_id = $2 FOR UPDATE"""
     rows = await tx.rows(sql, namespace, run_id)
     if not rows:
         return []
-    status, thread_id, holds_thread = rows[0]
+    status, thread_id, holds_thread, may_be_awaited = rows[0]
     if not force and status not in FINISHED:
         raise WorkflowConflictError(f"Run {run_id} is {status}. Cancel it first, or force the deletion.", run_id=run_id)
     if not force and holds_thread:
         message = f"Run {run_id} holds the state of thread {thread_id!r}. To delete it even so, force the deletion."
+        raise WorkflowConflictError(message, run_id=run_id)
+    if not force and may_be_awaited:
+        message = f"Run {run_id} has a parent that may ask for its result. Delete that first, or force the deletion."
         raise WorkflowConflictError(message, run_id=run_id)
     return [run_id]
 

@@ -10,6 +10,7 @@ from waypost import clock
 from waypost.calls.context import running_step
 from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowStoreError, WorkflowTimeoutError
+from waypost.history import children
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.commit import Commit
@@ -146,22 +147,25 @@ class _Trial:
                         continue
                     if result.status in FINISHED or _change_in(result):
                         return result
-                    await self._serve(result)
+                    await self._serve(result.run_id)
         finally:
             _notes.reset(token)
         raise ValidationError(f"The run has stopped {_MAX_STOPS} times without ending. Do its answers fit?")
 
-    async def _serve(self, result: WorkflowRunResult) -> None:
-        """Give a suspended run the first question's answer or signal that it waits for. The clock skips all else."""
-        run = await self._client.store.journal.load(result.run_id)
+    async def _serve(self, run_id: str) -> None:
+        """Give a suspended run, or a child that it awaits, its first answer or signal. The clock skips all else."""
+        run = await self._client.store.journal.load(run_id)
         wanted = [wait.signal for node in run.nodes.values() for wait in node.waits if wait.signal]
         try:
-            if result.interrupts:
-                await self._answer(result.run_id, result.interrupts[0])
+            if run.interrupts:
+                await self._answer(run_id, next(iter(run.interrupts.values())))
+            elif wanted:
+                await self._client.signal(run_id, wanted[0], reply(self._signals, "signals", wanted[0]))
             else:
-                await self._client.signal(result.run_id, wanted[0], reply(self._signals, "signals", wanted[0]))
+                for child_id in children.awaited(run):
+                    await self._serve(child_id)
         except WorkflowTimeoutError:
-            if not clock.skip_to(result.due_at_ms):
+            if not clock.skip_to(run.due_at_ms):
                 raise ValidationError("A reply is a WorkflowTimeoutError, but its wait has no timeout_ms.") from None
 
     async def _answer(self, run_id: str, interrupt: WorkflowInterrupt) -> None:
