@@ -82,7 +82,7 @@ class ChildRequest(Generic[Value]):
         run_id, new = _id_from(key), self._new or self._new_run()
         self._new = None
         # On a thread, a repeated start would take the child itself for the run that it must reject or supersede.
-        if new.header.thread_id is not None and await self._head(run_id):
+        if new.header.thread_id is not None and await self._is_taken(run_id):
             return run_id, True
         stored = await self._queue(new, run_id, transitions.START, self._options.get("if_busy", "queue"))
         return (stored or new).run_id, stored is not new
@@ -105,7 +105,7 @@ class ChildRequest(Generic[Value]):
         for each attempt of the parent's. A fork leaves its source's attached children alone, and forks them instead.
         """
         own_id = _id_from(lineage.key)
-        is_own = not lineage.forked or await self._head(own_id) is not None
+        is_own = not lineage.forked or await self._is_taken(own_id)
         run_id, head = await self._latest(own_id if lineage.forked and is_own else lineage.run_id)
         if head is None:
             return run_id if is_own or not retry_failed else (await self.create(lineage.key))[0]
@@ -142,6 +142,9 @@ class ChildRequest(Generic[Value]):
 
     async def _head(self, run_id: str) -> Head | None:
         return await self._store.database.read(lambda tx: reading.head(tx, self._store.namespace, run_id))
+
+    async def _is_taken(self, run_id: str) -> bool:
+        return await self._store.database.read(lambda tx: reading.is_taken(tx, self._store.namespace, run_id))
 
     async def _ended_with_parent(self, run_id: str) -> bool:
         failure = (await self._store.journal.load(run_id)).failure

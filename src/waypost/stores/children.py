@@ -34,6 +34,13 @@ async def head(tx: Transaction, namespace: str, run_id: str) -> Head | None:
     return next((Head(*row) for row in await tx.rows(sql, namespace, run_id)), None)
 
 
+async def is_taken(tx: Transaction, namespace: str, run_id: str) -> bool:
+    """Also by a deleted run whose log has yet to be swept away."""
+    sql = """SELECT 1 FROM waypost_runs WHERE namespace = $1 AND run_id = $2
+             UNION ALL SELECT 1 FROM waypost_remains WHERE namespace = $1 AND run_id = $2"""
+    return bool(await tx.rows(sql, namespace, run_id))
+
+
 async def prospects(tx: Transaction, namespace: str, run_ids: Collection[str]) -> dict[str, Prospect]:
     """Of those that are unfinished."""
     sql = f"""SELECT run_id, CASE WHEN {queue.UNHINDERED} THEN due_at_ms END, {_IS_SERVED}, sequence = 0, workflow_name
