@@ -1,6 +1,5 @@
 """DBOS's child workflows on a queue, with its polling tuned."""
 
-
 from dbos import DBOS
 
 from benchmarks.contestants.dbos import add, connect
