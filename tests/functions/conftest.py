@@ -15,3 +15,9 @@ def define(request):
         return SequentialAgent(name="flow", steps=[WorkflowStep("flow", code, **options)], checkpoint_store=store)
 
     return define
+
+
+@pytest.fixture
+async def memory():
+    async with open_store("memory://") as store:
+        yield store

@@ -60,6 +60,7 @@ class Call:
     progress = Progress.OVER
     strand: Strand | None = None  # That awaits it.
     aside = False  # It was made by another task than the function's own.
+    anew = False  # A question, asked in place of one with another payload.
     by_library = False  # An agent library makes it, from tasks of its own, and says who started those.
     among_others = False  # The library may have earlier calls on their way.
     holds_code = False  # The function's own task does nothing but await it.
@@ -78,7 +79,8 @@ class Call:
         return self.caller.journal
 
     def describe_start(self) -> Start:
-        return Start(self.preview, self.follows if self.lasting else (), self.aside)
+        anew = self.anew or bool(self.record and self.record.start and self.record.start.anew)
+        return Start(self.preview, self.follows if self.lasting else (), self.aside, anew)
 
     def start(self) -> None:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import asyncio
 from typing import Self
 
 from waypost.calls.dead_ends import trace_to
-from waypost.calls.frame import DEADLINE, Frame
+from waypost.calls.frame import DeadlineMessage, Frame
 from waypost.calls.waits import Timer
 from waypost.errors import ValidationError, WorkflowTimeoutError
 
@@ -17,6 +17,7 @@ class Deadline:
     def __init__(self, frame: Frame, name: str, duration_ms: int) -> None:
         self._frame, self._duration_ms = frame, duration_ms
         self._timer = Timer(name, duration_ms, self._expire)
+        self._message = DeadlineMessage(f"Timeout {name!r} has passed.")
         self._withdrawn_before: int | None = None  # The step's count of withdrawn questions, when the time ran out.
 
     def __enter__(self) -> Self:
@@ -35,13 +36,16 @@ class Deadline:
 
     def _expire(self) -> None:
         self._withdrawn_before = self._frame.journal.withdrawn_questions
-        self._task.cancel(DEADLINE)
+        self._task.cancel(self._message)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         journal, timer = self._frame.journal, self._timer
         if self._withdrawn_before is None:
             self._frame.abandon(timer)
-        elif self._task.uncancel() <= self._cancelling and isinstance(error, asyncio.CancelledError):
+            return
+        # The count alone will not do: before Python 3.13, a task group that fails can leave it too high.
+        is_last = self._task.uncancel() <= self._cancelling
+        if isinstance(error, asyncio.CancelledError) and (is_last or any(each is self._message for each in error.args)):
             passed = DeadlinePassed(f"Timeout {timer.label!r} of step {journal.path!r} passed its deadline.")
             trace_to(passed, journal, timer.name)
             raise journal.as_refusal(passed) if journal.withdrawn_questions > self._withdrawn_before else passed

@@ -31,9 +31,11 @@ from waypost.threads import settle
 
 T = TypeVar("T")
 
-DEADLINE = "A deadline of the workflow has passed."  # The message of a cancellation by `ctx.timeout`.
-
 current_frame: "contextvars.ContextVar[Frame | None]" = contextvars.ContextVar("waypost_frame", default=None)
+
+
+class DeadlineMessage(str):
+    """What `ctx.timeout` cancels its task with."""
 
 
 class Stage(enum.Enum):
@@ -224,7 +226,7 @@ class Frame(abc.ABC):
         try:
             return await call.future
         except asyncio.CancelledError as error:
-            if DEADLINE in error.args or not self.has_effects:
+            if not self.has_effects or any(isinstance(each, DeadlineMessage) for each in error.args):
                 call.outlives_interest = False
             self.abandon(call)
             raise

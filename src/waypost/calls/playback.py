@@ -33,7 +33,7 @@ class Playback:
         for (base, _), name in sorted((split_number(name), name) for name in records):
             record = records[name]
             self._equals.setdefault((base, record.hash), deque()).append(name)
-            if record.is_redo or record_kind(name) == "ask":
+            if record.is_redo or (record_kind(name) == "ask" and not record.optional):
                 self._redos.setdefault(base, []).append(name)
 
     def claim(self, base: str, digest: str) -> tuple[str, Record | None]:
@@ -93,11 +93,12 @@ class Playback:
     def is_behind(self) -> bool:
         """Whether an earlier pass got further than this one has."""
         return bool(self._turns or self.unreached) or any(
-            record.start is None and record_kind(name) != "pause" for name, record in self.unclaimed.items()
+            record.start is None and not record.optional and record_kind(name) != "pause"
+            for name, record in self.unclaimed.items()
         )
 
 
 def _is_required(name: str, record: Record) -> bool:
-    if record.start is None or record.optional or record_kind(name) == "pause":
+    if record.start is None or record.may_be_passed or record_kind(name) == "pause":
         return False
     return not (record.abandoned and record_kind(name) in WAIT_KINDS)

@@ -167,9 +167,9 @@ class Sequencer:
             self.confirm()
 
     def withdraw_passed_waits(self) -> None:
-        """Those that were open when the code was allowed to pass over them, and that it has not come back to."""
+        """Those that the code is allowed to pass over, and that it has not come back to."""
         for name, record in list(self.playback.unclaimed.items()):
-            if record.is_redo and record_kind(name) in WAIT_KINDS:
+            if record.may_be_passed and record_kind(name) in WAIT_KINDS:
                 self._withdraw(name)
 
     def _withdraw(self, name: str) -> None:
@@ -350,13 +350,12 @@ class Sequencer:
         return bool(calls)
 
     def _stand_in(self, call: Call) -> None:
-        """A question with another payload takes the place of the old one. A call gets a name and a key of its own."""
+        """The earlier record stays, so an answer to it still holds if the old code comes back."""
         name = self.playback.outdated(call.base) or ""
         earlier = self.playback.take(name)
         if call.kind == "ask":
-            del self.calls[call.name], self.stalled[call.name]
-            call.name = name
-            self.calls[name] = call
+            call.anew = True
+            self.journal.save(Mark(name, optional=True, abandoned=earlier.open or None, caught=True))
         self._redo(call, earlier)
 
     def _accept_change(self) -> None:

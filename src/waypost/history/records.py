@@ -16,6 +16,7 @@ class Start(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     preview: str = ""  # Of its arguments.
     follows: tuple[str, ...] = ()  # The records of the failures that the code went on from with this call.
     aside: bool = False  # It was made by another asyncio task than the function's own.
+    anew: bool = False  # A question, asked in place of one with another payload.
 
 
 class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -58,6 +59,10 @@ class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     abandoned: bool = False  # The code gave up on it,
     waited_ms: int = 0  # after this long.
     optional: bool = False  # The code may pass over it.
+
+    @property
+    def may_be_passed(self) -> bool:
+        return self.optional or (self.start is not None and self.start.anew)
 
     @property
     def is_redo(self) -> bool:

@@ -45,6 +45,10 @@ def expire_if_due(ledger: Ledger, interrupt: WorkflowInterrupt) -> bool:
 
 def suspend_step(ledger: Ledger, path: str, node: Node, waiting: Waiting) -> None:
     change = _opening(ledger, path, waiting.asks, transitions.STEP_SUSPENDED)
+    asked = {ask.wait.name for ask in waiting.asks}
+    if settled := tuple(wait for wait in node.waits if wait.kind == "changed" and wait.name not in asked):
+        change.waits = (change.waits or {}) | dict.fromkeys(wait.name for wait in settled)  # The old code is back.
+        change.interrupts = (change.interrupts or {}) | (withdrawn(ledger.run, settled) or {}) or None
     change.node = replace(node, status="suspended", waits=(), spent_ms=node.spent_ms + waiting.spent_ms)
     ledger.add(change)
 
