@@ -7,11 +7,13 @@ from tests.graphs.kit import answer, attempts, graph, statuses
 from waypost import (
     CallbackWorkflowAdapter,
     WorkflowGate,
+    WorkflowRejectedError,
     WorkflowRoute,
     WorkflowStep,
     resume_workflow,
 )
 from waypost.runtime.jobs.remote import StepHost
+from waypost.testing import crash_at_every_commit, note_effect
 
 NO = {"approved": False, "reason": "too long", "by": "Ada"}
 
@@ -92,6 +94,17 @@ async def test_a_workflow_that_fails_after_a_refusal_can_be_retried(step):
     again = await answer(flow, await flow.run(), **NO)
     assert (asked(again), step.calls("draft")[-1].errors["publish"].by) == (["inner/publish[2]"], "Ada")
     assert (await answer(flow, again)).text == "pay"
+
+
+async def test_a_crash_test_can_refuse_a_gate_by_its_steps_name(step):
+    def editor(shown):
+        return WorkflowRejectedError("again") if shown["draft"] < 3 else None
+
+    gates = {"publish": WorkflowGate(show=["draft"])}
+    publish = step("publish", lambda ctx: note_effect("post", key=ctx.idempotency_key))
+    flow = drafting(step, publish, lambda ctx: ctx.iteration, interrupt_before=gates)
+    results = await crash_at_every_commit(flow, answers={"publish": editor})
+    assert {(each.status, each.state["draft"]) for each in results} == {("completed", 3)}
 
 
 async def test_steps_on_an_engine_have_their_visit_their_own_key_and_the_refusal(step):

@@ -12,6 +12,7 @@ from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowStoreError, WorkflowTimeoutError
 from waypost.history import children
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
+from waypost.history.paths import static
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.commit import Commit
 from waypost.stores.memory import MemoryDatabase
@@ -170,6 +171,8 @@ class _Trial:
 
     async def _answer(self, run_id: str, interrupt: WorkflowInterrupt) -> None:
         name = interrupt.metadata.get("name") or interrupt.node_name
+        if interrupt.kind == "gate" and name not in self._answers:
+            name = static(name)  # A step's own name stands for all its visits, laps and items.
         answers = self._answers if interrupt.kind == "question" else {name: None, **self._answers}
         try:
             value = reply(answers, "answers", name, interrupt.payload)
