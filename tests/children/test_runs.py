@@ -11,9 +11,11 @@ from tests.workers.kit import HOUR_MS, chain, suspended, types, until
 from waypost import (
     Attachment,
     Context,
+    Limit,
     ValidationError,
     Worker,
     WorkflowRunError,
+    WorkflowStep,
     current_step,
     resume_workflow,
     start_workflow,
@@ -305,3 +307,32 @@ async def test_where_there_is_no_queue_it_is_refused():
     assert "need a built-in store" in str((await parent_of(ask, OwnStore()).run()).error)
     with pytest.raises(ValidationError, match="cannot start a child"):
         step_context().start(ask)
+
+
+@pytest.mark.parametrize("on_worker", [False, True])
+async def test_a_step_gives_up_its_place_at_a_limit_while_it_awaits_a_child(store, client, on_worker):
+    only_one = Limit("only_one", concurrency=1)
+
+    @task(limit=only_one)
+    async def inner(number: int) -> int:
+        return number
+
+    @workflow(checkpoint_store=store)
+    async def child(ctx: Context, number: int) -> int:
+        return await inner(number)
+
+    async def outer(ctx):
+        return await (await ctx.start(child.with_args(ctx.input))).result()
+
+    flow = chain(store, WorkflowStep("outer", executor=outer, for_each="numbers", limit=only_one, output_key="out"))
+    if on_worker:
+        async with Worker([flow, child], concurrency=2):
+            result = await client.wait(await start_workflow(flow, state={"numbers": [1, 2, 3]}))
+    else:
+        result = await flow.run(state={"numbers": [1, 2, 3]})
+    assert result.state["out"] == [1, 2, 3]
+
+
+async def test_a_stream_has_the_parents_events_alone(memory):
+    stream = total.with_store(memory).with_args(2).stream()
+    assert {event.run_id async for event in stream} == {(await stream.result()).run_id}

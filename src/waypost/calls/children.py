@@ -7,7 +7,7 @@ child's work may be a retry or a fork of it in turn: its *successor*.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any, Generic, NamedTuple, Protocol, TypedDict, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypedDict, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,7 +36,7 @@ class StartOptions(TypedDict, total=False):
     metadata: Mapping[str, object] | None
     state: object
     thread_id: str | None
-    if_busy: str
+    if_busy: Literal["queue", "reject", "supersede"]
     priority: int
     tenant: str | None
     timeout_ms: int | None
