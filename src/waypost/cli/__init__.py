@@ -23,7 +23,7 @@ from waypost.stores.urls import without_passwords
 _COMMANDS = {
     "Run": {"demo": "demo", "runs": "run start resume fork", "servers": "worker ui links"},
     "See": {"overviews": "runs inbox graph", "show": "show", "timeline": "history diff follow"},
-    "Operate": {"fleet": "status schedules spending", "repairs": "retry upgrade cancel"},
+    "Operate": {"fleet": "status schedules spending", "check": "check", "repairs": "retry upgrade cancel"},
     "Steer": {"controls": "approve reject answer signal"},
     "Keep": {"maintenance": "export import migrate delete prune", "safety": "backup verify encrypt key"},
 }
@@ -40,6 +40,7 @@ _ADVICE = {
     r"pass approved=False\.": "use: waypost reject",
     r"pass renamed=\{'(.*)': 'its new name'\}\.": r"add: --rename \1=NEW",
     r"Give the workflow its (.+) adapter,": r"Add --engine with the URL of its \1,",
+    r"retry_workflow\(\.\.\., again=\['(.*)'\]\)\.": r"add --again \1",
     r"force the deletion\.": "add --force.",
 }
 

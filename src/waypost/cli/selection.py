@@ -16,15 +16,15 @@ _PAGE = 1000
 
 @dataclass(frozen=True)
 class Filters:
-    workflow: str | None
-    statuses: list[str] | None
-    tenant: str | None
-    metadata: list[str] | None
-    thread: str | None
-    parent: str | None
-    search: str | None
-    since: str | None
-    until: str | None
+    workflow: str | None = None
+    statuses: list[str] | None = None
+    tenant: str | None = None
+    metadata: list[str] | None = None
+    thread: str | None = None
+    parent: str | None = None
+    search: str | None = None
+    since: str | None = None
+    until: str | None = None
 
     def __bool__(self) -> bool:
         return any(each not in (None, []) for each in astuple(self))

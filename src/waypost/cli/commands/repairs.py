@@ -28,6 +28,9 @@ from waypost.workflows.base import Workflow
 _UNFINISHED = ("running", "suspended")
 
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would be done to each run, or why not.")]
+Again = Annotated[
+    list[str] | None, Option(metavar="CALL", help="Try this failed call too, though the code went on. Repeatable.")
+]
 
 
 def _split(words: list[str]) -> tuple[str | None, str]:
@@ -46,6 +49,7 @@ async def _with_code(code: str, url: str | None, terminal: Terminal) -> AsyncIte
 
 async def retry(
     words: opt.RunAndCode,
+    again: Again = None,
     workflow: opt.WorkflowName = None,
     statuses: opt.Statuses = None,
     tenant: opt.OnlyTenant = None,
@@ -69,7 +73,8 @@ async def retry(
     filters.check(run, "retry, and then its file", dry_run=dry_run)
     if run is not None:
         async with runner_for(code, run, store, terminal, deps, engine) as runner:
-            return await runner.finish(retry_workflow(runner.workflow, runner.run_id, deps=runner.deps))
+            retried = retry_workflow(runner.workflow, runner.run_id, deps=runner.deps, again=again or ())
+            return await runner.finish(retried)
     if deps or engine:
         raise ValidationError("Many runs are retried by workers, so --deps and --engine do not apply.")
 
@@ -79,9 +84,10 @@ async def retry(
             return f"was retried before, as {short(earlier)}"
         flow = on_store(source.of_run(failed.workflow_name, failed.definition_digest), known)
         if dry_run:
-            await Operations(flow.setup).retry(failed.run_id)
+            await Operations(flow.setup).retry(failed.run_id, tuple(again or ()))
             return "would be retried"
-        return f"queued as {short((await retry_workflow(flow, failed.run_id, queue=True)).run_id)}"
+        queued = await retry_workflow(flow, failed.run_id, again=again or (), queue=True)
+        return f"queued as {short(queued.run_id)}"
 
     async with _with_code(code, store, terminal) as (session, source):
         chosen = await filters.all(session.client, ["failed"])

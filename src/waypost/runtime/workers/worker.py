@@ -22,6 +22,7 @@ from waypost.history.run import Run
 from waypost.history.values import check_count
 from waypost.runtime.client import served_as
 from waypost.runtime.driving.driver import Driver
+from waypost.runtime.driving.parking import Parking
 from waypost.runtime.driving.setup import OtherBackendError, Runnable, Setup
 from waypost.runtime.operations import Operations
 from waypost.runtime.schedules.schedule import Schedule
@@ -81,6 +82,7 @@ class Worker:
         self._drivers: dict[asyncio.Task[None], Driver] = {}  # A task has the name of its run.
         self._pauses_ms: dict[str, int] = {}  # Of the runs that keep stopping with an error.
         self._passed: dict[str, int] = {}  # Runs that need another backend, with the sequence that they were seen at.
+        self._parking = Parking()
         self._stopping = False
         self._claiming: asyncio.Timeout | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -169,6 +171,7 @@ class Worker:
             for chore in chores:
                 chore.cancel()
             await asyncio.wait([*chores, *self._drivers])
+            await self._parking.drop()
             with contextlib.suppress(WorkflowStoreError, TimeoutError):  # The announcement also expires.
                 async with asyncio.timeout(_FAREWELL_SECONDS):
                     await self._announce(())
@@ -230,7 +233,12 @@ class Worker:
         claimed = await database.write(claim)
         for digest, lease, log in claimed:
             driver = Driver(
-                self._setups[digest], lease, self.deps, patience_ms=_SHORT_WAIT_MS, listener=self._relay.hear
+                self._setups[digest],
+                lease,
+                self.deps,
+                patience_ms=_SHORT_WAIT_MS,
+                listener=self._relay.hear,
+                parking=self._parking,
             )
             driver.tenure.before_commit = functools.partial(self._relay.catch_up, lease.run_id)
             if self._stopping:

@@ -1,0 +1,88 @@
+"""Trying new code on a run without running it: its workflow functions are replayed, and no task is called."""
+
+import dataclasses
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from waypost import clock
+from waypost.calls.call import Call, Progress
+from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.execution import Execution
+from waypost.calls.frame import Frame
+from waypost.calls.journal import Journal
+from waypost.calls.work import Work
+from waypost.calls.workflow_frame import WorkflowFrame
+from waypost.definition.plan import Plan
+from waypost.errors import ValidationError
+from waypost.history import calls
+from waypost.history.paths import static
+from waypost.history.run import Run
+from waypost.runtime.jobs import attempts
+from waypost.runtime.jobs.collector import Collector
+from waypost.runtime.jobs.runner import JobRunner
+from waypost.scheduler.jobs import Execute, Failed, Waiting
+from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.scheduler import Scheduler
+
+
+class Finding(NamedTuple):
+    verdict: Literal["stranded", "changed", "fails"]
+    reason: str
+
+
+async def replay_dry(run: Run, plan: Plan, deps: Any = None) -> Finding | None:
+    """What the run would meet with this code. `run` is a copy for it to alter, and has the plan's digest."""
+    bodies = {path for path, vertex in plan.leaves() if vertex.body}
+    if not bodies or (run.header.thread_id is not None and not run.joined_thread):
+        return None
+    for path, node in list(run.nodes.items()):
+        if static(path) in bodies and path in run.views and node.status in ("suspended", "pending"):
+            if node.status == "pending":  # It is between two attempts.
+                run.records[path] = calls.for_next_attempt(run.records.get(path, {}))
+            run.nodes[path] = replace(node, status="running", due_at_ms=None)
+    run.status, run.header = "running", replace(run.header, deadline_ms=None)
+    now_ms = clock.now_ms()
+    runner = _DryRunner(None, deps)
+    for job in Scheduler(plan, Ledger(run, now_ms)).advance([], now_ms).start:
+        if isinstance(job, Execute) and job.place.vertex.body and (finding := await runner.replay(run, job)):
+            return finding
+    return None
+
+
+class _DryRunner(JobRunner):
+    async def replay(self, run: Run, job: Execute) -> Finding | None:
+        place, node = job.place, job.node
+        nowhere, records = _Nowhere(run.usage, None, {}), run.records.get(place.path)
+        execution = Execution(nowhere, place.path, node.key or "", node.attempt, node.turn, records, orchestrates=True)
+        real = self._context(run, job, execution)
+        context = _DryContext(*(getattr(real, field.name) for field in dataclasses.fields(real)))
+        code = functools.partial(attempts.run_here, place.vertex, context, job.state, place.types)
+        step = dataclasses.replace(place.vertex.step, retry_policy=None, timeout_ms=None)
+        try:
+            outcome, error = await attempts.attempt(step, execution, context, 0, code)
+        finally:
+            execution.close()
+        if isinstance(outcome, Waiting):
+            changed = (Finding("changed", ask.reason or "") for ask in outcome.asks if ask.wait.kind == "changed")
+            return next(changed, None)
+        # Only a failure on the way there is the deploy's doing. Code that has caught up may have reasons of its own.
+        is_behind = execution.frame.sequencer.playback.unreached or isinstance(error, ValidationError)
+        if isinstance(outcome, Failed) and is_behind:
+            return Finding("fails", f"Step {place.path!r} would fail with {outcome.failure.type}: {outcome.failure}")
+        return None
+
+
+class _DryContext(WorkflowFunctionContext[Any, Any]):
+    def _make(self, frame: Frame, call: Call) -> Awaitable[Any]:
+        """A call that is not on record waits for ever. Only a called workflow is entered."""
+        if isinstance(call, Work) and call.frame_type is not WorkflowFrame:
+            call.start = lambda: call.caller.move(call, Progress.WAITING)  # type: ignore[method-assign]
+        return frame.make(call)
+
+
+class _Nowhere(Collector):
+    def save(self, journal: Journal, entry: calls.Entry, then: Callable[[], None] | None) -> None:
+        """Nothing is kept, and no timer is set."""

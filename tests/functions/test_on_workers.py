@@ -1,0 +1,56 @@
+"""A worker keeps waiting workflow functions in memory, and may lose any of them."""
+
+import asyncio
+
+from tests.functions.kit import World
+from waypost import Worker, WorkflowClient, resume_workflow, start_workflow, workflow
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def counter(world, store, passes):
+    @workflow(checkpoint_store=store)
+    async def count(ctx, signals: int) -> list[str]:
+        passes.append("began")
+        try:
+            return [await world.act(await ctx.wait_for_signal("next")) for _ in range(signals)]
+        finally:
+            passes.append("ended")
+
+    return count
+
+
+async def send(client, run_id, world, *values):
+    for value in values:
+        await client.wait(run_id)
+        await client.signal(run_id, "next", value)
+        await until(lambda value=value: value in world.done)
+
+
+async def test_signals_wake_a_function_where_it_is(store):
+    world, passes, client = World(), [], WorkflowClient(store)
+    flow = counter(world, store, passes)
+    async with Worker(flow):
+        run_id = (await start_workflow(flow.with_args(4))).run_id
+        await send(client, run_id, world, *"abcd")
+        await client.wait(run_id)
+    assert (await resume_workflow(flow, run_id)).value == world.tried == [*"abcd"]
+    assert passes == ["began", "ended"]
+
+
+async def test_one_that_another_process_has_moved_on_is_replayed(store):
+    world, passes, client = World(), [], WorkflowClient(store)
+    flow = counter(world, store, passes)
+    run_id = (await start_workflow(flow.with_args(12))).run_id
+    async with Worker(flow), Worker(flow):
+        await send(client, run_id, world, *"abcdefgh")
+        await client.wait(run_id)
+    assert passes.count("began") == passes.count("ended")  # Stopping unwinds them all.
+    async with Worker(flow):
+        await send(client, run_id, world, *"ijkl")
+        await client.wait(run_id)
+    assert (await resume_workflow(flow, run_id)).value == world.tried == [*"abcdefghijkl"]
