@@ -35,7 +35,7 @@ async def test_signals_wake_a_function_where_it_is(store):
     world, passes, client = World(), [], WorkflowClient(store)
     flow = counter(world, store, passes)
     async with Worker(flow):
-        run_id = (await start_workflow(flow.with_args(4))).run_id
+        run_id = await start_workflow(flow.with_args(4))
         await send(client, run_id, world, *"abcd")
         await client.wait(run_id)
     assert (await resume_workflow(flow, run_id)).value == world.tried == [*"abcd"]
@@ -45,7 +45,7 @@ async def test_signals_wake_a_function_where_it_is(store):
 async def test_one_that_another_process_has_moved_on_is_replayed(store):
     world, passes, client = World(), [], WorkflowClient(store)
     flow = counter(world, store, passes)
-    run_id = (await start_workflow(flow.with_args(12))).run_id
+    run_id = await start_workflow(flow.with_args(12))
     async with Worker(flow), Worker(flow):
         await send(client, run_id, world, *"abcdefgh")
         await client.wait(run_id)
