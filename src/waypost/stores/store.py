@@ -2,9 +2,12 @@
 
 import builtins
 import contextlib
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError
+from waypost.history import transitions
 from waypost.history.attachments import Source
 from waypost.history.checkpoint import (
     FINISHED,
@@ -12,17 +15,22 @@ from waypost.history.checkpoint import (
     deserialize_workflow_checkpoint,
     serialize_workflow_checkpoint,
 )
+from waypost.history.checkpoints import checkpoints
+from waypost.history.format import Change
+from waypost.history.paths import static
 from waypost.history.replay import Replay
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.stores import journal, leases, remains, retention
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, OnDatabase, Transaction, ever_true
 from waypost.stores.leases import SqlLeaseManager
-from waypost.stores.log import fetch_log, locate
+from waypost.stores.log import Log, fetch_log, locate
 from waypost.stores.removal import Remover
 from waypost.stores.runs import SqlJournal
 from waypost.stores.sealing.keyring import Keyring
 from waypost.stores.sealing.keys import GivenKeys, read_keys
+
+_ENDINGS = {transitions.STEP_FINISH, transitions.STEP_SKIPPED, transitions.STEP_CANCELLED}
 
 
 class Store(OnDatabase):
@@ -109,8 +117,27 @@ class Store(OnDatabase):
     async def _positioned(self, run_id: str) -> builtins.list[tuple[int, WorkflowCheckpoint]]:
         with contextlib.suppress(WorkflowRunNotFoundError):
             log = await self.journal.log(run_id, whole=True)
-            return [(entry.position, replay.checkpoint()) for entry, _, replay in log.steps()]
+            positions = []
+
+            def steps() -> Iterator[tuple[Change, Replay]]:
+                for entry, change, replay in log.steps():
+                    positions.append(entry.position)
+                    yield change, replay
+
+            found = checkpoints(steps())
+            return builtins.list(zip(positions, found, strict=True))
         return []
+
+    async def checkpoint_before(self, run_id: str, step: str) -> WorkflowCheckpoint:
+        """The last checkpoint at which the step at this path had not begun. A fork from it runs the step."""
+        log = await self.journal.log(run_id, whole=True)
+        starts = _moves(log, step, {transitions.STEP_START}, "has not begun")
+        return _checkpoint_at(log, max(starts[0] - 1, 0))
+
+    async def checkpoint_after(self, run_id: str, step: str) -> WorkflowCheckpoint:
+        """The checkpoint at which the step at this path ended. A fork from it keeps the step's result."""
+        log = await self.journal.log(run_id, whole=True)
+        return _checkpoint_at(log, _moves(log, step, _ENDINGS, "has not ended")[-1])
 
     async def delete(self, checkpoint_id: str) -> bool:
         """Delete one checkpoint, and leave every other readable. Return whether it existed."""
@@ -179,6 +206,23 @@ async def _read_checkpoint(
             if change.sequence == found[1]:
                 return replay.checkpoint()
     return None
+
+
+def _moves(log: Log, step: str, kinds: Collection[str], otherwise: str) -> list[int]:
+    """The places in the log of the step's transitions of these kinds."""
+    check_name(step, "A step's path")
+    with log.reading():
+        changes = itertools.chain.from_iterable(each for _, each in log.changes())
+        paths = {index: change.path or "" for index, change in enumerate(changes) if change.type in kinds}
+    if found := [index for index, path in paths.items() if path == step]:
+        return found
+    alike = next((path for path in reversed(paths.values()) if static(path) == static(step)), None)
+    advice = f"Name one of its laps, visits or items, such as {alike!r}." if alike else "Check its path."
+    raise WorkflowRunNotFoundError(f"Step {step!r} {otherwise} in the history of run {log.run_id}. {advice}")
+
+
+def _checkpoint_at(log: Log, index: int) -> WorkflowCheckpoint:
+    return next(itertools.islice(log.steps(), index, None))[2].checkpoint()
 
 
 def _conflict(document: JsonObject, reason: str) -> WorkflowConflictError:
