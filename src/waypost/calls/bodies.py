@@ -5,12 +5,16 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.frame import Frame
 from waypost.calls.pending import check_awaited
-from waypost.calls.tasks import TypedCall, dump_arguments, local_types, name_of
+from waypost.calls.tasks import dump_arguments, local_types, name_of
+from waypost.calls.typed_calls import TypedCall
 from waypost.calls.workflow_frame import WorkflowFrame
 from waypost.errors import ValidationError
+from waypost.history.calls import Ask
 from waypost.history.codecs import Signature
-from waypost.history.records import Effect
+from waypost.history.paths import numbered, record_base
+from waypost.history.records import Effect, Wait
 from waypost.history.values import JsonObject, JsonValue
 
 
@@ -63,6 +67,13 @@ class _BodyCall(TypedCall):
         """The body does nothing by itself, so it need not wait for the disk."""
         self.journal.save(effect)
         self._launch()
+
+    async def _failed(self, error: Exception, frame: Frame) -> bool:
+        """Its own work is undone before its caller learns of the failure."""
+        self.frame = None  # Its body has ended, so whoever stops the call must cancel the wait below.
+        if self.journal.disown(self.name) and not self.abandoned:
+            await self._pause(Ask(Wait("undo", numbered(record_base("pause", "undo", self.name), 1))))
+        return await super()._failed(error, frame)
 
     async def _perform(self, frame: WorkflowFrame) -> JsonValue:
         args, kwargs = self.signature.load(self.arguments)

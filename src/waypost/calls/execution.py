@@ -9,7 +9,7 @@ from waypost.calls.call import Suspended
 from waypost.calls.frame import Frame, Origin, Timeout
 from waypost.calls.journal import Host, Journal
 from waypost.calls.step_frame import StepFrame
-from waypost.calls.workflow_frame import WorkflowFrame
+from waypost.calls.workflow_frame import Restart, WorkflowFrame
 from waypost.history.calls import Ask, Records
 from waypost.threads import settle
 
@@ -41,12 +41,20 @@ class Execution:
 
     async def run(self, code: Callable[[Any], Awaitable[T]], timeout: Timeout | None = None) -> T:
         """It raises `Suspended` if the step must wait. If the step is then parked, this can be called again."""
+        shield = self.journal.shield
         try:
-            if isinstance(self.frame, StepFrame):
-                return await self.frame.run(code, timeout)
-            return await self._run_body(code, timeout)
-        except (Exception, Suspended):
+            if shield.orphans:
+                await shield.finish_orphans()
+            if shield.is_halted:
+                raise Suspended
+            result = await (self.frame.run if isinstance(self.frame, StepFrame) else self._run_body)(code, timeout)
+            if shield.calls:
+                await shield.outlast()
+            return result
+        except (Exception, Suspended, Restart):
             self.journal.send_deferred()
+            await shield.outlast()
+            await shield.finish_orphans()
             if self.state is State.SUSPENDING and self.journal.performing:
                 await asyncio.wait(self.journal.performing, timeout=_UNWIND_SECONDS)
             raise
@@ -80,6 +88,10 @@ class Execution:
 
     def _on_blocked(self, blocked: bool) -> None:
         if not blocked or self.state not in (State.RUNNING, State.HANDING_BACK):
+            return
+        if self.journal.shield.has_left_calls:  # It cannot suspend before those are over.
+            self.journal.send_waits()
+            self.journal.shield.on_over = lambda: self._on_blocked(self.frame.is_blocked)
             return
         self.asks = self.journal.take_waits()
         if self._stopped and self.frame.can_park:
@@ -121,10 +133,17 @@ class Execution:
             self.state = State.HANDING_BACK
             self.frame.deny()
 
+    def halt(self) -> None:
+        """Cancel the step, but for its calls that have an undo. Once those are over, it ends as if it had to wait."""
+        if not self.journal.shield.is_halted and self.state in (State.RUNNING, State.HANDING_BACK):
+            self.journal.shield.is_halted, self.state = True, State.SUSPENDING
+            self.frame.unwind()
+
     def close(self, *, for_good: bool = False) -> None:
         if for_good or self.state is not State.CANCELLED:
             self.state = State.CANCELLED if for_good else State.ENDED
         self.journal.is_closed = True
+        self.journal.shield.cut_off()
         self.frame.close()
         if self._body:
             self._body.cancel()

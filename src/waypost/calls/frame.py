@@ -194,6 +194,8 @@ class Frame(abc.ABC):
             if self.stage is not Stage.ENDING:
                 return
             if call.progress is not Progress.OVER:
+                if not failing:
+                    sequencer.disown(call)
                 sequencer.leave(call, questions=False)
             self._interrupt([call], self._denial())
         if failing:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Protocol
 
+from waypost.calls.undos import Shield
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowTimeoutError
 from waypost.history import calls
 from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records
@@ -82,6 +83,7 @@ class Journal:
         self.performing: set[asyncio.Task[None]] = set()  # The calls that are at work, at any depth.
         self.late: set[asyncio.Task[None]] = set()  # Those of them whose threads have outlived their callers.
         self.functions: dict[tuple[str, str], object] = {}  # By kind and name, the code of those that were called.
+        self.shield = Shield()
         self.withdrawn_questions = 0
         self.model_limits: Sequence[Limit] = ()  # Of an agent's step, for each of its model requests.
         self.provisional: dict[str, None] = {}  # See `recording`, as for the next two.
@@ -156,6 +158,17 @@ class Journal:
         effect, self.deferred = self.deferred, None
         if effect:
             self.host.save(self, effect, None)
+
+    def disowning(self, name: str) -> list[Mark]:
+        return self.shield.disowning(name, self.records.get(name), self.made_in)
+
+    def disown(self, name: str) -> bool:
+        """Have the work of a call that came to nothing undone. Return whether there is any."""
+        marks = self.disowning(name)
+        for mark in marks:
+            if not self.records[mark.name].undone:
+                self.save(mark)
+        return bool(marks)
 
     def keep_provisional(self) -> None:
         provisional, self.provisional = self.provisional, {}

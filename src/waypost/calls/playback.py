@@ -44,11 +44,14 @@ class Playback:
             if (name := equals.popleft()) in self.unclaimed:
                 return name, self.take(name)
         self._check_format_1(numbered(base, count))
+        return self.new_name(base), None
+
+    def new_name(self, base: str) -> str:
         number = self._numbers.get(base, 0) + 1
         while (name := numbered(base, number)) in self._taken:
             number += 1
         self._numbers[base] = number
-        return name, None
+        return name
 
     def take(self, name: str) -> Record:
         self.unreached.pop(name, None)

@@ -119,6 +119,10 @@ class Sequencer:
 
     def _start(self, call: Call) -> None:
         self.confirm()
+        if call.record and call.record.abandoned and call.record.undone:  # This time the code wants it, so it is new.
+            del self.calls[call.name], self.stalled[call.name]
+            call.name, call.record = self.playback.new_name(call.base), None
+            self.calls[call.name] = call
         if call.record and not call.record.open:  # Its result came after an earlier pass had given up on it.
             self.journal.save(Mark(call.name, abandoned=False))
             self._replay(call, call.record)
@@ -131,6 +135,7 @@ class Sequencer:
             self._tentative.append(Effect(call.name, record))
         elif call.progress is not Progress.WITHHELD:
             self._tentative.append(Mark(call.name, abandoned=True, waited_ms=waited_ms))
+            self._tentative += self.journal.disowning(call.name)
         if call.give_up(questions=True):
             self._withdraw_inside(call, questions=True)
             self.move(call, Progress.OVER)
@@ -142,6 +147,11 @@ class Sequencer:
         if call.kind in WAIT_KINDS and (questions or call.kind != "ask") and not call.abandoned:
             self._tentative.append(Mark(call.name, abandoned=True))
         self.move(call, Progress.OVER)
+
+    def disown(self, call: Call) -> None:
+        """Its function has returned without its result."""
+        if call.progress not in (Progress.HELD, Progress.WITHHELD):
+            self._tentative += self.journal.disowning(call.name)
 
     def _withdraw_inside(self, call: Call, *, questions: bool) -> None:
         """A call may be given up before its function has got back to the waits that it opened in an earlier pass."""
@@ -207,6 +217,8 @@ class Sequencer:
         self.confirm()
         if call.abandoned or call.progress is Progress.OVER or not self.is_heard:
             self.journal.save(replace(effect, record=replace(effect.record, abandoned=call.abandoned)))
+            if call.abandoned:
+                self.journal.disown(call.name)
             self.move(call, Progress.OVER)
             return
         if self._unordered:

@@ -4,80 +4,25 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
+from waypost.calls import undo_functions
 from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.pending import check_awaited
-from waypost.calls.places import Place, estimate_tokens
 from waypost.calls.retries import WorkflowRetryPolicy
-from waypost.calls.step_frame import StepFrame
-from waypost.calls.work import Work, preview
+from waypost.calls.typed_calls import TaskCall
+from waypost.calls.undoable import UndoableCall
 from waypost.errors import ValidationError
 from waypost.history.codecs import Signature
-from waypost.history.limits import Limit, Limits, as_limits
+from waypost.history.limits import Limits, as_limits
 from waypost.history.paths import check_label
-from waypost.history.values import JsonObject, JsonValue, check_count, fingerprint
+from waypost.history.records import Undoable
+from waypost.history.values import JsonObject, check_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class TypedCall(Work):
-    """A call of a task or a workflow function. It gets copies of its arguments, and its result is a copy too."""
-
-    def __init__(
-        self,
-        kind: str,
-        context: WorkflowFunctionContext[Any, Any],
-        function: Callable[..., Any],
-        signature: Signature,
-        arguments: JsonObject,
-        *,
-        per_attempt: bool,
-    ) -> None:
-        super().__init__(kind, signature.name, fingerprint(arguments), self._perform, per_attempt=per_attempt)
-        self.context, self.function, self.signature, self.arguments = context, function, signature, arguments
-        self.preview = preview((), arguments)
-
-    async def _perform(self, frame: Any) -> JsonValue:
-        raise NotImplementedError
-
-    def dump(self, result: object) -> JsonValue:
-        check_awaited(result)
-        return self.signature.result.dump(result, f"The result of {self.label}")
-
-    def load(self, value: JsonValue) -> Any:
-        try:
-            return self.signature.result.load(value, f"The recorded result of {self.label}")
-        except ValidationError as error:
-            advice = "Let its return type take the old results too, such as by giving new fields defaults, and retry."
-            raise self.journal.refuse(f"{error} {advice}") from None
-
-    def dispatch(self) -> Any:
-        site = self.context._site()
-        code = getattr(inspect.unwrap(self.function), "__code__", self.function)
-        if (other := site.frame.journal.functions.setdefault((self.kind, self.label), code)) != code:
-            raise site.frame.journal.refuse(
-                f"Two functions are both named {self.label!r}, at {_where(other)} and at {_where(code)}, so their "
-                f"records could be mixed up. Give one another name: @{self.kind}(name=...)."
-            )
-        return site.dispatch(f"{self.label}(...)", site.make(self))
-
-
-class TaskCall(TypedCall):
-    limits: Sequence[Limit] = ()
-
-    async def _perform(self, frame: StepFrame) -> JsonValue:
-        if not self.limits:
-            return await self._run_function(frame)
-        async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
-            return await self._run_function(frame)
-
-    async def _run_function(self, frame: StepFrame) -> JsonValue:
-        self.context._inside(frame, self.attempt)
-        args, kwargs = self.signature.load(self.arguments)
-        return self.dump(await frame.call(self.function, *args, **kwargs))
+U = TypeVar("U")
 
 
 class Task(Generic[P, R]):
@@ -106,6 +51,18 @@ class Task(Generic[P, R]):
         self.function, self.limits = function, as_limits(limit, f"task {self.name!r}")
         self.retry_policy, self.timeout_ms, self.per_attempt = retry_policy, timeout_ms, per_attempt
         self.signature = Signature(function, self.name, names=local_types(function))
+        self.undo_function: Callable[..., Any] | None = None
+
+    def undo(self, function: Callable[Concatenate[R, P], U]) -> Callable[Concatenate[R, P], U]:
+        """Decorate the function that takes a finished call back. It gets the result, then the call's arguments."""
+        if self.undo_function is not None:
+            raise ValidationError(f"Task {self.name!r} has an undo already. Make the two one function.")
+        if self.per_attempt:
+            raise ValidationError(f"Task {self.name!r} is per_attempt, so it does nothing lasting to undo.")
+        undo_functions.check_task_undo(function, self.signature)
+        self.undo_function = function
+        undo_functions.register(self)
+        return function
 
     def __repr__(self) -> str:
         return f"Task({self.name!r})"
@@ -124,10 +81,15 @@ class Task(Generic[P, R]):
     def _call(self, args: Any, kwargs: Any) -> Any:
         if (context := running_step.get()) is None:
             return self.function(*args, **kwargs)
-        arguments = dump_arguments(self.signature, args, kwargs)
-        call = TaskCall("task", context, self.function, self.signature, arguments, per_attempt=self.per_attempt)
+        return self.new_call(context, dump_arguments(self.signature, args, kwargs)).dispatch()
+
+    def new_call(self, context: WorkflowFunctionContext[Any, Any], arguments: JsonObject) -> TaskCall:
+        kind = UndoableCall if self.undo_function else TaskCall
+        call = kind("task", context, self.function, self.signature, arguments, per_attempt=self.per_attempt)
         call.retry_policy, call.timeout_ms, call.limits = self.retry_policy, self.timeout_ms, self.limits
-        return call.dispatch()
+        if isinstance(call, UndoableCall):
+            call.task, call.undoable = self, Undoable(self.name, undo_functions.origin_of(self), arguments)
+        return call
 
 
 class _Decorator(Protocol):
@@ -197,7 +159,3 @@ def _mark_as_async(wrapper: object, function: Callable[..., Any]) -> None:
     """So that `inspect.iscoroutinefunction` is true of it, and an agent library awaits a task that is a tool."""
     for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__", "__globals__"):
         setattr(wrapper, name, getattr(function, name, None))
-
-
-def _where(code: object) -> str:
-    return f"{code.co_filename}, line {code.co_firstlineno}" if isinstance(code, types.CodeType) else repr(code)

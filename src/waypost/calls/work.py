@@ -20,6 +20,7 @@ from waypost.calls.dead_ends import dead_end
 from waypost.calls.frame import Frame, Origin, Timeout
 from waypost.calls.retries import WorkflowRetryPolicy
 from waypost.calls.step_frame import StepFrame
+from waypost.calls.undos import has_lost_result
 from waypost.calls.user_code import PassThrough
 from waypost.errors import WorkflowRejectedError
 from waypost.history.calls import Ask
@@ -150,13 +151,14 @@ class Work(Call):
             record = _as_refusal(record, error)
         else:
             failure = replace(failures.with_pushback(failure, error), dead_end=dead_end(error, journal, self.name))
-            record = replace(record, failure=failure)
+            record = replace(record, failure=replace(failure, in_doubt=has_lost_result(error)))
             what = f"the call {self.label!r}"
             if not self.abandoned and await retries.should_retry(self.retry_policy, self.attempt, error, failure, what):
                 logger.warning("The call %r failed on attempt %d.", self.label, self.attempt, exc_info=error)
                 if threads := _threads(frame):  # It has timed out, and must not run twice at once.
                     await asyncio.wait(threads)
-                again = Record(self.digest, failure=failure, open=True, tries=self.attempt)
+                await journal.shield.outlast(self.name)
+                again = Record(self.digest, failure=record.failure, open=True, tries=self.attempt)
                 await journal.saved(Effect(self.name, again, tries_again=True))
                 return False
         self.error = error
@@ -164,9 +166,14 @@ class Work(Call):
         return True
 
     async def _back_off(self) -> None:
-        journal, name = self.journal, numbered(record_base("pause", "backoff", self.name), self.attempt - 1)
-        delay_ms = self._backoff_ms()
-        if not delay_ms or ((record := journal.records.get(name)) and not record.open):
+        name = numbered(record_base("pause", "backoff", self.name), self.attempt - 1)
+        if delay_ms := self._backoff_ms():
+            await self._pause(Ask(Wait("sleep", name), delay_ms))
+
+    async def _pause(self, ask: Ask) -> None:
+        """Wait outside the call's function."""
+        journal, name = self.journal, ask.wait.name
+        if (record := journal.records.get(name)) and not record.open:
             return
         over = journal.loop.create_future()
 
@@ -174,7 +181,7 @@ class Work(Call):
             self._on_blocked(False)
             settle(over, None, None)
 
-        journal.open_wait(Ask(Wait("sleep", name), delay_ms), go_on)
+        journal.open_wait(ask, go_on)
         self._on_blocked(True)
         try:
             await over

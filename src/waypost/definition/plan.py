@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -28,6 +28,7 @@ from waypost.definition.steps import (
 from waypost.definition.topology import Cycle, Topology
 from waypost.definition.typed_state import RunTypes, StepTypes, check_keys
 from waypost.errors import ValidationError
+from waypost.history.undos import Undo
 from waypost.history.values import check_count, check_name
 
 MAX_NESTING = 50
@@ -61,6 +62,8 @@ class Vertex:
     route: WorkflowRoute | None = None
     unrouted: list[WorkflowEdge] = field(default_factory=list)  # Its outgoing edges that are no arms of its route.
     cycle: Cycle | None = None  # The outermost one that it lies on.
+    undoes: Undo | None = None  # If it is no step of the user's, but stands for an undo.
+    undoable_tasks: dict[str, Any] = field(default_factory=dict)  # Those that it has called in this process.
 
     @property
     def body(self) -> Body | None:
@@ -285,6 +288,7 @@ class Plan:
                 cyclic=vertex.cycle is not None,
                 entry=vertex.cycle is not None and name in self.entrypoints,
                 orchestrates=vertex.body is not None,
+                undo=vertex.step.undo is not None,
             )
             for name, vertex in self.vertices.items()
         )

@@ -23,6 +23,7 @@ class StepShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     cyclic: bool = False  # It lies on a cycle, so its nodes are those of its visits.
     entry: bool = False  # It is on a cycle, and an entrypoint too.
     orchestrates: bool = False  # It is a workflow function.
+    undo: bool = False
 
 
 class EdgeShape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

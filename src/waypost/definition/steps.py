@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias, Ty
 from waypost.calls.bodies import Body
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.retries import WorkflowRetryPolicy
+from waypost.calls.undo_functions import check_step_undo
 from waypost.calls.user_code import check_callable
 from waypost.definition import template
 from waypost.definition.agents import library_of
@@ -19,6 +20,7 @@ from waypost.history.values import JsonValue, check_count, check_name, to_json, 
 
 WorkflowErrorPolicy: TypeAlias = Literal["fail_fast", "continue", "capture"]
 WorkflowFunctionExecutor: TypeAlias = Callable[[WorkflowFunctionContext[Any, Any]], Any]
+WorkflowUndo: TypeAlias = Callable[[WorkflowFunctionContext[Any, Any], Any], object]
 WorkflowEdgeCondition: TypeAlias = Callable[["WorkflowContext[Any]"], bool | Awaitable[bool]]
 WorkflowStopCondition: TypeAlias = Callable[[WorkflowRunResult], bool | Awaitable[bool]]
 WorkflowReducer: TypeAlias = Callable[[Any, Any], Any]
@@ -87,6 +89,7 @@ class WorkflowStep:
     max_failures: int = 0
     history_key: str | None = None
     limit: Limits = None
+    undo: WorkflowUndo | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name, "A step's name")
@@ -100,6 +103,8 @@ class WorkflowStep:
 
     def _check_work(self) -> None:
         check_callable(self.executor, "executor")
+        if self.undo is not None:
+            check_step_undo(self.undo)
         if self.agent is not None and self.executor is not None:
             raise ValidationError("it has both an agent and an executor. Keep one.")
         if self.agent is None and self.executor is None and self.executor_ref is None:
@@ -203,6 +208,7 @@ def workflow_step(
     max_failures: int = 0,
     history_key: str | None = None,
     limit: Limits = None,
+    undo: WorkflowUndo | None = None,
 ) -> WorkflowStep:
     """A `WorkflowStep` whose settings must be named."""
     metadata = metadata or {}

@@ -114,6 +114,13 @@ class StepTypes:
             return self._output.accept(value, what)
         return self._written(key, self._output, value, what, replaces)
 
+    def load_output(self, stored: JsonValue, what: str) -> Any:
+        """What a reducer takes need not be of its key's type, and then stays JSON."""
+        for codec in (self._output, self._output.item):
+            with contextlib.suppress(ValidationError):
+                return codec.load(stored, what)
+        return JSON.load(stored, what)
+
     def write(self, key: str, value: object, what: str, *, replaces: bool = False) -> JsonValue:
         return self._written(key, self.scope.codec(key, what), value, f"{what}[{key!r}]", replaces)
 

@@ -36,7 +36,9 @@ ENTRY_TYPES = (Effect, Mark, list)
 def write(records: Records, effect: Effect) -> None:
     """An outcome does not repeat what was saved at the call's start."""
     record, before = effect.record, records.get(effect.name)
-    records[effect.name] = replace(record, start=before.start) if before and record.start is None else record
+    if before and record.start is None:
+        record = replace(record, start=before.start, undone=before.undone)
+    records[effect.name] = record
     if effect.tries_again:
         records.update(for_next_attempt(records, within=effect.name))
 
@@ -114,7 +116,17 @@ def for_next_attempt(records: Records, *, within: str = "", again: Collection[st
             if record.start and not set(again).isdisjoint(record.start.follows):
                 follows = tuple(each for each in record.start.follows if each not in again)
                 own[name] = replace(own[name], start=replace(record.start, follows=follows))
+    if undone := {name for name, each in own.items() if each.undone and not (name in standing or each.refusal)}:
+        own |= {name: replace(record, optional=True) for name, record in own.items() if made_in(name) in undone}
+        own |= {name: _to_be_redone(own[name]) for name in undone}
     return own
+
+
+def _to_be_redone(record: Record) -> Record:
+    """A service has spent the key of a call that was undone. So its record only keeps that name from being reused."""
+    if record.has_undo and record.start:
+        return Record("undone", start=replace(record.start, undo=None), optional=True)
+    return Record(record.hash, start=record.start, open=True, optional=True, order=record.order)
 
 
 def _is_spent_pause(name: str, record: Record) -> bool:
@@ -137,6 +149,8 @@ def for_fork(records: Records) -> Records:
     for name, record in for_next_attempt(records).items():
         if record_kind(name) == "ask":
             record = Record(record.hash, start=record.start, open=True, order=record.order, abandoned=record.abandoned)
+        if record.start and record.start.undo:  # A fork does not undo what it has inherited.
+            record = replace(record, start=replace(record.start, undo=None))
         if record_kind(name) != "pause":
             forked[name] = replace(record, optional=True, tries=0, failure=None if record.open else record.failure)
     return forked

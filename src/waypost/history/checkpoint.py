@@ -19,7 +19,7 @@ WorkflowNodeStatus: TypeAlias = Literal[
     "pending", "running", "completed", "failed", "suspended", "cancelled", "skipped"
 ]
 WorkflowInterruptPhase: TypeAlias = Literal["before", "after"]
-InterruptKind: TypeAlias = Literal["gate", "question", "budget", "suspension", "crashes", "visits", "changed"]
+InterruptKind: TypeAlias = Literal["gate", "question", "budget", "suspension", "crashes", "visits", "changed", "undo"]
 
 FINISHED = frozenset({"completed", "failed", "cancelled"})
 
@@ -59,7 +59,9 @@ class WorkflowInterrupt:
     @property
     def is_approval(self) -> bool:
         """Whether it asks for permission, rather than for a value."""
-        return bool(self.metadata.get("approval", self.kind in ("gate", "changed", "crashes", "budget", "visits")))
+        return bool(
+            self.metadata.get("approval", self.kind in ("gate", "changed", "crashes", "budget", "visits", "undo"))
+        )
 
     @property
     def schema(self) -> dict[str, JsonValue] | None:

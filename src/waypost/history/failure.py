@@ -26,6 +26,7 @@ class WorkflowFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     dead_end: str | None = None  # Why a retry could only replay it, and what to do instead.
     reason: str | None = None  # If it is a refusal: why, and who refused.
     by: str | None = None
+    in_doubt: bool = False  # Work with an undo had finished, and its result could not be stored.
     retry_after_ms: int | None = None  # As a server asked.
     rate_limited: bool = False  # It answered 429.
 

@@ -23,6 +23,7 @@ from waypost.history.patch import Edit, Patch
 from waypost.history.records import Answer, Effect, Header, Mark, Node, Origin, Owner, Record, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.transitions import STEP_START
+from waypost.history.undos import Ending, Entries, Undos
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 
@@ -88,6 +89,11 @@ class Change(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     interrupts: dict[str, WorkflowInterrupt | None] | None = None
     answer: Answer | None = None
     budget: WorkflowBudget | None = None  # The one that the answer grants.
+
+    # Work with an undo moves, all that of some steps becomes due, or the run begins to undo.
+    undos: Entries | None = None
+    disowned: tuple[str, ...] = ()
+    ending: Ending | None = None
 
     # A signal arrives.
     signal: Signal | None = None
@@ -185,6 +191,10 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     gates: Annotated[dict[str, str], Rule(by="gate")] = {}
     regates: Annotated[dict[str, None], Rule(by="path")] = {}
     resume_values: Annotated[JsonObject, Rule(public=True)] = {}  # Its keys are of three kinds: see `Run.renamed`.
+
+    # The work that has an undo, by step, and how the run will end once it has been undone.
+    undos: Annotated[dict[str, Undos], Rule(Kept.BY_RETRY, "path", nested=True)] = {}
+    ending: Annotated[Ending | None, Rule(Kept.NEVER)] = None
 
     # Signals that no step has taken yet, by name, and the keys of all that came.
     signals: Annotated[dict[str, list[Signal]], Rule(nested=True)] = {}

@@ -4,6 +4,7 @@
 |---|---|---|
 | Path | `review[2]/draft` | Step `draft` in lap or item 2 of `review`. The run itself is the empty path. |
 | Visit | `draft[3]` | The third visit of a step on a cycle. Its items or laps are `draft[3][0]` and so on. |
+| Undo | `charge//undo` | The undo of step `charge`. That of a call in it has a number: `charge//undo[17]`. |
 | Static path | `review/draft` | That step in the definition, whatever the lap or item |
 | Edge id | `review[2]/draft->send` | An edge in that lap, by its own name or else by its ends |
 | Gate id | `before:review[2]/draft` | The gate before or after a step |
@@ -20,6 +21,7 @@ from waypost.errors import ValidationError
 from waypost.history.values import check_name
 
 RESERVED_CHARACTERS = "/[]"
+_UNDO = "//undo"
 _INDEX = re.compile(r"\[\d+\]")
 _SEGMENT = re.compile(r"\[(\d+)\]|([^/\[]+)")
 _OUTER_CALL = re.compile(r"(.*#\d+)/[a-z]+:", re.DOTALL)
@@ -107,6 +109,19 @@ def with_indexes(path: str, moves: Mapping[str, int | None]) -> str | None:
                 return None
             path = indexed(parent(item), index) + path[len(item) :]
     return path
+
+
+def undo_path(path: str, number: int | None = None) -> str:
+    return path + _UNDO if number is None else indexed(path + _UNDO, number)
+
+
+def is_undo(path: str) -> bool:
+    return _UNDO in path
+
+
+def undone_step(path: str) -> str:
+    """The reverse of `undo_path`. Any other path stays as it is."""
+    return path.partition(_UNDO)[0]
 
 
 # Edges

@@ -10,6 +10,14 @@ from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 
 
+class Undoable(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    """All that it takes to finish a call of a task, or to undo it, without the code that made it."""
+
+    name: str
+    origin: str  # Its function, as `module:name`.
+    arguments: JsonObject
+
+
 class Start(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """What is known of a call or a wait when it begins."""
 
@@ -17,12 +25,15 @@ class Start(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     follows: tuple[str, ...] = ()  # The records of the failures that the code went on from with this call.
     aside: bool = False  # It was made by another asyncio task than the function's own.
     anew: bool = False  # A question, asked in place of one with another payload.
+    undo: Undoable | None = None
 
 
 class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a step waits for. It ends when the step has an outcome on record under this name and hash."""
 
-    kind: Literal["question", "budget", "suspension", "changed", "sleep", "deadline", "signal", "child", "limit"]
+    kind: Literal[
+        "question", "budget", "suspension", "changed", "sleep", "deadline", "signal", "child", "undo", "limit"
+    ]
     name: str
     hash: str = ""
     due_at_ms: int | None = None
@@ -59,6 +70,12 @@ class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     abandoned: bool = False  # The code gave up on it,
     waited_ms: int = 0  # after this long.
     optional: bool = False  # The code may pass over it.
+    undone: bool = False  # It, or a call inside it, came to nothing and is undone. So no retry may replay it.
+    has_calls: bool = False  # It has an undo, and that replaces the undos of the calls inside it.
+
+    @property
+    def has_undo(self) -> bool:
+        return self.start is not None and self.start.undo is not None
 
     @property
     def may_be_passed(self) -> bool:
@@ -80,6 +97,7 @@ class Mark(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
     optional: bool | None = None
     per_attempt: bool | None = None
     caught: bool | None = None
+    undone: bool | None = None
 
 
 class Reply(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -7,8 +7,8 @@ from typing import Annotated, TypeVar
 
 from msgspec.structs import replace
 
-from waypost.history import calls, tables
-from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus, WorkflowTransition
+from waypost.history import calls, tables, undos
+from waypost.history.checkpoint import FINISHED, WorkflowInterrupt, WorkflowRunStatus, WorkflowTransition
 from waypost.history.format import Change, Event, StoredRun
 from waypost.history.hops import Backtrack, Hop
 from waypost.history.outputs import Outputs
@@ -17,11 +17,13 @@ from waypost.history.paths import (
     gate_id,
     indexed_around,
     is_indexed,
+    is_undo,
     parent,
     record_kind,
     record_label,
     split_index,
     suspension_key,
+    undo_path,
 )
 from waypost.history.records import PENDING, Mark, Node, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
@@ -130,6 +132,8 @@ class Run(StoredRun):
             self._start_over(change.path or "", change.arguments)
         if change.effect or change.usage:
             self._record(change, change.path or "")
+        if change.undos or self.undos:
+            self._update_undos(change, change.path or "")
         if change.nodes or change.edges or change.ready or change.laps:
             self._update_graph(change)
         if change.hop:
@@ -221,7 +225,7 @@ class Run(StoredRun):
             )
             if change.shares:
                 self._share_output(change, path, node.output_key or "")
-            else:
+            elif not is_undo(path):
                 self.completed[path] = change.output
             self.records.pop(path, None)
             self.generations.pop(path, None)
@@ -245,7 +249,9 @@ class Run(StoredRun):
     def _record(self, change: Change, path: str) -> None:
         usage = change.usage
         if effect := change.effect:
-            calls.write(self.records.setdefault(path, {}), effect)
+            calls.write(records := self.records.setdefault(path, {}), effect)
+            if records[effect.name].has_undo and not is_undo(path):  # Nothing undoes an undo.
+                undos.note_call(self.undos.setdefault(path, {}), self.nodes[path], records, effect.name, self.sequence)
             self.takeovers = 0
             usage = effect.usage
         if change.consumed:
@@ -253,6 +259,28 @@ class Run(StoredRun):
         if usage:
             self.usage += usage
             self.step_usage[path] = self.step_usage.get(path, NO_USAGE) + usage
+
+    def _update_undos(self, change: Change, path: str) -> None:
+        for step, entries in (change.undos or {}).items():
+            undos.update(self.undos.setdefault(step, {}), entries)
+            if undos.OWN in entries:
+                self._keep_view_for_undo(change, step, entries[undos.OWN])
+        for step in change.disowned:
+            undos.disown(self.undos[step], list(self.undos[step]))
+        if own := self.undos.get(path):
+            node = self.nodes[path]
+            if change.mark and change.mark.undone:
+                undos.disown(own, [undos.undo_id(node.key, change.mark.name)])
+            elif change.node and node.status == "suspended":
+                undos.update(own, undos.at_rest(own, node, node.waits, self.sequence))
+        self.ending = change.ending or self.ending
+
+    def _keep_view_for_undo(self, change: Change, step: str, undo: undos.Undo | None) -> None:
+        """An undo sees the state as its step left it, or else as that found it."""
+        if undo is None or not undo.is_open:
+            self.views.pop(undo_path(step), None)
+        elif step == change.path:
+            self.views[undo_path(step)] = self.views[step] if step in self.views else self.lend(change.space)
 
     def _update_waits(self, path: str, before: tuple[Wait, ...], entries: dict[str, Wait | None]) -> None:
         waits = {wait.name: wait for wait in before}
@@ -320,6 +348,7 @@ class Run(StoredRun):
 
     def _set_status(self, change: Change, status: WorkflowRunStatus) -> None:
         self.was, self.status = self.status, status
+        self.ending = None if status in FINISHED else self.ending
         self.due_at_ms, self.failure = change.due_at_ms, change.failure
         self.stop_reason = (change.detail or {}).get("stop_reason")
 

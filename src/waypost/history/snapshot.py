@@ -10,7 +10,7 @@ from waypost.history.checkpoint import RESERVED, WorkflowCheckpoint, WorkflowInt
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change, Event, Snapshot, StoredRun
 from waypost.history.patch import diff, diff_member, patched
-from waypost.history.paths import gate_id, split_gate
+from waypost.history.paths import gate_id, is_undo, split_gate
 from waypost.history.records import PENDING, Answer, Header, Node, Owner
 from waypost.history.run import Run
 from waypost.history.tables import clone, without_public
@@ -48,7 +48,7 @@ def restore(snapshot: Snapshot, inherited: JsonObject | None = None) -> Run:
 def _without_values(run: Run) -> Snapshot:
     stored = clone(StoredRun(*astuple(run)[: len(StoredRun.__struct_fields__)]))
     stored.last = run.last and replace(
-        run.last, state=None, output=None, effect=None, arguments=None, inherited=None, base=None
+        run.last, state=None, output=None, effect=None, arguments=None, undos=None, inherited=None, base=None
     )
     snapshot = Snapshot(stored)
     snapshot.private = {path: diff(run.state, state) for path, state in run.private.items()}
@@ -206,6 +206,7 @@ def _from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
     run.ready, run.resume_values = dict.fromkeys(checkpoint.ready_nodes), dict(checkpoint.resume_values)
     run.nodes = {path: _node(run.nodes.get(path, PENDING), node) for path, node in checkpoint.nodes.items()}
     completed = {path: node.output for path, node in checkpoint.nodes.items() if node.status == "completed"}
+    completed = {path: output for path, output in completed.items() if not is_undo(path)}
     run.completed = {path: None for path in reserved.completed if path in completed} | completed
     oldest = [checkpoint.pending_interrupt] if checkpoint.pending_interrupt else []
     run.interrupts = {each.interrupt_id: each for each in oldest + reserved.later_interrupts}

@@ -23,12 +23,14 @@ RETRY = _transition("workflow-retry", _OPENING)
 THREAD_JOINED = _transition("workflow-thread-joined", "inherits inherited state")
 
 # A step moves. When it ends, whatever is still open inside it ends too.
-STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts waits")
-STEP_FINISH = _transition("workflow-step-finish", "node space state output shares usage nodes interrupts")
-STEP_RETRY = _transition("workflow-step-retry", "node nodes interrupts edges drop_views drop_gates regates backtrack")
-STEP_SKIPPED = _transition("workflow-step-skipped", "node nodes interrupts")
+STEP_START = _transition("workflow-step-start", "node space view fix_items item laps nodes interrupts waits undos")
+STEP_FINISH = _transition("workflow-step-finish", "node space state output shares usage nodes interrupts undos")
+STEP_RETRY = _transition(
+    "workflow-step-retry", "node nodes interrupts edges drop_views drop_gates regates backtrack undos"
+)
+STEP_SKIPPED = _transition("workflow-step-skipped", "node nodes interrupts undos")
 STEP_SUSPENDED = _transition("workflow-step-suspended", "node nodes interrupts waits")
-STEP_CANCELLED = _transition("workflow-step-cancelled", "node nodes interrupts")
+STEP_CANCELLED = _transition("workflow-step-cancelled", "node nodes interrupts undos")
 
 # The run finds its way.
 EDGE_DECISIONS = _transition("workflow-edge-decisions", "edges ready hop")
@@ -46,7 +48,7 @@ TIMER = _transition("workflow-timer", "effect")
 SIGNAL_RECEIVED = _transition("workflow-signal-received", "effect consumed")
 
 # A question opens, which also suspends a run that has nothing else to do. An answer or a signal arrives.
-INTERRUPT = _transition("workflow-interrupt", f"node interrupts waits {_SUSPENDING}")
+INTERRUPT = _transition("workflow-interrupt", f"node interrupts waits undos {_SUSPENDING}")
 RESUME = _transition("workflow-resume", "answer interrupts effect budget space state status")
 SIGNAL = _transition("workflow-signal", "signal status")
 
@@ -64,6 +66,10 @@ RECOVERED = _transition("workflow-recovered", _TAKING)
 UPGRADE = _transition("workflow-upgrade", "base status released")
 SCHEMA_MIGRATED = _transition("workflow-checkpoint-schema-migrated", "document")
 CHECKPOINT = _transition("workflow-checkpoint", "base document")
+
+# The run stops, to undo its work before it ends. Some work becomes due, or a person has decided about it.
+UNDOING = _transition("workflow-undoing", "ending status nodes interrupts")
+UNDO_MARKED = _transition("workflow-undo-marked", "undos disowned nodes interrupts")
 
 # The run ends.
 FINISH = _transition("workflow-finish", _ENDING)

@@ -24,6 +24,13 @@ async def amend(journal: Journal, run: Run, change: Callable[[Ledger], object]) 
     return await journal.amend(run, decide)
 
 
+async def send_cancel(journal: Journal, run: Run, reason: str | None, *, undo: bool) -> Run:
+    if not isinstance(undo, bool):
+        raise ValidationError(f"undo must be True or False; got {undo!r}.")
+    reason = optional_text(reason, "reason")
+    return await amend(journal, run, lambda ledger: commands.cancel(ledger, reason, undo=undo))
+
+
 def optional_text(value: object, what: str) -> str | None:
     text = to_json(value, what)
     if not isinstance(text, str | None):

@@ -18,7 +18,7 @@ from waypost.history.attachments import Attachment, from_reference, is_reference
 from waypost.history.checkpoint import FINISHED, WorkflowRunStatus
 from waypost.history.values import check_count, check_name, fingerprint, to_json
 from waypost.runtime import links
-from waypost.runtime.answers import Response, amend, optional_object, optional_text
+from waypost.runtime.answers import Response, amend, optional_object, send_cancel
 from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.fleet import FleetStatus, fleet_status
 from waypost.runtime.results import LazyResult
@@ -335,10 +335,9 @@ class WorkflowClient:
         await amend(self._journal, await self._journal.load(run_id), send)
         return fresh
 
-    async def cancel(self, run_id: str, *, reason: str | None = None) -> WorkflowRunResult:
-        reason = optional_text(reason, "reason")
-        run = await self._journal.load(run_id)
-        return LazyResult(await amend(self._journal, run, lambda ledger: commands.cancel(ledger, reason)))
+    async def cancel(self, run_id: str, *, reason: str | None = None, undo: bool = True) -> WorkflowRunResult:
+        """A run with work to undo stays `running` until a worker has done that. With `undo=False` it stops at once."""
+        return LazyResult(await send_cancel(self._journal, await self._journal.load(run_id), reason, undo=undo))
 
     # Links
 

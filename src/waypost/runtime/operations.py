@@ -28,14 +28,14 @@ from waypost.history.checkpoint import FINISHED, RESERVED, WorkflowRunStatus
 from waypost.history.format import Change
 from waypost.history.records import Header
 from waypost.history.run import Run
-from waypost.history.snapshot import LEASE, latest_id, take_snapshot
+from waypost.history.snapshot import LEASE, checkpoint_id, latest_id, take_snapshot
 from waypost.history.values import JsonObject, check_count, check_name, fingerprint
 from waypost.runtime import events
-from waypost.runtime.answers import Response, amend, optional_object, optional_text
+from waypost.runtime.answers import Response, amend, optional_object, send_cancel
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
-from waypost.scheduler import commands, replays, rewind
+from waypost.scheduler import commands, redoing, replays, rewind
 from waypost.scheduler.edits import update_state
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.origins import with_origins
@@ -260,7 +260,8 @@ class Operations:
 
     async def fork(self, run_id: str, at: str | None, state_updates: JsonObject, idempotency_key: str | None) -> Run:
         journal = self.setup.storage.journal
-        source = await (journal.load(run_id) if at is None else journal.load_at(at))
+        latest = await journal.load(run_id)
+        source = latest if at is None else await journal.load_at(at)
         if source.run_id != run_id:
             raise WorkflowRunNotFoundError(f"Checkpoint {at} belongs to run {source.run_id}, not to {run_id}.")
         await self.check_definition(source)
@@ -271,14 +272,26 @@ class Operations:
             first_state=fingerprint([at, state_updates]),
             thread_id=None,
         )
+        if latest.undos:
+            source = await self._before_undone_work(latest, source)
         self._check_edit(source, state_updates)
         new = rewind.forked(source, self.setup.plan, header, state_updates)
         replays.keep_finished_calls(source, new, self.setup.plan, state_updates)
+        redoing.inherit(source, new, self.setup.plan)
         if source.header.thread_id is not None and not source.joined_thread:
             raise ValidationError(
                 f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
             )
         return new
+
+    async def _before_undone_work(self, latest: Run, source: Run) -> Run:
+        plan = self.setup.plan
+        if latest.header.definition_digest != plan.digest:  # It was upgraded after that checkpoint.
+            latest = redoing.under_old_names(latest, source)
+        while (sequence := redoing.way_back(latest, source, plan)) is not None:
+            source = await self.setup.storage.journal.load_at(checkpoint_id(source.run_id, sequence))
+            await self.check_definition(source)
+        return redoing.without_undone_work(latest, source, plan)
 
     async def retry(self, run_id: str, again: tuple[str, ...] = (), *, cancelled_too: bool = False) -> Run:
         journal, key = self.setup.storage.journal, retry_key(run_id)
@@ -288,11 +301,13 @@ class Operations:
                 f"Run {run_id} is {source.status}. Only a failed run can be retried.", run_id=run_id
             )
         await self.check_definition(source)
+        redoing.check_not_undone(source)
         if source.header.thread_id is not None and not await journal.find(key):
             await journal.check_thread_unmoved(source.header)
         header = replace(self._offspring(source, None), idempotency_key=key, again=again)
         new = rewind.retried(with_origins(source), self.setup.plan, header)
         replays.try_again(source, new, again)
+        redoing.forget_waived(new)
         return new
 
     async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:
@@ -319,11 +334,20 @@ class Operations:
             tie=source.header.tie and "detached",  # Its parent may have ended.
         )
 
-    async def cancel(self, run_id: str, reason: str | None) -> WorkflowRunResult:
-        journal, reason = self.setup.storage.journal, optional_text(reason, "reason")
-        run = await journal.load(run_id)
+    async def cancel(self, run_id: str, reason: str | None, *, undo: bool = True) -> WorkflowRunResult:
+        """The caller has the code, so it carries out the undos, unless the run has a live owner."""
+        storage = self.setup.storage
+        run = await storage.journal.load(run_id)
         self._check_name(run)
-        return await self.result(await amend(journal, run, lambda ledger: commands.cancel(ledger, reason)))
+        may_drive = run.undos and run.status not in FINISHED and run.header.definition_digest == self.setup.plan.digest
+        lease = await self._acquire(run_id) if may_drive else None
+        try:
+            run = await send_cancel(storage.journal, run, reason, undo=undo)
+        except BaseException:
+            if lease:
+                await storage.release(lease)
+            raise
+        return await (self._drive(lease, run) if lease else self.result(run))
 
     async def upgrade(
         self, run_id: str, renamed: Mapping[str, str], state_updates: JsonObject, *, dry_run: bool = False

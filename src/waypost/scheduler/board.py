@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from waypost.history import transitions
 from waypost.history.format import Change
-from waypost.history.paths import inside
+from waypost.history.paths import inside, is_undo
 from waypost.history.records import Node, WorkflowFailure
 from waypost.scheduler.concurrency import Slots
-from waypost.scheduler.jobs import Job, JobKey, Orders
+from waypost.scheduler.jobs import Execute, Job, JobKey, Orders
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.timeouts import ContainerTimeouts
 from waypost.scheduler.timers import Timers
 from waypost.scheduler.tree import Place, Scope
+from waypost.scheduler.undo_book import UndoBook, is_in_flight, runs_to_its_end
 
 
 class Board:
@@ -32,6 +33,10 @@ class Board:
         self.timeouts = ContainerTimeouts(ledger, self.deadlines)
         self.slots = Slots()
         self.waiting: dict[str, Place] = {}  # By path, the steps with waits that only the driver can end.
+
+        self.book = UndoBook(ledger.run)
+        self.strays: set[str] = set()  # See `undoing.py`.
+        self._halted: list[JobKey] = []  # Since the last orders.
 
         self.jobs: dict[JobKey, Job] = {}  # All that the driver should have going.
         self._opened: list[Job] = []  # Since the last orders.
@@ -72,12 +77,41 @@ class Board:
     def withdraw_jobs(self, path: str) -> None:
         """Have the driver stop the jobs at this path and inside it. The run itself is the empty path."""
         for key in [key for key in self.jobs if key[1] == path or inside(key[1], path)]:
-            self.close_job(key)
-            self._withdrawn.append(key)
+            if not (self.run.undos and self._spare(self.jobs[key])):
+                self.close_job(key)
+                self._withdrawn.append(key)
+
+    def _spare(self, job: Job) -> bool:
+        path = job.key[1]
+        if not isinstance(job, Execute):
+            return False
+        if self.run.nodes[path].status != "running":
+            self.strays.discard(path)
+            return False
+        if path not in self.strays and is_in_flight(self.run, path):
+            self.make_stray(job)
+        return path in self.strays or is_undo(path)
+
+    def make_stray(self, job: Execute) -> None:
+        self.strays.add(job.place.path)
+        job.place.settled = True
+        if not runs_to_its_end(job.place):
+            job.halted = True
+            self._halted.append(job.key)
+
+    def stop_walking(self) -> None:
+        """The run has ended, or has only its undos left to do."""
+        self.withdraw_jobs("")
+        self.slots = Slots()
+        for each in (self.agenda, self.failing, self.waiting, self.timeouts.awake, self.timeouts.timed):
+            each.clear()
+        self.pauses.clear_all()
+        self.deadlines.clear_all()
 
     def take_orders(self) -> Orders:
         jobs = self.jobs
         start = [job for job in self._opened if job.key in jobs]
         stop = [key for key in self._withdrawn if key not in jobs] if self._withdrawn else []
-        self._opened, self._withdrawn = [], []
-        return Orders(start, stop, not jobs)
+        orders = Orders(start, stop, not jobs, self._halted)
+        self._opened, self._withdrawn, self._halted = [], [], []
+        return orders

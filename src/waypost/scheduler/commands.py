@@ -1,6 +1,7 @@
 """What a caller can do to a run: answer, signal and cancel. None needs the plan, so any process can do them."""
 
 import msgspec
+from msgspec.structs import replace
 
 from waypost.errors import WorkflowConflictError, WorkflowInterruptError
 from waypost.history import transitions
@@ -8,21 +9,36 @@ from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.patch import diff_member
-from waypost.history.paths import parent
+from waypost.history.paths import is_undo, parent
 from waypost.history.records import Answer, Signal
 from waypost.history.run import Run
+from waypost.history.undos import Ending
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, JsonValue, as_text
-from waypost.scheduler.endings import run_ending
+from waypost.scheduler.endings import run_ending, run_stopping
 from waypost.scheduler.ledger import Ledger
-from waypost.scheduler.waits import answered
+from waypost.scheduler.waits import answered, withdrawn
 
 
-def cancel(ledger: Ledger, reason: str | None, failure_type: str = "Cancelled") -> None:
-    """A run that has finished stays as it is."""
-    if ledger.run.status not in FINISHED:
-        failure = WorkflowFailure(reason, failure_type) if reason else None
-        ledger.add(run_ending(ledger, transitions.CANCELLED, "cancelled", failure, {"reason": reason}))
+def cancel(ledger: Ledger, reason: str | None, failure_type: str = "Cancelled", *, undo: bool = True) -> None:
+    """A run that has finished stays as it is. So does one that is being undone, unless that is to stop too."""
+    run = ledger.run
+    if run.status in FINISHED or (undo and run.ending and run.ending.status != "completed"):
+        return
+    failure = WorkflowFailure(reason, failure_type) if reason else None
+    detail: JsonObject = {"reason": reason} if undo else {"reason": reason, "undo": False}
+    ledger.add(
+        (run_stopping if undo else run_ending)(ledger, Ending(transitions.CANCELLED, "cancelled", failure, detail))
+    )
+
+
+def _cut_off(ledger: Ledger, paths: list[str]) -> None:
+    """These steps must not run again, even for an undo's sake. A person is then asked about their work."""
+    nodes = {path: ledger.run.nodes[path] for path in paths}
+    change = Change(transitions.UNDO_MARKED)
+    change.nodes = {path: replace(node, status="cancelled", waits=()) for path, node in nodes.items()}
+    change.interrupts = withdrawn(ledger.run, tuple(wait for node in nodes.values() for wait in node.waits))
+    ledger.add(change)
 
 
 def send_signal(ledger: Ledger, name: str, value: JsonValue, key: str | None) -> bool:
@@ -91,6 +107,11 @@ def give_answer(ledger: Ledger, interrupt: WorkflowInterrupt, answer: Answer, st
         change.status = "running"
     ledger.add(change)
     if interrupt.kind in ("crashes", "changed") and not answer.approved:
+        if is_undo(interrupt.node_name) and interrupt.kind == "changed":
+            _cut_off(ledger, [interrupt.node_name])
+            return
+        if run.undos and interrupt.kind == "crashes":
+            _cut_off(ledger, [path for path in run.views if path in run.nodes and run.nodes[path].status == "running"])
         cancel(ledger, answer.reason)
 
 

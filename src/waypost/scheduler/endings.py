@@ -15,15 +15,19 @@ from waypost.errors import ValidationError
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.format import Change
+from waypost.history.paths import is_undo
 from waypost.history.records import PENDING, Node, WorkflowFailure
 from waypost.history.run import Run
+from waypost.history.undos import Ending, each_undo
 from waypost.history.values import JsonObject
 from waypost.scheduler import gates
 from waypost.scheduler.board import Board
 from waypost.scheduler.jobs import CheckRetry, Completed
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.rewind import restart_inside
+from waypost.scheduler.survey import Survey
 from waypost.scheduler.tree import OPEN, Place, Scope
+from waypost.scheduler.undo_book import is_in_flight
 from waypost.scheduler.writes import RacingWrites, Writer, shared_with_state, writes_of_failure, writes_of_result
 
 
@@ -40,7 +44,7 @@ class Endings:
             try:
                 route.chosen(result.output)
             except ValidationError as error:  # The step fails, so that a retry of the run has it choose again.
-                self.fail_invalid(place, error)
+                self.fail(place, _result_lost(place, _without_traceback(error)), retry=False)
                 return
         node, state = self._run.nodes[place.path], self._run.space(place.scope.space)
         writes = writes_of_result(place, node, result)
@@ -61,6 +65,8 @@ class Endings:
             reply=result.reply,
             metadata=result.metadata or None,
         )
+        if place.vertex.step.undo and not place.maps:
+            self._board.book.finishing(place, change)
         self._end(place, change)
 
     def skip(self, place: Place) -> None:
@@ -75,7 +81,7 @@ class Endings:
 
     def fail(self, place: Place, failure: WorkflowFailure, *, retry: bool, write: bool = True) -> None:
         node = self._run.nodes.get(place.path, PENDING)
-        if retry and _may_retry(place, node, failure):
+        if retry and _may_retry(place, node, failure) and not self._would_rely_on_undone_work(place):
             self._retry(place, node, failure)
             return
         if refusal := gates.uncaught_refusal(self._run, place.path):
@@ -119,11 +125,20 @@ class Endings:
         detail: JsonObject | None = None,
     ) -> None:
         """End the run. A `culprit` is a running step that fails with it."""
-        change = run_ending(self._ledger, transitions.FINISH, status, failure, detail)
+        change = run_stopping(self._ledger, self._run.ending or Ending(transitions.FINISH, status, failure, detail))
         if culprit and change.nodes is not None:
             change.nodes[culprit] = replace(change.nodes.get(culprit, PENDING), status="failed", failure=failure)
         self._ledger.add(change)
-        self._board.withdraw_jobs("")
+        self._board.stop_walking()
+
+    def _would_rely_on_undone_work(self, place: Place) -> bool:
+        """A step whose failure seemed handled has had its work undone. It cannot go on from that work."""
+        run, plan = self._run, place.vertex.plan
+        if not (run.undos and plan):
+            return False
+        handled = (path for path in Survey(run, plan, place.path).restarts if run.nodes[path].handled)
+        inside = (inner for path in handled for inner in self._board.book.within(path))
+        return any(undo.due for path in inside for undo in run.undos[path].values())
 
     def _write(self, place: Place, writes: JsonObject, change: Change, failure: WorkflowFailure | None = None) -> bool:
         """Put the writes into the change. If they cannot be made, fail the step or the run, and return False."""
@@ -133,7 +148,7 @@ class Endings:
         except RacingWrites as error:
             self.finish("failed", _without_traceback(error), culprit=place.path)
         except Exception as error:  # From a reducer. The step's work is done, so it is not tried again.
-            self.fail(place, failure or WorkflowFailure.of(error), retry=False, write=False)
+            self.fail(place, failure or _result_lost(place, WorkflowFailure.of(error)), retry=False, write=False)
         else:
             return True
         return False
@@ -150,6 +165,9 @@ class Endings:
             # Other failures of this attempt must not use up the next.
             board.failing = deque(entry for entry in board.failing if entry[0] is not place)
             restart_inside(self._run, place.vertex.plan, place.path, change)
+            if board.strays and change.nodes:  # They finish first, and the next attempt keeps their results.
+                change.nodes = {path: each for path, each in change.nodes.items() if path not in board.strays}
+                change.drop_views = tuple(path for path in change.drop_views if path not in board.strays)
             gates.keep_through_restart(self._run, change)
         self._ledger.add(change)
         board.agenda.append(place)
@@ -168,6 +186,8 @@ class Endings:
         if place.body or self._run.nodes.get(place.path, PENDING).waits or place.path in self._run.records:
             gates.hand_over(self._run, place, change)
         self._board.clear_timers(place)
+        if self._run.undos and not change.undos:
+            self._board.book.stopping(place.path, change)
         if place.body:
             self._close_body(place, change)
 
@@ -179,7 +199,7 @@ class Endings:
         nodes = {}
         for inner in contents:
             node = run.nodes.get(inner.path, PENDING)
-            if node.status in OPEN and node.attempt:
+            if node.status in OPEN and node.attempt and not is_in_flight(run, inner.path):
                 nodes[inner.path] = self._ended(_cancelled(node, why))
             inner.settled = True
             board.slots.release(inner)
@@ -195,14 +215,12 @@ class Endings:
             self._writer.reducing.forget(place.path)
 
 
-def run_ending(
-    ledger: Ledger, kind: str, status: WorkflowRunStatus, failure: WorkflowFailure | None, detail: JsonObject | None
-) -> Change:
+def run_ending(ledger: Ledger, ending: Ending) -> Change:
     """The change that finishes a run, and with it every step and question that is still open."""
-    run = ledger.run
-    change = Change(kind, detail=detail, status=status, failure=failure, released=True)
-    if status != "completed":
-        why = _cancelled_by(run, run.nodes, failure, "the run") if failure and status == "failed" else None
+    run, failure = ledger.run, ending.failure
+    change = Change(ending.transition, detail=ending.detail, status=ending.status, failure=failure, released=True)
+    if ending.status != "completed":
+        why = _cancelled_by(run, run.nodes, failure, "the run") if failure and ending.status == "failed" else None
         change.nodes = {
             path: replace(_cancelled(node, why), finished_at_ms=ledger.now_ms, waits=(), due_at_ms=None)
             for path, node in run.nodes.items()
@@ -210,6 +228,27 @@ def run_ending(
         }
     change.interrupts = dict.fromkeys(run.interrupts) or None
     return change
+
+
+def run_stopping(ledger: Ledger, ending: Ending) -> Change:
+    """Likewise, unless the run has work to undo. Then that, and work that it must finish first, is all that stays."""
+    run, last = ledger.run, run_ending(ledger, ending)
+    unsettled = (undo for _, _, undo in each_undo(run.undos) if undo.is_open)
+    if not any(ending.status != "completed" or undo.due or undo.state != "owed" for undo in unsettled):
+        return last
+    change = Change(transitions.UNDOING, detail={**(ending.detail or {}), "status": ending.status}, ending=ending)
+    change.status = "running" if run.status == "suspended" else None
+    change.nodes = {
+        path: replace(run.nodes[path], waits=()) if is_in_flight(run, path) else node
+        for path, node in (last.nodes or {}).items()
+        if not is_undo(path)
+    }
+    change.interrupts = {key: None for key, each in run.interrupts.items() if not is_undo(each.node_name)} or None
+    return change
+
+
+def _result_lost(place: Place, failure: WorkflowFailure) -> WorkflowFailure:
+    return replace(failure, in_doubt=True) if place.vertex.step.undo else failure
 
 
 def _may_retry(place: Place, node: Node, failure: WorkflowFailure) -> bool:

@@ -1,5 +1,6 @@
 """What the scheduler asks its driver to do, and what the driver reports back."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ class Execute(Struct):
     state: JsonObject
     input: JsonValue
     wakes: int | None = None  # If the step was suspended, the turn that it then had.
+    halted: bool = False  # It has been cancelled, and only finishes its calls that have an undo.
 
 
 class CheckEdges(Struct):
@@ -62,6 +64,7 @@ class Orders(Struct, gc=False):
     start: list[Job]  # After a reload, it has some of these going already.
     stop: list[JobKey]
     idle: bool  # No job is left: only a timer, an answer or a signal can move the run.
+    halt: Sequence[JobKey] = ()  # Steps that are cancelled, but for their calls that have an undo.
 
 
 class Completed(Struct):

@@ -20,6 +20,7 @@ from waypost.scheduler.endings import Endings
 from waypost.scheduler.jobs import Completed, Execute, Failed, JobKey, Outcome, Refused, Restarted, Waiting
 from waypost.scheduler.queries import input_of
 from waypost.scheduler.tree import Place
+from waypost.scheduler.undo_book import runs_to_its_end
 
 _INPUT_PREVIEW_CHARS = 2000
 
@@ -58,6 +59,8 @@ class Leaves:
         place.queued = False
         change = self._board.starting(place, node)
         change.view = path not in run.views
+        if runs_to_its_end(place):
+            self._board.book.starting(place, change)
         if node.waits:
             over = tuple(wait for wait in node.waits if waits.is_over(run, path, wait))
             change.interrupts = waits.withdrawn(run, over)
@@ -82,7 +85,7 @@ class Leaves:
         elif isinstance(job, Execute):
             if isinstance(entry, Mark):
                 self._ledger.add(waits.marking(run, path, entry))
-            else:
+            elif path not in self._board.strays:  # A cancelled step asks nobody.
                 waits.open_waits(self._ledger, path, entry)
             agenda = self._board.agenda
             if run.nodes[path].waits and not (agenda and agenda[-1] is job.place):

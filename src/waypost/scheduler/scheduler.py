@@ -11,6 +11,7 @@ Every step goes the same way, and `_visit` moves it as far along as the run allo
 | `leaves.py` | The work of a function or an agent, and with `waits.py` its waits |
 | `nesting.py`, `for_each.py` | The work of a step that has other steps inside |
 | `endings.py` | How an attempt or the run ends: results, failures, retries, cancelling |
+| `undoing.py` | Undoing finished work, of which `undo_book.py` keeps account |
 | `board.py` | What those share. They pass a step to each other by putting it on its agenda |
 
 A visit reads only the run, and repeating it does no harm. So there is no recovery code: a loaded run is walked from
@@ -47,6 +48,7 @@ from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.nesting import Nesting
 from waypost.scheduler.routing import Routing
 from waypost.scheduler.tree import OPEN, Place
+from waypost.scheduler.undoing import Undoing
 
 
 class Scheduler:
@@ -63,12 +65,15 @@ class Scheduler:
         self._leaves = Leaves(board, endings)
         self._nesting = Nesting(board, endings)
         self._for_each = ForEach(board, endings)
+        self._undoing = Undoing(board, plan, endings, self._leaves)
 
         self._deadline_ms = self._run.header.deadline_ms
 
-        halted = any(interrupt.kind == "crashes" for interrupt in self._run.interrupts.values())
-        if not halted and self._run.status not in FINISHED:
-            self._nesting.open_scope(plan, None)
+        self._is_halted = any(interrupt.kind == "crashes" for interrupt in self._run.interrupts.values())
+        if not self._is_halted and self._run.status not in FINISHED:
+            self._undoing.pick_up()
+            if not self._run.ending:
+                self._nesting.open_scope(plan, None)
 
     def advance(self, reports: Iterable[Report], now_ms: int, *, start_steps: bool = True) -> Orders:
         """Take in what has happened, and add every change that follows to the ledger."""
@@ -85,7 +90,7 @@ class Scheduler:
                 self._endings.abort(*board.failing.popleft())
             elif start_steps and (place := board.slots.next()):
                 (self._leaves.start if place.queued else self._visit)(place)
-            else:
+            elif self._is_halted or not (self._run.undos and self._undoing.move()):
                 self._stop_idle_timeouts()
                 break
         return board.take_orders()
@@ -110,8 +115,9 @@ class Scheduler:
 
     def _time_out(self) -> None:
         self._deadline_ms = None
-        commands.cancel(self._ledger, f"The run timed out after {self._run.header.timeout_ms} ms.", "RunTimeout")
-        self._board.withdraw_jobs("")
+        if not self._run.ending:
+            commands.cancel(self._ledger, f"The run timed out after {self._run.header.timeout_ms} ms.", "RunTimeout")
+            self._board.stop_walking()
 
     def _work_off_agenda(self) -> bool:
         """Return whether the run goes on."""
@@ -133,6 +139,8 @@ class Scheduler:
         node = self._run.nodes.get(place.path, PENDING)
         if not place.admitted and not self._routing.admit(place, node):
             return
+        if self._run.undos and self._undoing.holds(place, node):
+            return
         if node.status not in OPEN:
             self._routing.conclude(place, node)
         elif node.status == "pending" and (node.due_at_ms or 0) > self._ledger.now_ms:
@@ -152,12 +160,16 @@ class Scheduler:
         key, result = report
         if isinstance(result, ENTRY_TYPES):
             self._leaves.record(key, result)
+            if key[1] in self._run.undos:
+                self._undoing.notice(key[1], result)
         elif (job := self._board.close_job(key)) is None:
             pass
         elif isinstance(result, Verdict):
             self._decided(job, result)
+        elif key[1] in self._board.strays and isinstance(job, Execute):
+            self._undoing.stray_executed(job.place, result)
         elif isinstance(job, Execute):
-            self._leaves.executed(job.place, result)
+            (self._undoing if job.place.vertex.undoes else self._leaves).executed(job.place, result)
         else:
             assert isinstance(result, Failed)
             # A condition that raises fails the run. It has no node, so the change says where it was.

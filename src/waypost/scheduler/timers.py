@@ -20,6 +20,9 @@ class Timers:
     def clear(self, place: Place) -> None:
         self._due.pop(place, None)
 
+    def clear_all(self) -> None:
+        self._due.clear()
+
     def next(self) -> int | None:
         heap = self._heap
         while heap and self._due.get(heap[0][2]) != heap[0][0]:

@@ -84,7 +84,7 @@ class Place:
 
     @property
     def types(self) -> StepTypes | None:
-        return self.scope.types.of_step(self.vertex.step.name) if self.scope.types else None
+        return self.scope.types.of_step(self.vertex.step.name) if self.scope.types and not self.vertex.undoes else None
 
     def lineage(self) -> "Iterator[Place]":
         """Itself, then all that contain it."""

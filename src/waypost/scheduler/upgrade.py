@@ -20,6 +20,7 @@ from waypost.history.paths import (
     indexed,
     inside,
     is_indexed,
+    is_undo,
     parent,
     prefix_of,
     split_edge,
@@ -34,13 +35,14 @@ from waypost.scheduler.edits import update_state
 from waypost.scheduler.first_visits import with_first_visits
 from waypost.scheduler.gates import gated_steps, is_handled
 from waypost.scheduler.queries import prefixes
+from waypost.scheduler.redoing import with_undos_of
 from waypost.scheduler.renaming import Renaming, gates_of, has_new_route, is_rerouted
 from waypost.scheduler.visits import step_name, taken_back, visits_of
 
 
 def upgraded(source: Run, old: Shape | None, plan: Plan, renamed: Mapping[str, str], state_updates: JsonObject) -> Run:
     """`renamed` is from an old step's static path, such as `review/draft`, to its new name."""
-    run = _Upgrade(source, old, plan, renamed, state_updates).result()
+    run = with_undos_of(plan, _Upgrade(source, old, plan, renamed, state_updates).result())
     run.header = replace(run.header, definition_version=plan.version, definition_digest=plan.digest, steps=plan.names)
     run.schema_version = 2
     return run
@@ -324,7 +326,7 @@ class _Upgrade:
             if step not in self._paths and not self._is_past(step):
                 raise self._missing(step)
         for path in [path for path in run.nodes if path not in self._paths and not self._is_past(path)]:
-            if run.nodes.pop(path).attempt:
+            if not is_undo(path) and run.nodes.pop(path).attempt:
                 raise self._missing(path)
         run.ready = {path: None for path in run.ready if path in self._paths}
         run.edges = {

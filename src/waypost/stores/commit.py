@@ -119,6 +119,7 @@ class Commit(Struct):
     usage: WorkflowUsage | None = None
     lease: WorkflowExecutionLease | None = None  # It must still be held; a new run takes it.
     releases: bool = False
+    stops_as: WorkflowRunStatus | None = None  # It begins to undo its work, and will then end so.
     attachments: Sequence[Attachment] = ()  # All that are in its changes.
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
     awaits: Sequence[str] = ()  # The children whose end is to wake the run, which this commit suspends.
@@ -147,6 +148,8 @@ class Commit(Struct):
                 commit.moved = True
             if change.base or change.document:
                 commit.moved = commit.rebased = True
+            if change.ending:
+                commit.stops_as = change.ending.status
             if change.inherits:
                 commit.inherits = change.inherits
         if commit.rebased:
@@ -180,7 +183,11 @@ class Commit(Struct):
     @property
     def cancels_children(self) -> bool:
         """Only the store can tell whether it has any, since a child is stored before the parent's record of it."""
-        return self.status in ("failed", "cancelled") and self.previous >= 0 and not self.copied
+        return (self.stops_as or self.status) in ("failed", "cancelled") and self.previous >= 0 and not self.copied
+
+    @property
+    def undoes_children(self) -> bool:
+        return all((change.detail or {}).get("undo") is not False for change in self.changes)
 
     @property
     def is_common(self) -> bool:

@@ -118,17 +118,19 @@ async def _stop_waiting(tx: Transaction, namespace: str, run_id: str) -> None:
     await tx.execute("DELETE FROM waypost_awaits WHERE namespace = $1 AND run_id = $2", namespace, run_id)
 
 
-async def cancellations(tx: Transaction, namespace: str, run_id: str, fate: str) -> list[Commit]:
+async def cancellations(tx: Transaction, namespace: str, run_id: str, fate: str, *, undo: bool = True) -> list[Commit]:
     """The commits that cancel a run's attached children. `fate` is what became of it, such as "failed"."""
     await _stop_waiting(tx, namespace, run_id)
     sql = """SELECT run_id FROM waypost_runs WHERE namespace = $1 AND parent_id = $2 AND tie = 'attached'
              AND status IN ('running', 'suspended') ORDER BY run_id FOR UPDATE"""
     child_ids = [row[0] for row in await tx.rows(sql, namespace, run_id)]
-    return await cancelling(tx, namespace, child_ids, f"Its parent, run {run_id}, {fate}.", CANCELLED_WITH_PARENT)
+    return await cancelling(
+        tx, namespace, child_ids, f"Its parent, run {run_id}, {fate}.", CANCELLED_WITH_PARENT, undo=undo
+    )
 
 
 async def cancelling(
-    tx: Transaction, namespace: str, run_ids: Collection[str], reason: str, failure_type: str
+    tx: Transaction, namespace: str, run_ids: Collection[str], reason: str, failure_type: str, *, undo: bool = True
 ) -> list[Commit]:
     """The commits that cancel runs whose rows are locked."""
     commits = []
@@ -139,7 +141,7 @@ async def cancelling(
             ledger = Ledger(log.run(), clock.now_ms())
         except WorkflowStoreError:  # A damaged run cannot move, and must not hold up the one that cancels it.
             continue
-        commands.cancel(ledger, reason, failure_type)
+        commands.cancel(ledger, reason, failure_type, undo=undo)
         if ledger.changes:
             commits.append(Commit.of(ledger.run, ledger.changes))
     return commits

@@ -62,8 +62,8 @@ async def write_with_consequences(tx: Transaction, namespace: str, commits: list
             commits += await _superseded(tx, namespace, commit.header)
         if commit.cancels_children:
             await tickets.remove_waiting_of(tx, namespace, commit.run_id)
-            fate = "failed" if commit.status == "failed" else "was cancelled"
-            commits += await family.cancellations(tx, namespace, commit.run_id, fate)
+            fate = "failed" if (commit.stops_as or commit.status) == "failed" else "was cancelled"
+            commits += await family.cancellations(tx, namespace, commit.run_id, fate, undo=commit.undoes_children)
         if commit.status in FINISHED:
             await family.wake_waiters(tx, namespace, [commit.run_id])
 

@@ -124,10 +124,19 @@ async def fork_workflow(
 
 
 async def cancel_workflow(
-    workflow: Workflow[Value], run_id: str, *, reason: str | None = None, session: AgentSession | None = None
+    workflow: Workflow[Value],
+    run_id: str,
+    *,
+    reason: str | None = None,
+    session: AgentSession | None = None,
+    undo: bool = True,
+    deps: Any = None,
 ) -> WorkflowRunResult[Value]:
-    """Cancel a run for good, from any process. One that has finished stays as it is."""
-    return await _call(workflow, None, session).cancel(run_id, reason)
+    """Cancel a run for good, from any process. One that has finished stays as it is.
+
+    Its work is undone here, with `deps`, unless a live owner has the run. With `undo=False` it stops at once.
+    """
+    return await _call(workflow, deps, session).cancel(run_id, reason, undo=undo)
 
 
 async def retry_workflow(

@@ -212,6 +212,7 @@ class Driver:
                     self._scheduler = None
                     continue
             tasks.stop(orders.stop)
+            tasks.halt(orders.halt)
             tasks.acknowledge(reports)
             if not self.run.owned:
                 return

@@ -166,6 +166,11 @@ class JobTasks:
         for key in list(keys):
             self._drop(key, for_good=True)
 
+    def halt(self, keys: Iterable[JobKey]) -> None:
+        for key in keys:
+            if key in self.running and (execution := self.running[key].execution):
+                execution.halt()
+
     def stop_by(self, grace_seconds: float) -> None:
         stop_at = self._loop.time() + grace_seconds
         self.stop_at = min(self.stop_at or stop_at, stop_at)

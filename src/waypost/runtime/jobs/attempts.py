@@ -21,6 +21,7 @@ from waypost.calls.pending import check_awaited
 from waypost.calls.places import Place, estimate_tokens, report_usage
 from waypost.calls.retries import should_retry
 from waypost.calls.step_frame import StepFrame
+from waypost.calls.undos import has_lost_result, storing_result
 from waypost.calls.user_code import has_threads, outlast_threads
 from waypost.calls.workflow_frame import Restart, WorkflowFrame
 from waypost.definition.agents import AgentRunResult, library_of
@@ -60,6 +61,8 @@ async def attempt(
 
 async def _failed(step: WorkflowStep, journal: Journal, error: Exception) -> Failed | Refused:
     failure = with_pushback(WorkflowFailure.of(error), error)
+    if has_lost_result(error):
+        failure = replace(failure, in_doubt=True)
     if journal.is_refusal(error):
         return Refused(failure)
     if reason := dead_end(error, journal, ""):
@@ -102,7 +105,8 @@ async def run_here(
     else:
         raise ValidationError(f"Step {step.name!r} has only an executor_ref, so the workflow needs an adapter=.")
     check_awaited(returned)
-    return as_completed(step, given, returned, types)
+    with storing_result(has_undo=step.undo is not None):
+        return as_completed(step, given, returned, types)
 
 
 def _as_declared(body: Body, returned: object) -> object:

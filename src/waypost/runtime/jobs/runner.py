@@ -17,6 +17,7 @@ from waypost.history.run import Run
 from waypost.history.values import JsonObject, copy, to_json
 from waypost.runtime.jobs import attempts, remote
 from waypost.runtime.jobs.spans import Spans
+from waypost.runtime.jobs.undos import prepare_shield
 from waypost.runtime.results import Exceptions, ResultSoFar
 from waypost.scheduler.jobs import (
     CheckEdges,
@@ -66,6 +67,7 @@ class JobRunner:
 
     async def execute(self, run: Run, job: Execute, execution: Execution) -> Outcome:
         place, context = job.place, self._context(run, job, execution)
+        prepare_shield(run, job, execution, context)
         dispatch = None
         if self._adapter and remote.goes_to(self._adapter, place.vertex):
             dispatch = remote.Dispatch(self._adapter, run, job, context, execution.journal)

@@ -1,0 +1,77 @@
+"""The calls whose arguments and results have declared types: those of tasks and of workflow functions."""
+
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.pending import check_awaited
+from waypost.calls.places import Place, estimate_tokens
+from waypost.calls.step_frame import StepFrame
+from waypost.calls.work import Work, preview
+from waypost.errors import ValidationError
+from waypost.history.codecs import Signature
+from waypost.history.limits import Limit
+from waypost.history.values import JsonObject, JsonValue, fingerprint
+
+
+class TypedCall(Work):
+    """A call of a task or a workflow function. It gets copies of its arguments, and its result is a copy too."""
+
+    def __init__(
+        self,
+        kind: str,
+        context: WorkflowFunctionContext[Any, Any],
+        function: Callable[..., Any],
+        signature: Signature,
+        arguments: JsonObject,
+        *,
+        per_attempt: bool,
+    ) -> None:
+        super().__init__(kind, signature.name, fingerprint(arguments), self._perform, per_attempt=per_attempt)
+        self.context, self.function, self.signature, self.arguments = context, function, signature, arguments
+        self.preview = preview((), arguments)
+
+    async def _perform(self, frame: Any) -> JsonValue:
+        raise NotImplementedError
+
+    def dump(self, result: object) -> JsonValue:
+        check_awaited(result)
+        return self.signature.result.dump(result, f"The result of {self.label}")
+
+    def load(self, value: JsonValue) -> Any:
+        try:
+            return self.signature.result.load(value, f"The recorded result of {self.label}")
+        except ValidationError as error:
+            advice = "Let its return type take the old results too, such as by giving new fields defaults, and retry."
+            raise self.journal.refuse(f"{error} {advice}") from None
+
+    def dispatch(self) -> Any:
+        site = self.context._site()
+        code = getattr(inspect.unwrap(self.function), "__code__", self.function)
+        if (other := site.frame.journal.functions.setdefault((self.kind, self.label), code)) != code:
+            raise site.frame.journal.refuse(
+                f"Two functions are both named {self.label!r}, at {_where(other)} and at {_where(code)}, so their "
+                f"records could be mixed up. Give one another name: @{self.kind}(name=...)."
+            )
+        return site.dispatch(f"{self.label}(...)", site.make(self))
+
+
+class TaskCall(TypedCall):
+    limits: Sequence[Limit] = ()
+
+    async def _perform(self, frame: StepFrame) -> JsonValue:
+        if not self.limits:
+            return await self._run_function(frame)
+        async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
+            return await self._run_function(frame)
+
+    async def _run_function(self, frame: StepFrame) -> JsonValue:
+        self.context._inside(frame, self.attempt)
+        args, kwargs = self.signature.load(self.arguments)
+        return self.dump(await frame.call(self.function, *args, **kwargs))
+
+
+def _where(code: object) -> str:
+    return f"{code.co_filename}, line {code.co_firstlineno}" if isinstance(code, types.CodeType) else repr(code)

@@ -1,0 +1,38 @@
+"""Telling a pass through a step about its calls with an undo that an earlier owner left unfinished."""
+
+import logging
+from typing import Any
+
+from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.execution import Execution
+from waypost.calls.undoable import finish_calls
+from waypost.definition.undos import task_of
+from waypost.errors import ValidationError
+from waypost.history.run import Run
+from waypost.history.undos import Undo, unfinished
+from waypost.scheduler.jobs import Execute
+
+logger = logging.getLogger("waypost")
+
+
+def prepare_shield(run: Run, job: Execute, execution: Execution, context: WorkflowFunctionContext) -> None:
+    shield, vertex = execution.journal.shield, job.place.vertex
+    shield.tasks = vertex.undoable_tasks
+    if job.place.path not in run.undos:
+        return
+
+    async def adopt(orphans: list[Undo]) -> None:
+        calls: list[Any] = []
+        for undo in orphans:
+            assert undo.task is not None
+            try:
+                calls.append((undo, task_of(vertex, undo.task).new_call(context, undo.task.arguments)))
+            except ValidationError as error:  # It stays unfinished, so a person will be asked about it.
+                logger.error("Run %s cannot finish %s. %s", run.run_id, undo.describe(job.place.path), error)
+                del shield.orphans[undo.call]
+        await finish_calls(execution.journal, calls)
+
+    shield.orphans = {undo.call: undo for undo in unfinished(run.undos[job.place.path], job.node) if undo.call}
+    shield.adopt = adopt
+    if job.halted:
+        execution.halt()
