@@ -70,7 +70,7 @@ async def tool_calls(bench):
     from pydantic_ai import UsageLimits
 
     from benchmarks.contestants import bare, waypost
-    from waypost.integrations.pydantic_ai.recorder import Recorder
+    from waypost.integrations.pydantic_ai.backend import Backend as Recorder
 
     perform, recording, commits = Recorder.perform, [], []
 

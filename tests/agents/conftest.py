@@ -1,5 +1,6 @@
 import pytest
 
+from tests.agents.libraries import LIBRARIES
 from tests.agents.model_server import ModelServer
 
 
@@ -7,3 +8,8 @@ from tests.agents.model_server import ModelServer
 def server():
     with ModelServer() as running:
         yield running
+
+
+@pytest.fixture(params=LIBRARIES)
+def library(request):
+    return LIBRARIES[request.param]

@@ -129,4 +129,5 @@ def _chunks(server, request, reply):
     for delta in words or [choice["message"]]:
         yield whole | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
     yield whole | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
-    yield whole | {"choices": [], "usage": usage}
+    if request.get("stream_options", {}).get("include_usage"):
+        yield whole | {"choices": [], "usage": usage}

@@ -33,11 +33,11 @@ async def test_a_turn_with_an_approval_and_a_retry_is_kept_once(server, store, t
     assert heard(server.requests[-1]) == ["Refund.", None, "Refunded 40.", "Refunded.", "Thanks."]
 
 
-async def test_a_failed_turn_leaves_the_conversation_as_it_was(server):
+async def test_a_failed_turn_keeps_the_users_message(server):
     server.script = one_by_one("One.", 400, "Three.")
     workflow = alone(Agent(server.model()), history_key="messages")
     assert [(await workflow.run(prompt=text, thread_id="t")).status for text in "123"][1] == "failed"
-    assert heard(server.requests[-1]) == ["1", "One.", "3"]
+    assert heard(server.requests[-1]) == ["1", "One.", "2", "[This turn was stopped before it was finished.]", "3"]
 
 
 async def test_a_history_may_be_given_as_roles_and_contents(server):

@@ -41,7 +41,7 @@ async def test_an_agents_spans_lie_beneath_its_attempt_step_and_run(server, trac
         await workflow.run(prompt="Go.", deps=tmp_path)
     assert traces.outline() == [
         "request",
-        "  waypost.run flow",
+        "  invoke_workflow flow",
         "    waypost.step work",
         "      waypost.attempt work",
         "        invoke_agent clerk",
@@ -49,7 +49,7 @@ async def test_an_agents_spans_lie_beneath_its_attempt_step_and_run(server, trac
         "          execute_tool look_up",
         "          chat gpt-4o",
     ]
-    assert traces.named("waypost.run flow")[0].attributes["waypost.input_tokens"] == 2 * INPUT_TOKENS
+    assert traces.named("invoke_workflow flow")[0].attributes["waypost.input_tokens"] == 2 * INPUT_TOKENS
 
 
 async def test_each_attempt_of_each_item_has_its_own_span_also_on_a_thread(traces):
@@ -60,7 +60,7 @@ async def test_each_attempt_of_each_item_has_its_own_span_also_on_a_thread(trace
     workflow = alone(work, for_each="items", retry_policy=TWICE, observer=OpenTelemetryObserver(traces))
     await workflow.run(state={"items": [1, 2]})
     item = ["  waypost.step work", *["    waypost.attempt work", "      query"] * 2]
-    assert traces.outline() == ["waypost.run flow", *item, *item]
+    assert traces.outline() == ["invoke_workflow flow", *item, *item]
     failed = [span for span in traces.named("waypost.attempt work") if not span.status.is_ok]
     assert [(span.attributes["waypost.attempt"], span.attributes["error.type"]) for span in failed] == [
         (1, "AssertionError")
@@ -71,7 +71,7 @@ async def test_a_resume_links_to_the_span_before_and_a_wait_is_no_error(server, 
     server.script = in_turn(calls(look_up={"order": 7}), calls(refund={"amount": 40}), "Done.")
     workflow = alone(clerk(server.model()), store, observer=OpenTelemetryObserver(traces))
     output(await answer(workflow, await workflow.run(prompt="Go.", deps=tmp_path), deps=tmp_path))
-    first, second = traces.named("waypost.run flow")
+    first, second = traces.named("invoke_workflow flow")
     assert [span.attributes["waypost.status"] for span in (first, second)] == ["suspended", "completed"]
     assert [link.context.span_id for link in second.links] == [first.context.span_id]
     assert [span.name for span in traces.spans() if span.status.status_code is StatusCode.ERROR] == []

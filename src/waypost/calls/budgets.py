@@ -24,3 +24,9 @@ async def check_budget(frame: Frame) -> None:
         payload = msgspec.to_builtins({"usage": usage, "budget": budget, "proposed": budget.raised(usage)})
         ask = Ask(Wait("budget", "", budget.hash), None, f"{reason} Raise it?", payload, {"schema": _SCHEMA})
         await frame.make(Pause("budget", "A higher budget", ask))
+
+
+async def check_budget_if_spender(frame: Frame, label: str) -> None:
+    """A task or a `once` is taken for a model request from the time that a call of its name has reported usage."""
+    if frame.journal.host.budget and label in frame.journal.host.spenders:
+        await check_budget(frame)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, Unpack, cast, get_args, overload
 
-from waypost.calls import children, questions, waits
+from waypost.calls import children, questions, spending, waits
 from waypost.calls.call import Call
 from waypost.calls.deadlines import Deadline
 from waypost.calls.frame import Frame, current_frame
@@ -18,6 +18,7 @@ from waypost.calls.workflow_frame import WorkflowFrame
 from waypost.errors import ValidationError
 from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import check_label
+from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonValue, check_count, to_json
 
 if TYPE_CHECKING:
@@ -168,6 +169,22 @@ class WorkflowFunctionContext(Generic[State, Deps]):
         journal = self._frame.journal
         if not journal.is_closed:
             journal.host.emit(journal, kind, to_json(data, "The emitted data"))
+
+    def add_usage(
+        self,
+        usage: WorkflowUsage | None = None,
+        /,
+        *,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cost_usd: float | None = None,
+        model: str | None = None,
+    ) -> None:
+        """Count a request that Waypost does not see, once however often the code is replayed.
+
+        Without `cost_usd`, it is priced by the name of its `model`.
+        """
+        spending.add_usage(self._frame, spending.reported(usage, input_tokens, output_tokens, cost_usd, model))
 
     # For the rest of this package
 

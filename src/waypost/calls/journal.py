@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 from waypost.calls.undos import Shield
@@ -48,6 +48,10 @@ class Host(Protocol):
 
     @property
     def turnstile(self) -> Turnstile: ...
+
+    @property
+    def spenders(self) -> Collection[str]:
+        """The names of the tasks and effects that have reported usage."""
 
     @property
     def is_streamed(self) -> bool:

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from waypost.calls.budgets import check_budget_if_spender
 from waypost.calls.pending import CallSite, check_awaited
+from waypost.calls.spending import usage_of
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.work import Work, preview
 from waypost.errors import ValidationError
@@ -37,7 +39,9 @@ def once(
         raise ValidationError(f"{error} Reach a client or the like through a closure or ctx.deps instead.") from None
 
     async def perform(frame: StepFrame) -> JsonValue:
+        await check_budget_if_spender(frame, name)
         result = await frame.call(functools.partial(function, **kwargs) if kwargs else function, *args)
+        call.usage = usage_of(result, frame, [*listed, *named.values()])
         return to_json(result, f"The result of effect {name!r} in step {journal.path!r}")
 
     digest = fingerprint({"args": listed, "kwargs": named} if named else listed)

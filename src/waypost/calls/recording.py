@@ -12,7 +12,7 @@ import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -25,10 +25,12 @@ from waypost.calls.pending import submit
 from waypost.calls.places import Place, counts_tokens, estimate_tokens, report_usage
 from waypost.calls.step_frame import StepFrame, call_guard
 from waypost.calls.work import Work
-from waypost.history.paths import check_label, numbered, record_base
+from waypost.history.paths import check_label, numbered, record_base, record_kind, record_label
 from waypost.history.records import Effect, Mark, Record
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, fingerprint, to_json
+
+T = TypeVar("T")
 
 _NO_ARGUMENTS = fingerprint(None)
 
@@ -127,8 +129,31 @@ class Recording:
         """For an integration's own use. It lasts for this pass through the step."""
         return self._journal.notes
 
+    @property
+    def has_records(self) -> bool:
+        return bool(self._journal.records)
+
+    @property
+    def caller(self) -> object:
+        """It differs inside each call."""
+        return self._frame
+
+    def records_of(self, run: str) -> Iterator[tuple[str, str, Record]]:
+        """What earlier passes recorded of that run of an agent: each record's kind, its place, and the record."""
+        for name, record in self._journal.made_in(self._frame.name).items():
+            if (place := record_label(name)).startswith(f"{run}/"):
+                yield record_kind(name), place, record
+
+    def check_place(self) -> None:
+        if not self._frame.has_effects:
+            raise self._journal.refuse(
+                "An agent cannot run directly in a workflow function, which only orchestrates. "
+                "Run it in a @task, and await that: its requests and tool calls are still recorded one by one."
+            )
+
     def begin(self, agent: str) -> str:
         """Call it in the task that runs the agent. It returns an id for that run, the same on every replay."""
+        self.check_place()
         frame = self._frame
         frame.clashes.claim("run", agent, "")
         _conversation.set(_Conversation(frame, frame.strand.current() is frame.strand))
@@ -164,9 +189,16 @@ class Recording:
     def in_thread(self, function: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
         """Run a plain tool on a thread of the step's, so that a retry waits for one that has outlived its timeout."""
         frame = self._frame
-        if isinstance(frame, StepFrame):
-            return submit(frame, frame.on_thread(function))
-        raise self._journal.refuse("An agent runs plain code outside its tools. Call the agent inside a @task.")
+        assert isinstance(frame, StepFrame)
+        return submit(frame, frame.on_thread(function))
+
+    def wait_for(self, making: Awaitable[T]) -> T:
+        """From a thread: make calls on the step's loop, and wait for them."""
+
+        async def awaited() -> T:
+            return await making
+
+        return submit(self._frame, awaited()).result()
 
     # Provisional records
 
@@ -194,10 +226,7 @@ class Recording:
         await self._mark([Mark(name, per_attempt=True) for name in record_names if self.lasts(name)])
 
     async def _mark(self, marks: list[Mark]) -> None:
-        if not self._frame.has_effects:  # Whatever acts on them is started only after they are on disk.
-            for mark in marks:
-                self._journal.save(mark)
-        elif marks and asyncio.get_running_loop() is self._journal.loop:
+        if marks and asyncio.get_running_loop() is self._journal.loop:
             await self._journal.saved(*marks)
         elif marks:
             await asyncio.wrap_future(submit(self._frame, self._journal.saved(*marks)))

@@ -5,9 +5,11 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from waypost.calls.budgets import check_budget_if_spender
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.pending import check_awaited
 from waypost.calls.places import Place, estimate_tokens
+from waypost.calls.spending import usage_of
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.work import Work, preview
 from waypost.errors import ValidationError
@@ -62,6 +64,7 @@ class TaskCall(TypedCall):
     limits: Sequence[Limit] = ()
 
     async def _perform(self, frame: StepFrame) -> JsonValue:
+        await check_budget_if_spender(frame, self.label)
         if not self.limits:
             return await self._run_function(frame)
         async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
@@ -70,7 +73,9 @@ class TaskCall(TypedCall):
     async def _run_function(self, frame: StepFrame) -> JsonValue:
         self.context._inside(frame, self.attempt)
         args, kwargs = self.signature.load(self.arguments)
-        return self.dump(await frame.call(self.function, *args, **kwargs))
+        result = await frame.call(self.function, *args, **kwargs)
+        self.usage = usage_of(result, frame, self.arguments.values())
+        return self.dump(result)
 
 
 def _where(code: object) -> str:

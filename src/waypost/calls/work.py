@@ -26,6 +26,7 @@ from waypost.errors import WorkflowRejectedError
 from waypost.history.calls import Ask
 from waypost.history.paths import made_within, numbered, record_base
 from waypost.history.records import Effect, Mark, Record, Wait
+from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonValue, copy
 from waypost.threads import settle
 
@@ -51,6 +52,7 @@ class Work(Call):
         self.perform = perform
         self.per_attempt, self.lasting = per_attempt, not per_attempt
         self.attempt = 1
+        self.usage: WorkflowUsage | None = None  # That its result reports.
         self.frame: Frame | None = None  # While an attempt runs.
         self._context = contextvars.copy_context()
         self._task: asyncio.Task[None] | None = None
@@ -133,7 +135,7 @@ class Work(Call):
             self.caller.leave(self, questions=True)
 
     def _succeeded(self, value: JsonValue) -> None:
-        self._finish(Effect(self.name, Record(self.digest, value, per_attempt=self.per_attempt)))
+        self._finish(Effect(self.name, Record(self.digest, value, per_attempt=self.per_attempt), self.usage))
 
     def _finish(self, effect: Effect, *, defer: bool = False) -> None:
         journal = self.journal

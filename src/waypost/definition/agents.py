@@ -35,7 +35,7 @@ class AgentLibrary(NamedTuple):
 
     package: str
     agent_class: str
-    integration: str  # The module whose `run_step(step, context, types)` runs one.
+    integration: str  # The module with `run_step(step, context, types)` and `stopped_turn(input, records)`.
 
 
 agent_libraries: list[AgentLibrary] = []

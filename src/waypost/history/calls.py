@@ -10,7 +10,7 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost.history.paths import made_in, record_kind, split_number
+from waypost.history.paths import made_in, record_kind, record_label, split_number
 from waypost.history.records import Effect, Mark, Record, Wait
 from waypost.history.values import JsonObject, JsonValue
 
@@ -41,6 +41,13 @@ def write(records: Records, effect: Effect) -> None:
     records[effect.name] = record
     if effect.tries_again:
         records.update(for_next_attempt(records, within=effect.name))
+
+
+def spender_of(effect: Effect) -> str | None:
+    """The name of the task or the `once` that has used what the effect reports. An agent's request has none."""
+    name = made_in(effect.name) if record_kind(effect.name) == "usage" else effect.name
+    is_agents = record_kind(name) == "once" and "#" in record_label(name)
+    return record_label(name) if effect.usage and name and not is_agents else None
 
 
 def open_wait(records: Records, wait: Wait) -> None:

@@ -204,6 +204,7 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     usage: Annotated[WorkflowUsage, Rule(Kept.BY_RETRY)] = NO_USAGE
     step_usage: Annotated[dict[str, WorkflowUsage], Rule(Kept.BY_RETRY, "path")] = {}
     budget: Annotated[WorkflowBudget | None, Rule(Kept.BY_RETRY)] = None
+    spenders: Annotated[dict[str, None], Rule()] = {}  # The names of the calls that the budget is checked before.
 
     # How it got here.
     trace: Annotated[list[Event], Rule(Kept.NEVER, public=True)] = []

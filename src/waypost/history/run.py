@@ -119,6 +119,8 @@ class Run(StoredRun):
 
         waits = self.nodes.get(change.path or "", PENDING).waits if change.waits is not None else ()
 
+        if change.inherited is not None:
+            self._join_thread(change.inherited)
         if change.state:
             self._write(change, change.state)
         if change.node is not None:
@@ -148,8 +150,6 @@ class Run(StoredRun):
             self._set_status(change, change.status)
         if change.owner or change.released or change.backend:
             self._change_hands(change)
-        if change.inherited is not None:
-            self._join_thread(change.inherited)
         self.trace.append(Event(change.type, change.path, moved, failure.message if failure else None))
 
     def forget(self, change: Change) -> None:
@@ -254,6 +254,8 @@ class Run(StoredRun):
                 undos.note_call(self.undos.setdefault(path, {}), self.nodes[path], records, effect.name, self.sequence)
             self.takeovers = 0
             usage = effect.usage
+            if usage and (spender := calls.spender_of(effect)):
+                self.spenders[spender] = None
         if change.consumed:
             del self.signals[change.consumed][0]
         if usage:

@@ -2,4 +2,8 @@
 
 from waypost.definition.agents import AgentLibrary, agent_libraries
 
-agent_libraries += [AgentLibrary("pydantic_ai", "AbstractAgent", "waypost.integrations.pydantic_ai")]
+agent_libraries += [
+    AgentLibrary("pydantic_ai", "AbstractAgent", "waypost.integrations.pydantic_ai"),
+    AgentLibrary("agents", "Agent", "waypost.integrations.openai_agents"),
+    AgentLibrary("langgraph", "CompiledStateGraph", "waypost.integrations.langchain"),
+]

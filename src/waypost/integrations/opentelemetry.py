@@ -1,6 +1,7 @@
 """Spans for runs, steps, attempts and calls in OpenTelemetry: `build(observer=OpenTelemetryObserver())`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from waypost.errors import WorkflowStepError
 from waypost.history.paths import without_indexes
 
 _OBSERVER = context.create_key("waypost.observer")
+_THREAD = context.create_key("waypost.thread")
 _W3C = TraceContextTextMapPropagator()  # Not the configured one, which may also carry baggage into the store.
 
 
@@ -24,11 +26,44 @@ class OpenTelemetryObserver:
     def start_span(self, name: str, attributes: Mapping[str, Any] | None = None) -> "Span":
         return Span(self, None, name, attributes or {})
 
+    @contextlib.contextmanager
+    def operation(self, operation: str, subject: str, attributes: Mapping[str, str]) -> Iterator[trace.Span]:
+        """A span of the GenAI conventions beneath the current one, for an agent whose library makes none."""
+        own = {"gen_ai.operation.name": operation, **attributes}
+        if thread_id := current_thread_id():
+            own["gen_ai.conversation.id"] = thread_id
+        with trace.get_tracer("waypost", tracer_provider=self.tracer_provider).start_as_current_span(
+            f"{operation} {subject}",
+            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            attributes=own,
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except Exception as error:  # What unwinds it for a wait is no Exception, and no error.
+                _mark_failed(span, error, include_content=self.include_content)
+                raise
+
 
 def current_observer() -> OpenTelemetryObserver | None:
     """The observer that traces the step which the caller runs in."""
     observer = context.get_value(_OBSERVER)
     return observer if isinstance(observer, OpenTelemetryObserver) else None
+
+
+def current_thread_id() -> str | None:
+    """Of the traced run that the caller is in."""
+    thread_id = context.get_value(_THREAD)
+    return thread_id if isinstance(thread_id, str) else None
+
+
+def _mark_failed(span: trace.Span, error: BaseException, *, include_content: bool) -> None:
+    kind = error.type if isinstance(error, WorkflowStepError) else type(error).__name__
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR, kind)
+    if include_content:
+        span.record_exception(error)
 
 
 class Span:
@@ -39,6 +74,11 @@ class Span:
         previous = trace.get_current_span(_W3C.extract({"traceparent": own.pop("waypost.previous_span", "")}))
         links = [trace.Link(previous.get_span_context())] if previous.get_span_context().is_valid else []
         subject = own.get("waypost.call") or own.get("waypost.step") or own.get("waypost.workflow") or ""
+        thread_id = own.get("waypost.thread_id")
+        if is_run := name == "waypost.run":
+            name = own["gen_ai.operation.name"] = "invoke_workflow"
+            own["gen_ai.workflow.name"] = subject
+            own |= {"gen_ai.conversation.id": thread_id} if thread_id else {}
         # Without its laps and items, so that the names of spans stay few.
         title = " ".join([name, without_indexes(subject)]).strip()
         tracer = trace.get_tracer("waypost", tracer_provider=observer.tracer_provider)
@@ -46,6 +86,8 @@ class Span:
         self._observer = observer
         self._span = tracer.start_span(title, parent, attributes=own, links=links)
         self._context = context.set_value(_OBSERVER, observer, trace.set_span_in_context(self._span, parent))
+        if is_run:
+            self._context = context.set_value(_THREAD, thread_id or "", self._context)
         # An attempt or a call begins and ends in its own task, so whatever its code traces falls beneath it.
         self._token = context.attach(self._context) if name in ("waypost.attempt", "waypost.call") else None
 
@@ -63,9 +105,5 @@ class Span:
             context.detach(self._token)
         self._span.set_attributes(attributes or {})
         if error is not None:
-            kind = error.type if isinstance(error, WorkflowStepError) else type(error).__name__
-            self._span.set_attribute("error.type", kind)
-            self._span.set_status(trace.StatusCode.ERROR, kind)
-            if self._observer.include_content:
-                self._span.record_exception(error)
+            _mark_failed(self._span, error, include_content=self._observer.include_content)
         self._span.end()

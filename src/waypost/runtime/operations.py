@@ -35,6 +35,7 @@ from waypost.runtime.answers import Response, amend, optional_object, send_cance
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.results import Exceptions, LazyResult
+from waypost.runtime.stopped_turns import check_is_last_turn
 from waypost.scheduler import commands, redoing, replays, rewind
 from waypost.scheduler.edits import update_state
 from waypost.scheduler.ledger import Ledger
@@ -304,6 +305,7 @@ class Operations:
         redoing.check_not_undone(source)
         if source.header.thread_id is not None and not await journal.find(key):
             await journal.check_thread_unmoved(source.header)
+            await check_is_last_turn(journal, source, self.setup.plan)
         header = replace(self._offspring(source, None), idempotency_key=key, again=again)
         new = rewind.retried(with_origins(source), self.setup.plan, header)
         replays.try_again(source, new, again)

@@ -101,6 +101,9 @@ class ForeignJournal:
     async def check_thread_unmoved(self, header: Header) -> None:
         await self.thread_state(header)
 
+    async def stopped_turns(self, header: Header) -> list[str]:
+        return []
+
     async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
         raise ValidationError(f"thread_id needs a built-in store; {self._label} cannot look up a thread's runs.")
 

@@ -16,6 +16,7 @@ from waypost.stores.attachments import StoredAttachments
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Transaction
 from waypost.stores.log import Log, fetch_log, locate
+from waypost.stores.stopped_turns import stopped_turns
 
 _THREAD_FLOOR_BYTES = 16 * 1024
 _THREAD_GAIN = 6
@@ -46,6 +47,9 @@ class Journal(Protocol):
 
     async def check_thread_unmoved(self, header: Header) -> None:
         """Raise if a later run of the thread has completed."""
+
+    async def stopped_turns(self, header: Header) -> list[str]:
+        """The thread's runs that failed or were cancelled since the last that completed, newest first."""
 
     async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
         """The id and the state of the thread's last completed run.
@@ -164,6 +168,9 @@ class SqlJournal:
                 f"{header.run_id} would overwrite. Start a new run on the thread.",
                 run_id=row[0],
             )
+
+    async def stopped_turns(self, header: Header) -> list[str]:
+        return await self.database.read(lambda tx: stopped_turns(tx, self.namespace, header))
 
     async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
         thread_id = header.thread_id or ""

@@ -70,6 +70,7 @@ class _Rehearsal:
 
     usage, budget, children = NO_USAGE, None, None
     is_streamed = is_stopping = False
+    spenders = ()
     turnstile: Any = _NoLimits()
 
     def __init__(self, context: StepContext, answers: Mapping[str, object], signals: Mapping[str, object]) -> None:

@@ -5,6 +5,6 @@ An agent is a step as it is: `WorkflowStep("triage", agent)`. One that a functio
 """
 
 from waypost.integrations.pydantic_ai.durability import WaypostDurability
-from waypost.integrations.pydantic_ai.step import run_step
+from waypost.integrations.pydantic_ai.step import run_step, stopped_turn
 
-__all__ = ["WaypostDurability", "run_step"]
+__all__ = ["WaypostDurability", "run_step", "stopped_turn"]

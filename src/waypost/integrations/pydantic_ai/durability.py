@@ -4,24 +4,20 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from opentelemetry.trace import NoOpTracer, StatusCode, get_current_span
 from pydantic_ai import (
     AbstractToolset,
     AgentRunResult,
-    AgentStreamEvent,
     DeferredToolRequests,
     DeferredToolResults,
     ExternalToolset,
     FunctionToolset,
     InstrumentationSettings,
-    PartDeltaEvent,
-    PartStartEvent,
+    ModelResponse,
     RunContext,
-    TextPart,
-    TextPartDelta,
     ToolCallPart,
     ToolDefinition,
     UnexpectedModelBehavior,
@@ -32,6 +28,7 @@ from pydantic_ai.capabilities import (
     CombinedCapability,
     Instrumentation,
     ValidatedToolArgs,
+    WrapModelRequestHandler,
     WrapOutputProcessHandler,
     WrapRunHandler,
     WrapToolExecuteHandler,
@@ -43,17 +40,20 @@ from pydantic_ai.durable_exec import (
     conversation_id_from_run_id,
     replay_scope,
 )
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import DynamicToolset
 
 from waypost.calls.call import Suspended
-from waypost.calls.context import current_step, running_step
+from waypost.calls.context import running_step
 from waypost.calls.recording import Recording
 from waypost.errors import ValidationError
-from waypost.integrations.opentelemetry import current_observer
+from waypost.integrations.opentelemetry import current_observer, current_thread_id
 from waypost.integrations.pydantic_ai import approvals
-from waypost.integrations.pydantic_ai.recorder import Recorder
+from waypost.integrations.pydantic_ai.backend import Backend
+from waypost.integrations.pydantic_ai.finished_tools import with_finished_tools
+from waypost.integrations.pydantic_ai.streaming import InOnePiece, can_stream, emit_tokens
+from waypost.integrations.recorder.records import Spot
 
 
 class WaypostDurability(BaseDurabilityCapability[Any]):
@@ -75,14 +75,14 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
     # Not the agent's own name: without one it is named after a variable, and a new name would disown its records.
     def __init__(self, name: str = "agent") -> None:
         super().__init__(name=name)
-        self._recorder = Recorder()
+        self._backend = Backend()
 
     @property
     def in_durable_context(self) -> bool:
         return running_step.get() is not None
 
-    def get_durable_operation_backend(self) -> Recorder:
-        return self._recorder
+    def get_durable_operation_backend(self) -> Backend:
+        return self._backend
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
         return super().for_agent(_WithToolsets(agent))
@@ -92,16 +92,16 @@ class WaypostDurability(BaseDurabilityCapability[Any]):
         return Recording().begin(self.name) if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
-        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+        return current_thread_id() or conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         """Many runs share an agent, so each gets a capability of its own, with the very model that it was given."""
         if not self.in_durable_context:
             return self
         model = cast(Model, ctx.model)
-        streams = Recording().is_streamed and _can_stream(model)
-        recorder = Recorder(ends_step=isinstance(self, LastWord))
-        own = _InStep(self.name, {ctx.model_id or "given": model}, recorder, streams=streams).bound_to(self.agent)
+        streams = Recording().is_streamed and can_stream(model)
+        backend = Backend(ends_step=isinstance(self, LastWord))
+        own = _InStep(self.name, {ctx.model_id or "given": model}, backend, streams=streams).bound_to(self.agent)
         instrumented = not isinstance(ctx.tracer, NoOpTracer)
         if instrumented or (observer := current_observer()) is None:
             return own
@@ -116,11 +116,11 @@ class LastWord(WaypostDurability):
 
 
 class _InStep(WaypostDurability):
-    def __init__(self, name: str, models: dict[str, Model], recorder: Recorder, *, streams: bool) -> None:
+    def __init__(self, name: str, models: dict[str, Model], backend: Backend, *, streams: bool) -> None:
         BaseDurabilityCapability.__init__(
-            self, name=name, models=models, event_stream_handler=_emit_tokens if streams else None
+            self, name=name, models=models, event_stream_handler=emit_tokens if streams else None
         )
-        self._recorder = recorder
+        self._backend, self._recorder, self._streams = backend, backend.recorder, streams
 
     def bound_to(self, agent: Any, *toolsets: AbstractToolset[Any]) -> "_InStep":
         bound = BaseDurabilityCapability.for_agent(self, _WithToolsets(agent, toolsets))
@@ -136,17 +136,41 @@ class _InStep(WaypostDurability):
                 return leaf
             return DynamicToolset(lambda _: leaf, per_run_step=False, id=f"waypost-{next(numbers)}")
 
-        toolset = toolset.visit_and_replace(recordable)
+        toolset = with_finished_tools(toolset, self._recorder).visit_and_replace(recordable)
         return BaseDurabilityCapability.get_wrapper_toolset(self.bound_to(self.agent, toolset), toolset)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         threads = AbstractAgent.using_thread_executor(_StepThreads())
-        with self._recorder.recording(self.name), replay_scope(), threads, _waits_are_no_errors(ctx):
+        with self._recorder.running(self.name), replay_scope(), threads, _waits_are_no_errors(ctx):
             try:
                 return await super().wrap_run(ctx, handler=handler)
             except UnexpectedModelBehavior:
                 await self._recorder.discard_fruitless()
                 raise
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        return await super().wrap_model_request(ctx, request_context=self._known(request_context), handler=handler)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        return await super().prepare_model_request(ctx, self._known(request_context))
+
+    def _known(self, request: ModelRequestContext) -> ModelRequestContext:
+        """Other engines send a model's name to a worker, so Pydantic AI refuses a model that has none, such as a
+        fallback. Here the very instance can be used.
+        """
+        if self._streams and not can_stream(request.model):
+            request.model = InOnePiece(request.model)
+        self.register_model(f"waypost-{id(request.model)}", request.model)
+        return request
+
+    async def durable_sleep(self, seconds: float) -> None:
+        """As between two tries of a request. If a later call is on record, the wait has been served."""
+        if not self._recorder.is_replaying:
+            await super().durable_sleep(seconds)
 
     async def wrap_tool_execute(
         self,
@@ -160,7 +184,7 @@ class _InStep(WaypostDurability):
         await self._recorder.keep_conversation()
         with _waits_are_no_errors(ctx):
             result = await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
-        self._recorder.tool_returned(ctx.run_step, call.tool_call_id)
+        self._recorder.tool_returned(Spot(ctx.run_step, call.tool_name, call.tool_call_id))
         return result
 
     async def wrap_output_process(
@@ -169,13 +193,12 @@ class _InStep(WaypostDurability):
         if not output_context.has_function or ctx.partial_output:
             return await handler(output)
         with _waits_are_no_errors(ctx):
-            return await self._recorder.call_output_function(ctx, lambda: handler(output))
+            return await self._backend.call_output_function(ctx, lambda: handler(output))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
-        await self._recorder.keep_conversation()
-        return await approvals.ask(ctx, requests, functools.partial(self._recorder.place, ctx.run_step))
+        return await approvals.ask(ctx, requests, self._recorder)
 
 
 class _WithToolsets(WrapperAgent[Any, Any]):
@@ -206,16 +229,3 @@ def _waits_are_no_errors(ctx: RunContext[Any]) -> Iterator[None]:
         if not isinstance(error, Exception) and Recording().is_suspending and not isinstance(ctx.tracer, NoOpTracer):
             get_current_span().set_status(StatusCode.OK)
         raise
-
-
-def _can_stream(model: Model) -> bool:
-    """Having a reader must not break a run. A FunctionModel streams only if it was given a function for that."""
-    return type(model).request_stream is not Model.request_stream and bool(getattr(model, "stream_function", True))
-
-
-async def _emit_tokens(ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-    async for event in events:
-        match event:
-            case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
-                if text:
-                    current_step().emit(text, kind="token")

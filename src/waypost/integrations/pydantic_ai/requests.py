@@ -1,7 +1,4 @@
-"""What a request told the model: its size, and a summary that is kept so that people can read the conversation.
-
-No replay uses that. Tools' results are left out, since they have records of their own.
-"""
+"""What a request told the model: its size, and its summary for the inspector."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +16,7 @@ from pydantic_ai import (
 
 from waypost.calls.places import estimate_tokens
 from waypost.history.values import JsonObject, printable
-
-_PREVIEW_CHARS = 2000
+from waypost.integrations.recorder.summaries import preview
 
 
 def summary_of(messages: Sequence[ModelMessage]) -> JsonObject:
@@ -32,7 +28,7 @@ def summary_of(messages: Sequence[ModelMessage]) -> JsonObject:
     summary: JsonObject = {}
     is_repeat = earlier and (earlier.run_id, earlier.instructions) == (latest.run_id, latest.instructions)
     if latest.instructions and not is_repeat:
-        summary["instructions"] = _preview(latest.instructions)
+        summary["instructions"] = preview(latest.instructions)
     for part in latest.parts:
         if isinstance(part, ToolReturnPart) and part.outcome == "retried":  # Arguments that do not fit leave no record.
             call = {"tool_name": part.tool_name, "tool_call_id": part.tool_call_id, "outcome": part.outcome}
@@ -42,7 +38,7 @@ def summary_of(messages: Sequence[ModelMessage]) -> JsonObject:
         elif isinstance(part, SystemPromptPart | UserPromptPart):
             pieces = [part.content] if isinstance(part.content, str) else part.content
             texts = (each if isinstance(each, str) else f"[{type(each).__name__}]" for each in pieces)
-            told = {"content": _preview("\n".join(texts))}
+            told = {"content": preview("\n".join(texts))}
         else:
             continue
         summary.setdefault("parts", []).append({"part_kind": part.part_kind, **told})
@@ -58,12 +54,7 @@ def _complaint(content: object) -> str:
                 lines.append(f"{'.'.join(map(str, place))}: {message}")
             case _:
                 lines.append(str(each))
-    return _preview("\n".join(lines))
-
-
-def _preview(text: str) -> str:
-    cut = len(text) > _PREVIEW_CHARS
-    return printable(f"{text[:_PREVIEW_CHARS]} [... {len(text):,} characters in all]" if cut else text)
+    return preview("\n".join(lines))
 
 
 def estimate(params: Any) -> int:

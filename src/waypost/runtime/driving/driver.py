@@ -15,7 +15,7 @@ from waypost.history import children, transitions
 from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
 from waypost.history.limits import waits_at_limits
-from waypost.history.patch import Put
+from waypost.history.patch import diff_member
 from waypost.history.run import Run
 from waypost.history.snapshot import take_snapshot
 from waypost.runtime import events
@@ -29,6 +29,7 @@ from waypost.runtime.events import WorkflowEvent
 from waypost.runtime.jobs.remote import goes_to
 from waypost.runtime.jobs.runner import JobRunner
 from waypost.runtime.jobs.spans import Spans
+from waypost.runtime.stopped_turns import histories_after_stops
 from waypost.scheduler import ownership
 from waypost.scheduler.jobs import Execute, Job, Report
 from waypost.scheduler.ledger import Ledger
@@ -164,11 +165,14 @@ class Driver:
         return Scheduler(self.setup.plan, tenure.ledger, self._tasks.running, unmet if is_new_owner else ())
 
     async def _join_thread(self) -> None:
-        previous, state = await self.setup.storage.journal.thread_state(self.run.header)
-        change = Change(transitions.THREAD_JOINED, inherits=previous, inherited=state)
-        if types := self.setup.plan.types:
-            change.state = {key: Put(value) for key, value in types.defaults(state | self.run.state).items()} or None
-        self.tenure.ledger.add(change)
+        journal, plan = self.setup.storage.journal, self.setup.plan
+        previous, state = await journal.thread_state(self.run.header)
+        values = plan.types.defaults(state | self.run.state) if plan.types else {}
+        values |= await histories_after_stops(journal, self.run, plan, state)
+        patches = {key: patch for key, value in values.items() if (patch := diff_member(state, key, value))}
+        self.tenure.ledger.add(
+            Change(transitions.THREAD_JOINED, inherits=previous, inherited=state, state=dict(patches) or None)
+        )
 
     def _open_spans(self, run: Run) -> str | None:
         if self.setup.observer is not None and self.runner.spans is None:

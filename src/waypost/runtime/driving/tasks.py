@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from waypost import clock
@@ -238,6 +238,10 @@ class JobTasks:
     @property
     def usage(self) -> WorkflowUsage:
         return self._tenure.ledger.run.usage
+
+    @property
+    def spenders(self) -> Collection[str]:
+        return self._tenure.ledger.run.spenders
 
     @property
     def budget(self) -> WorkflowBudget | None:

@@ -9,7 +9,7 @@ from waypost.calls.execution import Execution
 from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
 from waypost.errors import ValidationError
-from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records
+from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records, spender_of
 from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
@@ -23,6 +23,7 @@ class Collector:
 
     def __init__(self, usage: WorkflowUsage, budget: WorkflowBudget | None, records: Records) -> None:
         self.usage, self.budget = usage, budget
+        self.spenders: set[str] = set()
         self.withdrawn: list[Mark] = []
         self._given = records
         self._used: dict[str, WorkflowUsage] = {}
@@ -76,6 +77,7 @@ class Collector:
                 self.withdrawn.append(entry)
         elif entry.usage:
             self.usage += entry.usage
+            self.spenders.update(filter(None, [spender_of(entry)]))
             self._used[entry.name] = self._used.get(entry.name, NO_USAGE) + entry.usage
         if then:
             journal.loop.call_soon(then)

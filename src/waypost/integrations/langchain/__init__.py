@@ -1,0 +1,13 @@
+"""Agents of LangChain's `create_agent` in workflows, with each model request and tool call recorded.
+
+An agent is a step as it is: `WorkflowStep("triage", agent)`. A step or a task that invokes one by hand does so inside
+`with recorded():`.
+"""
+
+from waypost.integrations.langchain.hooks import install
+from waypost.integrations.langchain.step import run_step, stopped_turn
+from waypost.integrations.recorder.dialogue import recorded
+
+__all__ = ["recorded", "run_step", "stopped_turn"]
+
+install()
