@@ -14,9 +14,11 @@ from waypost import (
     Limit,
     ValidationError,
     Worker,
+    WorkflowClient,
     WorkflowRunError,
     WorkflowStep,
     current_step,
+    open_store,
     resume_workflow,
     start_workflow,
     task,
@@ -336,3 +338,11 @@ async def test_a_step_gives_up_its_place_at_a_limit_while_it_awaits_a_child(stor
 async def test_a_stream_has_the_parents_events_alone(memory):
     stream = total.with_store(memory).with_args(2).stream()
     assert {event.run_id async for event in stream} == {(await stream.result()).run_id}
+
+
+async def test_no_wake_is_lost_when_a_child_ends_as_its_parent_suspends(store_url):
+    async with open_store(store_url) as one, open_store(store_url) as other:
+        parent, client = parent_of(square.with_args(2), one), WorkflowClient(one)
+        async with Worker(parent, concurrency=8), serving(other, square):
+            run_ids = await asyncio.gather(*(start_workflow(parent) for _ in range(60)))
+            assert [(await client.wait(each, timeout_ms=60_000)).value["area"] for each in run_ids] == [4] * 60
