@@ -7,7 +7,7 @@ import io
 
 import pytest
 
-from tests.workers.kit import suspended, until
+from tests.workers.kit import chain, suspended, until
 from waypost import (
     Context,
     Worker,
@@ -266,3 +266,28 @@ async def test_a_cancelled_caller_hands_its_children_back(store, client):
         await calling
     assert [await client.is_stranded(each.run_id) for each in await client.runs()] == [True, True]
     assert (await parent.run(idempotency_key="k")).value == 1
+
+
+async def test_a_caller_whose_run_fails_carries_out_its_childrens_undos(store, client):
+    @task
+    async def book() -> str:
+        return await act("book")
+
+    @book.undo
+    async def release_booking(booked: str) -> None:
+        current_step().deps.done["release"] += 1
+
+    @workflow
+    async def trip(ctx: Context):
+        await book()
+        await ctx.wait_for_signal("go")
+
+    async def fail(ctx):
+        await ctx.start(trip)
+        await until(lambda: client.runs(status="suspended"))
+        raise OSError("down")
+
+    world = World()
+    await chain(store, fail).run(deps=world)
+    assert [each.status for each in await client.runs()] == ["cancelled", "failed"]
+    assert world.done == {"book": 1, "release": 1}

@@ -250,13 +250,18 @@ class WorkflowClient:
     ) -> WorkflowRunResult:
         """Return when the run has finished, or, unless `until_finished`, is suspended with a question open."""
         _check_numbers(timeout_ms=timeout_ms)
+
+        async def asks() -> bool:
+            """A parent suspends for each child that it awaits, and loading it each time would cost ever more."""
+            return await self._database.read(lambda tx: listing.has_questions(tx, self._namespace, run_id))
+
         began = moved = time.monotonic()
         sequence = -1
         while True:
             head = await self.summary(run_id)
             if head.sequence != sequence:
                 sequence, moved = head.sequence, time.monotonic()
-                if head.status in FINISHED or (head.status == "suspended" and not until_finished):
+                if head.status in FINISHED or (head.status == "suspended" and not until_finished and await asks()):
                     result = await self.get(run_id)
                     if result.status in FINISHED or (result.status == "suspended" and result.interrupts):
                         return result

@@ -222,3 +222,8 @@ async def count_questions(tx: Transaction, namespace: str, workflow: str | None)
     where.add(f"EXISTS (SELECT 1 {_ITS_RUN} AND r.workflow_name = ?)", workflow)
     rows = await tx.rows(f"SELECT count(*) FROM waypost_interrupts i WHERE i.namespace = $1{where.sql}", *where.args)
     return int(rows[0][0])
+
+
+async def has_questions(tx: Transaction, namespace: str, run_id: str) -> bool:
+    sql = "SELECT 1 FROM waypost_interrupts WHERE namespace = $1 AND run_id = $2 LIMIT 1"
+    return bool(await tx.rows(sql, namespace, run_id))

@@ -136,7 +136,8 @@ class ChildWatch:
         return bool(outcomes)
 
     async def finish(self) -> None:
-        """For a run that has completed. A caller still drives its attached children, until each ends or waits."""
+        """For a run that has ended. A caller still drives its attached children, which may now have work to undo."""
+        self._look_at(self._tended)
         while not self.crash and (tasks := self._tasks()):
             await asyncio.wait(tasks)
         if self.crash:

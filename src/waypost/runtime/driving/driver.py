@@ -115,7 +115,7 @@ class Driver:
                 else:
                     self.tenure.hold()
                 await self._go_round(run)
-                if self.run.status == "completed":
+                if self.run.status in FINISHED:
                     await self._children.finish()
             except asyncio.CancelledError:
                 self.leave(0)
