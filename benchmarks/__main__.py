@@ -22,7 +22,7 @@ TRIALS = [
     for workload in suites.load(suite).WORKLOADS
     for store in workload.stores
     for size in workload.sizes
-    for contestant in workload.entries
+    for contestant in workload.entrants(size, store)
 ]
 
 
@@ -56,6 +56,7 @@ def main(
     contestant: Annotated[list[str] | None, typer.Option("--contestant", "-c", help=choices("contestant"))] = None,
     small: Annotated[bool, typer.Option("--small", help="Only each workload's first size.")] = False,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after the warm-up.")] = 7,
+    seconds: Annotated[float, typer.Option(min=0, help="Begin no more timed runs after this long.")] = 30,
     profile: Annotated[bool, typer.Option("--profile", help="Profile the timed runs, slowing them.")] = False,
     json_file: Annotated[
         typer.FileTextWrite | None, typer.Option("--json", lazy=False, help="Also save every sample.")
@@ -77,7 +78,7 @@ def main(
     with Postgres() if on_postgres else nullcontext() as postgres:
         setting = report.setting(postgres)
         for trial in trials:
-            run(trial, postgres, repeats=repeats, profile=profile)
+            run(trial, postgres, repeats=repeats, seconds=seconds, profile=profile)
 
     print(report.markdown(setting, trials, repeats))
     if json_file:

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.stores import Store
 
@@ -21,7 +21,7 @@ MEMORY = "Peak memory, MiB"
 # The contestant that shows what a workload costs without any engine.
 FLOOR = "floor"
 
-BUDGET_S = 30
+Entry = Callable[["Bench"], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,24 @@ class Workload:
     name: str
     title: str  # formatted with `size`
     sizes: Sequence[int]  # growth is reckoned from the first
-    entries: Mapping[str, Callable[["Bench"], Awaitable[None]]]  # by contestant
+    entries: Mapping[str, Entry]  # by contestant
     expected: Callable[[int], object] = lambda size: size  # the right result
     stores: Sequence[str | None] = ("sqlite", "postgres")  # [None] if it needs none
+    # Peers with storage of their own. They are slow, so they enter only at the first size, beside the first store.
+    servers: Mapping[str, Entry] = field(default_factory=dict)
+
+    def entrants(self, size, store):
+        return {**self.entries, **(self.servers if (size, store) == (self.sizes[0], self.stores[0]) else {})}
 
 
 class Bench:
     """All that an entry needs: its `size` and its empty `store`, and somewhere to put its figures."""
 
-    def __init__(self, workload: Workload, size: int, store: Store | None, repeats: int, profile: bool):
+    def __init__(self, workload: Workload, size: int, store: Store | None, repeats: int, seconds: float, profile=False):
         self.size = size
         self.store = store
         self.repeats = repeats
+        self.seconds = seconds
         self.samples = defaultdict(list)
         self._expected = workload.expected
         self._profiler = cProfile.Profile() if profile else None
@@ -54,29 +60,51 @@ class Bench:
         if result != expected:
             raise AssertionError(f"expected {reprlib.repr(expected)}, got {reprlib.repr(result)}")
 
+    def rounds(self):
+        """Go round `repeats` times, or until `seconds` have passed."""
+        deadline = time.monotonic() + self.seconds
+        for number in range(self.repeats):
+            yield number
+            if time.monotonic() > deadline:
+                return
+
     async def measure(self, run, resume=None):
         """Time `await run()` and check its result. With `resume`, the result is `await resume(that)`.
 
-        The first run warms up, and shows what a run adds to the disk. Repeats end early after BUDGET_S.
+        The first run shows what a run adds to the disk. It is a warm-up, unless it takes all of `seconds` by itself.
         """
         empty = self.store.size()
-        self.check(await resume(await run()) if resume else await run())
+        first = await self._sample(run, resume)
         self.record(DISK, (self.store.size() - empty) / 1024)
 
-        deadline = time.monotonic() + BUDGET_S
-        for _ in range(self.repeats):
-            result = await self._timed(TIME, run)
-            self.check(await self._timed(CONTINUE, resume, result) if resume else result)
-            del result
-            if time.monotonic() > deadline:
-                break
+        if sum(first.values()) > self.seconds * 1000:
+            samples = [first]
+        else:
+            if self._profiler:
+                self._profiler.clear()
+            samples = [await self._sample(run, resume) for _ in self.rounds()]
+        for sample in samples:
+            for figure, value in sample.items():
+                self.record(figure, value)
         if self._profiler:
             pstats.Stats(self._profiler).strip_dirs().sort_stats("tottime").print_stats(40)
 
-    async def _timed(self, figure, function, *args):
+    async def _sample(self, run, resume):
+        times = {}
+        times[TIME], result = await self._timed(run)
+        if resume:
+            times[CONTINUE], result = await self._timed(resume, result)
+        self.check(result)
+        return times
+
+    async def _timed(self, function, *args):
         gc.collect()
         with self._profiler or nullcontext():
-            start = time.perf_counter()
-            result = await function(*args)
-            self.record(figure, (time.perf_counter() - start) * 1000)
-        return result
+            return await timed(function, *args)
+
+
+async def timed(function, *args):
+    """How many milliseconds `await function(*args)` took, and its result."""
+    start = time.perf_counter()
+    result = await function(*args)
+    return (time.perf_counter() - start) * 1000, result

@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import suites
-from benchmarks.harness import BUDGET_S, CONTINUE, DISK, FLOOR, MEMORY, TIME
+from benchmarks.harness import CONTINUE, DISK, FLOOR, MEMORY, TIME
 
 OURS, PEERS, FLOORS = range(3)  # in the order of their columns
-PACKAGES = re.compile(r"waypost|asyncpg|dbos|psycopg|langgraph(-checkpoint.*)?")
+PACKAGES = re.compile(r"waypost|asyncpg|dbos|temporalio|restate.sdk|psycopg|langgraph(-checkpoint.*)?")
 
 
 def setting(postgres):
@@ -35,7 +35,7 @@ def markdown(setting, trials, repeats):
     parts = [
         f"{setting['machine']}. {versions}.",
         f"Each contestant has a new process and an empty store for each row. A time is the median of "
-        f"{repeats} runs after a warm-up; a number in brackets says that fewer fitted in {BUDGET_S} s. "
+        f"{repeats} runs after a warm-up; a number in brackets says that there was time for fewer. "
         "Every result is checked. *Lead* is the best peer's figure over Waypost's, and *Growth* is "
         "Waypost's over its own at the first size.",
     ]

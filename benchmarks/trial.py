@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks import suites
-from benchmarks.harness import FLOOR, MEMORY, Bench
+from benchmarks.harness import DISK, FLOOR, MEMORY, Bench
 from benchmarks.memory import peak_memory_mib
 from benchmarks.stores import Store
 
@@ -56,8 +56,10 @@ class Trial:
 def take_samples(job):
     trial = Trial(**job["trial"])
     bench = Bench(trial.definition, trial.size, job["store"] and Store(**job["store"]), **job["options"])
-    asyncio.run(trial.definition.entries[trial.contestant](bench))
-    if trial.contestant != FLOOR:
+    asyncio.run(trial.definition.entrants(trial.size, trial.store)[trial.contestant](bench))
+    if trial.contestant in trial.definition.servers:  # Their bytes and memory are mostly the server's.
+        bench.samples.pop(DISK)
+    elif trial.contestant != FLOOR:
         bench.samples.setdefault(MEMORY, [peak_memory_mib()])
     return bench.samples
 

@@ -179,32 +179,34 @@ async def loop(bench, _):
     await measure_with_gate(bench, run_laps, bench.size)
 
 
-async def measure_with_gate(bench, workflow, argument):
-    await DBOS.register_queue_async("resumed")
+async def stop_at_gate(workflow, argument):
+    run_id = str(uuid.uuid4())
+    barrier = gates[run_id] = asyncio.Barrier(2)
 
-    async def start(run_id):
+    async def start():
         with SetWorkflowID(run_id), suppress(error.DBOSAwaitedWorkflowCancelledError):
             await workflow(argument)
             raise AssertionError("the workflow did not stop at its gate")
 
-    async def cancel(run_id, barrier):
+    async def cancel():
         await barrier.wait()
         await DBOS.cancel_workflow_async(run_id)
         await barrier.wait()
 
-    async def reach_gate():
-        run_id = str(uuid.uuid4())
-        gates[run_id] = asyncio.Barrier(2)
-        await asyncio.gather(start(run_id), cancel(run_id, gates[run_id]))
-        return run_id
+    await asyncio.gather(start(), cancel())
+    return run_id
 
-    async def resume(run_id):
-        # By default, both the queue and the handle would poll only once a second.
-        handle = await DBOS.resume_workflow_async(run_id, queue_name="resumed")
-        DBOS.wake_queue("resumed")
-        return await handle.get_result(polling_interval_sec=0.02)
 
-    await bench.measure(reach_gate, resume)
+async def resume(run_id):
+    # By default, both the queue and the handle would poll only once a second.
+    handle = await DBOS.resume_workflow_async(run_id, queue_name="resumed")
+    DBOS.wake_queue("resumed")
+    return await handle.get_result(polling_interval_sec=0.02)
+
+
+async def measure_with_gate(bench, workflow, argument):
+    await DBOS.register_queue_async("resumed")
+    await bench.measure(lambda: stop_at_gate(workflow, argument), resume)
 
 
 @DBOS.workflow()

@@ -38,6 +38,10 @@ def everyone(function, **options):
     return {name: entry(name, function, **options) for name in ("waypost", "langgraph", "dbos")}
 
 
+def servers(function):
+    return {name: entry(name, function) for name in ("restate", "temporal")}
+
+
 def reckoned(figure, formula):
     async def enter(bench):
         bench.record(figure, formula(bench.size))
@@ -64,7 +68,9 @@ COMMITS = {FLOOR: entry("bare", "commits")}
 MESSAGES = {FLOOR: reckoned(DISK, lambda size: size * inputs.MESSAGE_BYTES / 1024)}
 
 WORKLOADS = [
-    Workload("chain", "Chain of {size:,} async steps", [100, 1_000], everyone("chain") | COMMITS),
+    Workload(
+        "chain", "Chain of {size:,} async steps", [100, 1_000], everyone("chain") | COMMITS, servers=servers("chain")
+    ),
     Workload(
         "plain-chain",
         "Chain of {size:,} plain functions",
@@ -97,6 +103,7 @@ WORKLOADS = [
         [100, 1_000],
         everyone("fan_out"),
         expected=lambda size: sum(2 * index for index in range(size)),
+        servers=servers("fan_out"),
     ),
     Workload(
         "concurrent",
@@ -104,6 +111,7 @@ WORKLOADS = [
         [200, 2_000],
         everyone("concurrent"),
         expected=lambda size: [start + inputs.STEPS_PER_RUN for start in range(size)],
+        servers=servers("concurrent"),
     ),
     Workload(
         "out-of-phase",

@@ -44,11 +44,11 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def temporal():
+def temporal(*options):
     port, http_port = free_port(), free_port()
     command = [require("temporal"), "server", "start-dev", "--ip=127.0.0.1", "--headless"]
     command += [f"--port={port}", f"--http-port={http_port}", "--db-filename=temporal.db"]
-    command += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
+    command += ["--dynamic-config-value=frontend.enableServerVersionCheck=false", *options]
     with _running(command, lambda: _answers(f"http://127.0.0.1:{http_port}/api/v1/namespaces/default")):
         yield f"temporal://127.0.0.1:{port}/default"
 
