@@ -46,3 +46,12 @@ def test_a_step_on_a_cycle_counts_its_visits_and_lists_them_when_asked(waypost, 
     run_id = waypost.json("run", str(code))["run_id"]
     assert re.search(r"poll +3 visits\n +poll\[3\] +completed", waypost.ok("show", run_id))
     assert re.findall(r"poll\[\d\]", waypost.ok("show", run_id, "--step", "poll")) == ["poll[1]", "poll[2]", "poll[3]"]
+
+
+def test_what_a_failure_has_undone_is_listed(waypost, tmp_path):
+    undo = "@charge.undo\nasync def refund(receipt: str, cents: int) -> None: ...\n"
+    (code := tmp_path / "saga.py").write_text(FUNCTION.replace("return to", "raise LookupError(to)") + undo)
+    waypost("run", str(code), "--set", "to=Nowhere")
+    shown = waypost.ok("show", waypost.json("runs")[0]["run_id"])
+    assert shown.startswith("checkout failed: step checkout raised LookupError: Nowhere")
+    assert re.search(r"Undo\n +charge\(cents=5\) +undone", shown)

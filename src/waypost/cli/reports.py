@@ -59,7 +59,7 @@ def _failure_as_json(failure: WorkflowFailure | None) -> dict[str, str | None] |
 
 def why(run: Run) -> str:
     """Why a run failed or was cancelled, or what it waits for."""
-    if run.status in FINISHED:
+    if run.status in FINISHED or (run.ending and not run.interrupts):
         return ending.summary if (ending := ending_of(run)) else ""
     waits = ["an answer"] * bool(run.interrupts)
     awaited = awaited_in(run)

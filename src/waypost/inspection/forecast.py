@@ -8,7 +8,7 @@ from waypost import clock
 from waypost.definition.plan import Plan
 from waypost.history.calls import for_next_attempt
 from waypost.history.checkpoint import FINISHED
-from waypost.history.paths import around, static
+from waypost.history.paths import around, is_undo, static
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.tables import clone
@@ -42,8 +42,9 @@ class Forecast(Struct):
 def forecast(source: Story, new: Run, plan: Plan) -> Forecast:
     """`source` is told to its end, and `new` is the run that would start. It assumes that the same way is taken."""
     run = source.run
-    holders = {holder for path in run.nodes for holder in around(path)}
-    begun = [path for path, node in run.nodes.items() if node.attempt and path not in holders]
+    nodes = {path: node for path, node in run.nodes.items() if not is_undo(path)}
+    holders = {holder for path in nodes for holder in around(path)}
+    begun = [path for path, node in nodes.items() if node.attempt and path not in holders]
     repeats = [_repeat(source, new, path) for path in begun if not _stays(new, path)]
     again = _by_step(repeats)
     fresh = [

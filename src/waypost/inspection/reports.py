@@ -8,7 +8,7 @@ from msgspec import Struct
 from waypost.definition.shape import Shape
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
-from waypost.history.paths import around, edge_name, inside, is_indexed, last_name, parent
+from waypost.history.paths import around, edge_name, inside, is_indexed, is_undo, last_name, parent
 from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
@@ -22,6 +22,7 @@ from waypost.inspection.standing import Awaited, Ending, awaited_in, ending_of, 
 from waypost.inspection.story import Moment, Story
 from waypost.inspection.subjects import subjects_of
 from waypost.inspection.timeline import timeline_of
+from waypost.inspection.undos import UndoRow, undo_rows
 
 _MOST_QUESTIONS = 20
 
@@ -62,6 +63,8 @@ class RunReport(Struct):
     failure: WorkflowFailure | None
     ending: Ending | None
     standing_failures: list[str]
+    undoing: bool  # It has stopped, and ends once its work is undone.
+    undos: list[UndoRow]
     usage: WorkflowUsage
     progress: Progress
     queued: bool
@@ -121,9 +124,11 @@ def run_report(story: Story, *, stranded: bool = False) -> RunReport:
         header.forked_from_checkpoint_id,
         header.parent_run_id if header.tie else None,
         story.moments[0].sequence,
-        run.failure,
+        _failure(run),
         _ending(story),
         standing_failures(run),
+        run.ending is not None,
+        undo_rows(story),
         run.usage,
         progress_of(run, stranded=stranded),
         shown_status(run) == "queued",
@@ -132,8 +137,12 @@ def run_report(story: Story, *, stranded: bool = False) -> RunReport:
     )
 
 
+def _failure(run: Run) -> WorkflowFailure | None:
+    return run.ending.failure if run.ending else run.failure
+
+
 def _ending(story: Story) -> Ending | None:
-    ending, failure = ending_of(story.run), story.run.failure
+    ending, failure = ending_of(story.run), _failure(story.run)
     if ending and ending.path and failure:
         for call in story.calls.by_step.get(ending.path, ()):  # The last that fits is the innermost.
             if call.failure and (call.failure.type, call.failure.message) == (failure.type, failure.message):
@@ -160,7 +169,7 @@ def progress_of(run: Run, *, stranded: bool = False) -> Progress:
             if node.started_at_ms and node.finished_at_ms
         },
         {each.path: f"awaits {each.what}" for each in awaited_in(run)},
-        _failed_inside(path for path, node in nodes if node.status == "failed"),
+        _failed_inside(path for path, node in nodes if node.status == "failed" and not is_undo(path)),
         run.edges,
         gates,
         run.laps,
@@ -221,7 +230,7 @@ def step_report(story: Story, path: str, shape: Shape | None = None, *, stranded
     return StepReport(
         path,
         run.nodes.get(path, PENDING),
-        story.inputs.get(path),
+        None if is_undo(path) else story.inputs.get(path),
         run.outputs.get(path),
         sum(used[1:], used[0]) if used else None,
         lane.worked_ms if lane else None,

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from waypost.history import calls, transitions
+from waypost.history import calls, transitions, undos
 from waypost.history.checkpoint import FINISHED
-from waypost.history.paths import around, made_in, record_kind, record_label, split_number
+from waypost.history.failure import WorkflowFailure
+from waypost.history.format import Change
+from waypost.history.paths import around, is_undo, made_in, record_kind, record_label, split_number
 from waypost.history.records import PENDING, Node, Wait
 from waypost.history.run import Run
 from waypost.scheduler.waits import is_over
@@ -22,6 +24,7 @@ _CONDITIONS = {
 class Ending(Struct):
     """Why a run failed or was cancelled, as a clause, and the step at which that happened."""
 
+    status: str
     summary: str
     path: str | None = None
     call: int | None = None  # Of that step, if its failure was a call's.
@@ -39,36 +42,42 @@ class Awaited(Struct, omit_defaults=True):
 
 
 def ending_of(run: Run) -> Ending | None:
-    if run.status == "failed" and run.failure:
-        error = f"{run.failure.type}: {run.failure.message}"
-        told = (run.last.detail if run.last else None) or {}
+    """Also of a run that has yet to end, since it first undoes its work."""
+    last = run.last or Change("")
+    end = run.ending or undos.Ending(last.type, run.status, run.failure, last.detail)
+    if end.status == "failed" and end.failure:
+        error, told = f"{end.failure.type}: {end.failure.message}", end.detail or {}
         if condition := _CONDITIONS.get(told.get("condition", "")):
-            return Ending(f"{condition.format(told['path'] or 'the loop')} raised {error}", told["path"] or None)
-        culprit = _culprit(run)
-        return Ending(f"step {culprit} raised {error}" if culprit else error, culprit)
-    if run.status != "cancelled":
+            summary = f"{condition.format(told['path'] or 'the loop')} raised {error}"
+            return Ending(end.status, summary, told["path"] or None)
+        culprit = _culprit(run, end.failure)
+        return Ending(end.status, f"step {culprit} raised {error}" if culprit else error, culprit)
+    if end.status != "cancelled":
         return None
-    refusal = next((answer for answer in reversed(run.answers.values()) if not answer.approved), None)
-    if refusal and not (run.last and run.last.type == transitions.CANCELLED):
+    refusals = (each for each in reversed(run.answers.values()) if not (each.approved or is_undo(each.path)))
+    if (refusal := next(refusals, None)) and end.transition != transitions.CANCELLED:
         by, reason = f" by {refusal.by}" if refusal.by else "", f" ({refusal.reason})" if refusal.reason else ""
         how = "expired" if refusal.expired else f"was rejected{by}{reason}"
-        return Ending(f"the question at {refusal.path} {how}", refusal.path)
-    return Ending(run.failure.message) if run.failure else None
+        return Ending(end.status, f"the question at {refusal.path} {how}", refusal.path)
+    return Ending(end.status, end.failure.message) if end.failure else None
 
 
-def _culprit(run: Run) -> str | None:
+def _culprit(run: Run, failure: WorkflowFailure) -> str | None:
     """The innermost step with the run's own failure, where nothing around it has handled that."""
     suspects = [
         path
         for path, node in run.nodes.items()
-        if node.failure == run.failure
+        if node.failure == failure
+        and not is_undo(path)
         and not any(run.nodes.get(each, PENDING).handled for each in (path, *around(path)))
     ]
     return max(suspects, key=lambda path: len(list(around(path))), default=None)
 
 
 def shown_status(run: Run) -> str:
-    """To people, a run that no process has begun is queued."""
+    """To people, a run that no process has begun is queued, and one that has stopped but for its undos is undoing."""
+    if run.ending and run.status == "running":
+        return "undoing"
     return "queued" if run.sequence == 0 and run.owner is None and run.status not in FINISHED else run.status
 
 
@@ -110,6 +119,8 @@ def object_of(wait: Wait) -> str:
         return f"the signal {wait.signal!r}"
     if wait.limits:
         return f"the limit{'s' * (len(wait.limits) > 1)} {' and '.join(map(repr, wait.limits))}"
+    if wait.kind == "undo":
+        return "its undos"
     if wait.kind == "child":
         return "a child run"
     if is_backoff_of_call(wait):

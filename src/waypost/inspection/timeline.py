@@ -7,12 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost import clock
-from waypost.history.paths import around, inside
+from waypost.history.paths import around, inside, is_undo
 from waypost.history.records import PENDING
 from waypost.inspection.call_tree import heading_of, status_of
 from waypost.inspection.calls import Call
 from waypost.inspection.spans import Span, with_outage
 from waypost.inspection.story import Story
+from waypost.inspection.undos import undo_rows
 
 
 class Lane(Struct, omit_defaults=True, gc=False):
@@ -48,18 +49,20 @@ class _Rows:
         self.story, self.stranded = story, stranded
         self.now_ms = clock.now_ms() if story.is_latest else story.moments[-1].at_ms
         self.lanes: list[Lane] = []
+        self.undos = {row.undo_path: f"undo {row.what}" for row in undo_rows(story)}
         self.spans: dict[str, list[Span]] = defaultdict(list)
         for span in story.spans.all:
             if span.path == within or inside(span.path, within):
                 self.spans[span.path].append(span)
         self.inner: dict[str, list[str]] = defaultdict(list)  # By the nearest step around them that has a row.
         for path in self.spans:
-            holders = [each for each in around(path) if each in self.spans] if "/" in path or "[" in path else ()
+            holders = [each for each in around(path) if each in self.spans] if _may_be_held(path) else ()
             self.inner[holders[-1] if holders else ""].append(path)
 
     def add_step(self, path: str, holder: str, depth: int) -> list[Span]:
         rest = path[len(holder) :]
-        name = path if rest.startswith("[") and rest.endswith("]") else rest.lstrip("/")
+        is_item = rest.startswith("[") and rest.endswith("]")
+        name = self.undos.get(path) or (path if is_item else rest.lstrip("/"))
         own = list(_as_holder(self.spans[path])) if path in self.inner else self.spans[path]
         lane = self._add(Lane(path, name, depth, self.story.run.nodes.get(path, PENDING).status, own))
         work = [span for each in self.inner.get(path, ()) for span in self.add_step(each, path, depth + 1)]
@@ -90,6 +93,11 @@ class _Rows:
         if work := [span for span in lane.spans if span.kind == "work"] + inner_work:
             lane.worked_ms, lane.working = _covered_ms(work, self.now_ms), any(span.end_ms is None for span in work)
         return work
+
+
+def _may_be_held(path: str) -> bool:
+    """An undo has its row where it happened, after all the work."""
+    return ("/" in path or "[" in path) and not is_undo(path)
 
 
 def _as_holder(spans: Iterable[Span]) -> Iterator[Span]:

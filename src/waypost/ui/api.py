@@ -87,7 +87,10 @@ class AnswerBody(_Body):
 
 
 class CancelBody(_Body):
+    """Without `undo`, the run stops at once, and its finished work stays as it is."""
+
     reason: str | None = None
+    undo: bool = True
 
 
 class ForkBody(_Body):
@@ -290,7 +293,7 @@ def add_actions(routes: Routes, inspector: Inspector, guards: Sequence[params.De
     @routes.add("POST", f"{_RUN}/cancel", guards)
     async def cancel(run_id: str, body: CancelBody) -> Head:
         """Cancel a run for good. One that has finished stays as it is."""
-        await client.cancel(run_id, reason=body.reason)
+        await client.cancel(run_id, reason=body.reason, undo=body.undo)
         return await _head(inspector, run_id)
 
     @routes.add("POST", f"{_RUN}/forecast", guards)

@@ -24,6 +24,7 @@ from waypost.inspection.reports import progress_of, step_report
 from waypost.inspection.standing import awaited_in, shown_status
 from waypost.inspection.story import Story
 from waypost.inspection.subjects import subjects_of
+from waypost.inspection.undos import undo_rows
 
 _MOST_CALLS = 50
 _MOST_CALLING_STEPS = 10  # Beyond that, a step's calls show only with --step.
@@ -119,6 +120,8 @@ def _show_run(terminal: Terminal, story: Story, stranded: bool) -> None:
             _section(terminal, f"Calls of {path}", _call_rows(story, rows[-_MOST_CALLS:]))
             if len(rows) > _MOST_CALLS:
                 terminal.say((f"  These are the last of {len(rows):,}. For all of them, add --step {path}", "dim"))
+    undos: list[list[Part]] = [[row.what, row.standing, (row.undo_path or "", "dim")] for row in undo_rows(story)]
+    _section(terminal, "Undo", undos)
     _section(terminal, "Answers", map(_decision_row, story.decisions.values()))
     coming: list[list[Part]] = [
         [each.path, f"waits for {each.what}", f"At {moment(each.at_ms)} {each.then}" if each.at_ms else each.then]

@@ -29,7 +29,12 @@ const PATHS = {
   search: "M7 2.5a4.5 4.5 0 1 0 0 9 4.5 4.5 0 0 0 0-9M10.3 10.3L14 14",
 };
 
-Object.assign(PATHS, { abandoned: PATHS.skipped, expired: PATHS.cancelled, rejected: PATHS.failed });
+Object.assign(PATHS, {
+  undoing: PATHS.undone,
+  abandoned: PATHS.skipped,
+  expired: PATHS.cancelled,
+  rejected: PATHS.failed,
+});
 
 export const icon = (name) =>
   h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true, "data-icon": name }, h("path", { d: PATHS[name] }));

@@ -22,10 +22,13 @@ const CHOICES = {
     { label: "No", approved: true, value: false },
   ],
 };
-const ON_A_CHANGE = [
-  { label: "Go on with the new code", approved: true },
-  { ...REJECT, label: "Cancel the run" },
-];
+// Where a refusal does something else than reject, the buttons say so. By the question's kind.
+const OWN_WORDS = { changed: ["Go on with the new code", "Cancel the run"], undo: ["Undo it", "Leave it as it is"] };
+
+function choicesFor(kind, wants, corrected) {
+  const [yes, no = REJECT.label] = OWN_WORDS[kind] ?? (corrected ? ["Approve with changes"] : []);
+  return [...(yes ? [{ label: yes, approved: true }] : CHOICES[wants]), { ...REJECT, label: no }];
+}
 
 /**
  * `send(answer)` posts an answer; without it there is no form. `user` is the name that the server will record, if it
@@ -122,10 +125,7 @@ function AnswerForm({ question: { interrupt_id, wants, form, metadata }, send, u
   const tree = form?.schema && treeOf(draft.fields);
   const corrected =
     form?.corrects && (form.problems.length > 0 || stringify(tree.read([])) !== stringify(treeOf({}).read([])));
-  const choices =
-    metadata.kind === "changed"
-      ? ON_A_CHANGE
-      : [...(corrected ? [{ label: "Approve with changes", approved: true }] : CHOICES[wants]), REJECT];
+  const choices = choicesFor(metadata.kind, wants, corrected);
   useEffect(() => void (tries && fields.current?.querySelector("[aria-invalid=true]")?.focus()), [tries]);
 
   function read() {

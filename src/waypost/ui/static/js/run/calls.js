@@ -9,6 +9,7 @@ import { VirtualRows } from "../parts/rows.js";
 import { valueBlock } from "../parts/value.js";
 import { ForkDialog } from "./fork.js";
 import { PanelHeading, spansSection } from "./panel.js";
+import { undoFinder, undosSection } from "./undos.js";
 
 const WRITTEN_AS_CALLS = ["task", "workflow", "once"];
 
@@ -46,6 +47,7 @@ function outline(rows, folded) {
 
 export function CallTree({ view: rows, step, call, run }) {
   const [folded, setFolded] = useState(new Set());
+  const undoOf = useMemo(() => undoFinder(run), [run]);
   const shown = useMemo(() => outline(rows, folded), [rows, folded]);
   if (!rows.length) {
     return empty(
@@ -92,6 +94,7 @@ export function CallTree({ view: rows, step, call, run }) {
         icon(row.status),
         h("span.clipped.written", written(row)),
         remarks(row),
+        undoOf(row.path, row.index) && h("span.tag.undone", undoOf(row.path, row.index)),
         h(
           "code.clipped.outcome-text",
           row.outcome
@@ -122,7 +125,7 @@ export function callsSection(title, rows) {
 }
 
 export function CallPanel(page) {
-  const { report, about } = page;
+  const { report, run, about } = page;
   const { row, result, failure, usage, by, reason, began, ended, outer } = report;
   const [forking, setForking] = useState();
   const forkButton = (word, from) =>
@@ -156,6 +159,7 @@ export function CallPanel(page) {
         h(".buttons", forkButton("before", began - 1), ended != null && forkButton("after", ended)),
       forking && h(ForkDialog, { ...page, ...forking, close: () => setForking(null) }),
     ),
+    undosSection(run.undos.filter((undo) => undo.path === row.path && undo.call === row.index)),
     row.child_run_id && section("Child run", h("p", toRun(row.child_run_id))),
     row.arguments &&
       section(

@@ -38,6 +38,9 @@ const PHRASES = new Map([
   ["signal", "A signal came"],
   ["signal-received", "Took a signal in"],
   ["timer", "Time was up in"],
+  ["undoing", "Run began to undo its work"],
+  ["undo-marked", "Settled what to undo of"],
+  ["continued-as-new", "Started over:"],
   ["upgrade", "Run upgraded"],
 ]);
 

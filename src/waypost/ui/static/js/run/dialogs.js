@@ -115,17 +115,32 @@ export function RetryDialog({ id, run, close }) {
   );
 }
 
-export function CancelDialog({ id, refresh, close }) {
+export function CancelDialog({ id, run, refresh, close }) {
   const [reason, setReason] = useState("");
-  const submit = () => post(runPath(id, "cancel"), { reason: reason || null }).then(refresh);
+  const [wasUndoing] = useState(run.undoing); // What the button does must not change under the pointer.
+  const [undo, setUndo] = useState(!wasUndoing);
+  const owed = run.undos.filter((each) => !["undone", "left as it is"].includes(each.standing));
+  const submit = () => post(runPath(id, "cancel"), { reason: reason || null, undo }).then(refresh);
+  const [title, label] = wasUndoing ? ["Stop undoing", "Stop without undoing"] : ["Cancel this run", "Cancel the run"];
   return h(
     Dialog,
-    { title: "Cancel this run", button: h("button.danger", "Cancel the run"), submit, close },
+    { title, button: h("button.danger", label), submit, close },
     h("p.muted", "No further step starts, and its questions are withdrawn. A cancelled run cannot be continued."),
     h(
       "p.muted",
       "An async step is interrupted where it awaits. A plain function that is running cannot be stopped: it runs to its end, and its result is dropped.",
     ),
+    owed.length > 0 &&
+      h(
+        ".forecast",
+        !wasUndoing &&
+          tick("Undo its work first. Work with an undo that is in flight finishes, and is then undone.", undo, setUndo),
+        h("h3", undo ? "Is undone, in this order" : "Stays as it is"),
+        h(
+          "ul.listed",
+          some(owed, 8, ({ what }) => h("li", what)),
+        ),
+      ),
     labelled(optional("Reason"), h("textarea", { rows: 1, ...bound(reason, setReason) })),
   );
 }

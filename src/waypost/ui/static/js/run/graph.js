@@ -5,12 +5,15 @@ import { icon } from "../parts/icons.js";
 import { useViewport } from "../parts/rows.js";
 import { URGENT, places } from "./places.js";
 import { arrowheads, boxShape, isPaged, labelShape, lineShape, pagerControl } from "./shapes.js";
+import { begunUndos } from "./undos.js";
 
 const MARGIN = 1200; // Drawn beyond the edges, so that Tab finds the next step.
 const MOST_LINES = 1000; // The lines of a very wide fan all pass through the same view.
 const [LEAST_ZOOM, LEAST_FITTED_ZOOM, MOST_ZOOM] = [0.2, 0.7, 2];
 
-export function Graph({ view: diagram, run: { progress }, step: selected, parameters }) {
+export function Graph({ view: diagram, run, step: selected, parameters }) {
+  const { progress } = run;
+  const undos = useMemo(() => begunUndos(run), [run]);
   const [surface, look] = useViewport();
   const [chosen, choose] = useState(); // A zoom, and the point that was in the middle before it.
   const opened = useRef(false);
@@ -62,7 +65,7 @@ export function Graph({ view: diagram, run: { progress }, step: selected, parame
   useLayoutEffect(() => void (chosen && centre(...chosen.middle)), [chosen]);
 
   const { boxes, lines } = inSight(diagram, sight());
-  const context = { progress, where, selected, folded: parameters.getAll("folded") };
+  const context = { progress, undos, where, selected, folded: parameters.getAll("folded") };
   const zoomButton = (symbol, label, factor) =>
     h("button", { type: "button", "aria-label": label, onclick: () => zoomBy(factor) }, icon(symbol));
   return h(

@@ -21,8 +21,8 @@ export function Heading(page) {
   );
 }
 
-function ending({ status, ending: { summary: clause, path, call } }) {
-  const summary = `The run ${status === "failed" ? "failed" : "was cancelled"}: ${clause}`;
+function ending({ undoing, ending: { status, summary: clause, path, call } }) {
+  const summary = `The run ${status === "failed" ? "failed" : "was cancelled"}${undoing ? ", and is undoing its work" : ""}: ${clause}`;
   return h(
     status === "failed" ? "p.notice.failed" : "p.notice",
     summary.length > 400 ? `${summary.slice(0, 400)}… ` : `${summary} `,
@@ -55,6 +55,7 @@ function title({ id, run, past }) {
       ),
       h("h1", run.workflow_name),
       badge(run.interrupted ? "interrupted" : run.queued ? "queued" : run.status),
+      run.undoing && badge("undoing"),
       past && h("span.muted", `at checkpoint ${run.moment.sequence}`),
     ),
     h(
@@ -70,6 +71,8 @@ function Actions(page) {
   const button = (symbol, label, View) =>
     h("button", { type: "button", onclick: () => setOpen({ View }) }, icon(symbol), label);
   const link = (symbol, label, href) => h("a.button", { href }, icon(symbol), label);
+  const steers = !about.read_only && !past; // Their dialogs tell of the run as it is shown.
+  const wasUndone = run.undos.some((undo) => undo.undo_path); // Then only a fork can do its work again.
   const retry = family.offspring.find((each) => kinship(each) === "retry");
   return [
     h(
@@ -78,8 +81,8 @@ function Actions(page) {
       !about.read_only && button("fork", past ? "Fork from here" : "Fork", ForkDialog),
       retry
         ? link("retry", "Open its retry", runLink(retry.run_id))
-        : !about.read_only && head.status === "failed" && button("retry", "Retry", RetryDialog),
-      !about.read_only && !isFinished(head.status) && button("cancelled", "Cancel", CancelDialog),
+        : steers && head.status === "failed" && !wasUndone && button("retry", "Retry", RetryDialog),
+      steers && !isFinished(head.status) && button("cancelled", run.undoing ? "Stop undoing" : "Cancel", CancelDialog),
     ),
     open && h(open.View, { ...page, close: () => setOpen(null) }),
   ];

@@ -8,6 +8,7 @@ import { differenceList } from "../parts/difference.js";
 import { valueBlock } from "../parts/value.js";
 import { describe } from "./checkpoints.js";
 import { childrenSection, kinship, offspringSection, ownKey } from "./family.js";
+import { begunUndos, undosSection } from "./undos.js";
 import { decisionsSection, questionSections, waitsSection } from "./waiting.js";
 
 export function Overview(page) {
@@ -23,7 +24,8 @@ export function Overview(page) {
     travelling && changes(report),
     questionSections(page),
     waitsSection(page),
-    run.status === "failed" && run.failure && section("Error", failureView(run.failure, true)),
+    undosSection(begunUndos(run)),
+    run.ending?.status === "failed" && section("Error", failureView(run.failure, true)),
     edits && kinship(run) === "fork" && section("Edited in this fork", editsView(edits)),
     decisionsSection(page),
     childrenSection(id, family),

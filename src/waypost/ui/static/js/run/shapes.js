@@ -4,6 +4,7 @@ import { h } from "../lib/dom.js";
 import { count, duration, sentence, statusName } from "../lib/format.js";
 import { here } from "../lib/route.js";
 import { icon } from "../parts/icons.js";
+import { toneOf } from "./undos.js";
 
 // A gate's standing, as its word and the status whose colour it takes.
 const GATES = {
@@ -16,7 +17,7 @@ const GATES = {
 
 const frame = (box) => ({ left: `${box.x}px`, top: `${box.y}px`, width: `${box.width}px`, height: `${box.height}px` });
 
-export function boxShape(box, { progress, where, selected, folded }) {
+export function boxShape(box, { progress, undos, where, selected, folded }) {
   const path = where.pathOf(box.path);
   const [key, href, style] = [`${box.kind} ${box.path}`, here({ step: path }), frame(box)];
   if (box.kind === "before" || box.kind === "after") {
@@ -29,22 +30,27 @@ export function boxShape(box, { progress, where, selected, folded }) {
     );
   }
 
-  const status = progress.steps[path] ?? "pending";
+  const undo = undos.find((each) => each.path === path && each.call === undefined)?.standing;
+  const status = undo ? toneOf(undo) : (progress.steps[path] ?? "pending");
   const pagers = box.kind === "group" ? where.scope(box.path).pagers.filter(isPaged) : [];
   const chosen = path === selected || (box.kind !== "group" && selected?.startsWith(`${path}[`));
   const step = where.stepOf(box.path);
+  const isInside = (each) =>
+    each.path === step ? each.call !== undefined : each.path.startsWith(`${step}[`) || each.path.startsWith(`${step}/`);
+  const undoneInside = undos.filter((each) => each.standing === "undone" && isInside(each)).length;
   const [failed, visits] = [progress.failed[step]?.length, box.cyclic && progress.visits[step]];
   return h(
     `.box.${box.kind}${box.each ? ".many" : ""}${chosen ? ".chosen" : ""}`,
     { key, style, "data-status": status, "data-path": path },
     h(
       "a",
-      { href, title: path, "aria-label": `${path}, ${statusName(status)}` },
+      { href, title: path, "aria-label": `${path}, ${undo ?? statusName(status)}` },
       icon(status),
       h("strong", box.label),
-      !pagers.length && h("small", noteOf(box, path, status, progress, where)),
+      !pagers.length && h("small", undo ?? noteOf(box, path, status, progress, where)),
     ),
     failed > 0 && h("span.corner", { "data-status": "failed" }, `${failed} failed`),
+    undoneInside > 0 && h("span.corner.left", { "data-status": "undone" }, `${undoneInside} undone`),
     visits > 0 &&
       h(
         "a.visits",

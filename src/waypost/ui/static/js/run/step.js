@@ -9,6 +9,7 @@ import { valueBlock } from "../parts/value.js";
 import { callsSection } from "./calls.js";
 import { conversationSection } from "./conversation.js";
 import { PanelHeading, spansSection } from "./panel.js";
+import { undosSection } from "./undos.js";
 import { decisionsSection, questionSections, waitsSection } from "./waiting.js";
 
 export function Step(page) {
@@ -21,6 +22,7 @@ export function Step(page) {
     h(Summary, { ...page, isLap: !node.status && parts.length > 0 }),
     questionSections(page),
     waitsSection(page),
+    undosSection(run.undos.filter((undo) => undo.path === path || undo.undo_path === path)),
     failure &&
       section(
         "Error",
@@ -31,7 +33,7 @@ export function Step(page) {
       section(path in run.progress.visits ? "Visits" : "Inside", h(".parts", some(parts, 60, partLink))),
     way(report),
     report.input != null && section("Input", valueBlock(report.input)),
-    node.status === "completed" && section("Output", valueBlock(report.output)),
+    node.status === "completed" && !path.includes("//undo") && section("Output", valueBlock(report.output)),
     conversations.map((each) => conversationSection(each, conversations.length > 1, retried)),
     callsSection("Calls", report.calls),
     decisionsSection(page),
@@ -42,7 +44,8 @@ export function Step(page) {
 }
 
 function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
-  const outer = path.replace(/(\/[^/[]*|\[\d+\])$/, "");
+  const undo = run.undos.find((each) => each.undo_path === path);
+  const outer = undo?.path ?? path.replace(/(\/[^/[]*|\[\d+\])$/, "");
   const gated = ["before", "after"].some((phase) => run.progress.gates[`${phase}:${path}`] === "open");
   const figures = [
     node.from && node.to && ["Took", duration(node.to - node.from)],
@@ -56,7 +59,10 @@ function Summary({ run, report: { path, node, usage, worked_ms }, isLap }) {
     "section.summary",
     h(
       PanelHeading,
-      { name: path, up: outer && outer !== path ? [outer, here({ step: outer })] : null },
+      {
+        name: undo ? `Undo of ${undo.what}` : path,
+        up: outer && outer !== path ? [outer, here({ step: outer })] : null,
+      },
       !isLap && badge(run.progress.steps[path] ?? (gated ? "suspended" : "pending")),
     ),
     figures.length > 0 && facts(figures),
