@@ -250,6 +250,13 @@ class Plan:
             else:
                 yield prefix + name, vertex
 
+    def steps(self, prefix: str = "") -> Iterable[tuple[str, Vertex]]:
+        """Likewise, with the nested workflows too."""
+        for name, vertex in self.vertices.items():
+            yield prefix + name, vertex
+            if vertex.plan:
+                yield from vertex.plan.steps(f"{prefix}{name}/")
+
     def types_at(self, static_path: str) -> StepTypes | None:
         if self.types is None:
             return None

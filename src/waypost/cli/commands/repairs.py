@@ -151,6 +151,7 @@ async def upgrade(
 async def cancel(
     run: opt.OptionalRunId = None,
     reason: opt.Reason = None,
+    no_undo: Annotated[bool, Option("--no-undo", help="Stop at once, and leave finished work as it is.")] = False,
     workflow: opt.WorkflowName = None,
     statuses: opt.Statuses = None,
     tenant: opt.OnlyTenant = None,
@@ -170,10 +171,12 @@ async def cancel(
     filters.check(run, "cancel", dry_run=dry_run)
 
     async def cancel_one(chosen: RunSummary) -> str:
-        status = chosen.status if dry_run else (await session.client.cancel(chosen.run_id, reason=reason)).status
+        status = chosen.status
+        if not dry_run:
+            status = (await session.client.cancel(chosen.run_id, reason=reason, undo=not no_undo)).status
         if status in FINISHED and status != "cancelled":
             raise WorkflowConflictError(f"Run {chosen.run_id} has already {status}, so it stays as it is.")
-        return "would be cancelled" if dry_run else "cancelled"
+        return "would be cancelled" if dry_run else "cancelled" if status in FINISHED else "is being undone"
 
     async with Session.open(store, as_json) as session:
         if run is None:

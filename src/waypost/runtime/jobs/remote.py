@@ -18,6 +18,7 @@ from waypost.calls.user_code import PassThrough
 from waypost.calls.views import AnswersView, StateView
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import Nestable, Replace
+from waypost.definition.undos import undo_vertex
 from waypost.errors import (
     ValidationError,
     WorkflowDefinitionMismatchError,
@@ -29,10 +30,11 @@ from waypost.history.attachments import to_builtins
 from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.failure import WorkflowFailure
-from waypost.history.paths import static
+from waypost.history.paths import static, undone_step
 from waypost.history.records import Effect, Mark, Origin, Record, Reply, Wait
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
+from waypost.history.undos import Undo
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, copy, printable, to_json, to_json_object
 from waypost.runtime.jobs.attempts import attempt, run_here
@@ -53,6 +55,7 @@ class _Sent(Struct, omit_defaults=True):
     item_index: int | None = None
     errors: dict[str, WorkflowFailure] = {}
     nested_in: str | None = None  # The name of the step's own workflow, if that is not the run's.
+    undoes: Undo | None = None  # If it is the undo of that step, or of a call in it.
 
 
 class _Returned(Struct, omit_defaults=True):
@@ -70,6 +73,7 @@ class _Returned(Struct, omit_defaults=True):
     dead_end: str | None = None
     retry_after_ms: int | None = None
     rate_limited: bool = False
+    in_doubt: bool = False
 
 
 def goes_to(adapter: WorkflowAdapter | None, vertex: Vertex) -> bool:
@@ -96,6 +100,7 @@ class Dispatch:
             context.item_index,
             dict(context.errors),
             None if context.workflow_name == header.workflow_name else context.workflow_name,
+            job.place.vertex.undoes,
         )
         here = Origin(header.definition_digest, header.run_id, path)
         origin = run.origins.get(path, here)
@@ -151,6 +156,7 @@ class Dispatch:
             dead_end=returned.dead_end,
             retry_after_ms=returned.retry_after_ms,
             rate_limited=returned.rate_limited,
+            in_doubt=returned.in_doubt,
         )
         if told == failure and (not (policy and policy.retry_if) or returned.retry is None):
             raise failure.to_exception()
@@ -222,7 +228,7 @@ class StepHost:
             if not isinstance(workflow, Nestable):
                 raise ValidationError(f"A worker takes built workflows; got {type(workflow).__name__}.")
             # Two workflows of one shape can have one digest.
-            self._steps[workflow.plan.name, workflow.plan.digest] = dict(workflow.plan.leaves())
+            self._steps[workflow.plan.name, workflow.plan.digest] = dict(workflow.plan.steps())
             self._workflows[workflow.plan.name, workflow.plan.digest] = workflow
         self._deps = deps
 
@@ -234,7 +240,8 @@ class StepHost:
 
     async def _run(self, request: WorkflowStepRequest) -> WorkflowStepOutcome:
         digest, run_id, path = request.current
-        vertex = self._steps.get((request.workflow_name, digest), {}).get(static(path))
+        step_path = undone_step(path)
+        vertex = self._steps.get((request.workflow_name, digest), {}).get(static(step_path))
         if vertex is None:
             message = (
                 f"This worker does not have step {path!r} of workflow {request.workflow_name!r} in "
@@ -249,8 +256,8 @@ class StepHost:
         collector = Collector(sent.usage, sent.budget, sent.records)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         execution = collector.execution(path, key, request.attempt, request.state_revision)
-        types = self._workflows[request.workflow_name, digest].plan.types_at(static(path))
-        prefix = path[: path.rfind("/") + 1]
+        types = self._workflows[request.workflow_name, digest].plan.types_at(static(step_path))
+        prefix = step_path[: step_path.rfind("/") + 1]
         context = WorkflowFunctionContext(
             run_id,
             sent.nested_in or request.workflow_name,
@@ -266,6 +273,8 @@ class StepHost:
             sent.errors,
             execution.frame,
         )
+        if sent.undoes:
+            vertex, types = undo_vertex(vertex, types, sent.undoes, key), None
         code = functools.partial(run_here, vertex, context, request.state, types)
         outcome = await collector.run(attempt(vertex.step, execution, context, 0, code))
         return _pack(request, outcome, _Returned(collector.withdrawn, collector.effects(), collector.asks()))
@@ -294,6 +303,7 @@ def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: _Returned) -
     elif isinstance(outcome, Failed):
         failure, returned.retry, returned.dead_end = outcome.failure, outcome.retry, outcome.failure.dead_end
         returned.retry_after_ms, returned.rate_limited = failure.retry_after_ms, failure.rate_limited
+        returned.in_doubt = failure.in_doubt
         error = {
             "message": failure.message,
             "type": failure.type,
