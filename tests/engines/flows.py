@@ -65,6 +65,19 @@ WORKFLOWS["sent_back"] = (
 )
 
 
+def hold_stock(ctx):
+    return "hold"
+
+
+def release_stock(ctx, hold):
+    note(ctx, f"released {hold}")
+
+
+WORKFLOWS["undone"] = SequentialAgent(
+    name="undone", steps=[WorkflowStep("hold", hold_stock, undo=release_stock), WorkflowStep("ship", lambda ctx: 1 / 0)]
+)
+
+
 @alone()
 def echo(ctx):
     output = {"pid": os.getpid(), "deps": ctx.deps, "input": ctx.input}

@@ -1,6 +1,7 @@
 """One suite for all four engines, each with a real server and its worker in another process."""
 
 import asyncio
+import os
 import sys
 import uuid
 from types import SimpleNamespace
@@ -90,6 +91,12 @@ async def test_each_visit_of_a_cycle_is_sent_anew_with_the_refusal_that_led_to_i
     await resume_workflow(workflow, run_id, node_name="sign", approved=False, reason="too long")
     result = await resume_workflow(workflow, run_id, node_name="sign")
     assert (result.status, result.state["redraft"]) == ("completed", [2, ["too long"]])
+
+
+async def test_an_undo_runs_on_the_engines_worker(flow, state, tmp_path):
+    assert (await flow("undone").run(state=state)).status == "failed"
+    [released] = notes(tmp_path, "released hold")
+    assert released["pid"] != os.getpid()
 
 
 async def test_a_failure_is_retried_by_the_workflow_alone_under_one_key(flow, state, tmp_path):

@@ -179,9 +179,9 @@ class Trial:
         # Of the work that the run's end undid, none of it inside a failure, the newest went first.
         ended = {}
         for path, _, undo in each_undo(run.undos):
-            if undo.state == "undone" and not undo.due:
-                if all(run.nodes[each].status != "failed" for each in (*around(path), path) if each in run.nodes):
-                    ended[f"{path}//undo[{undo.began}]" if undo.call else f"{path}//undo"] = undo.ended
+            statuses = {run.nodes[each].status for each in (*around(path), path) if each in run.nodes}
+            if undo.state == "undone" and not undo.due and "failed" not in statuses:
+                ended[f"{path}//undo[{undo.began}]" if undo.call else f"{path}//undo"] = undo.ended
         order = [ended[path] for path in run.nodes if is_undo(path) and path in ended]
         assert order == sorted(ended.values(), reverse=True)
 

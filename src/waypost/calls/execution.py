@@ -135,8 +135,9 @@ class Execution:
 
     def halt(self) -> None:
         """Cancel the step, but for its calls that have an undo. Once those are over, it ends as if it had to wait."""
-        if not self.journal.shield.is_halted and self.state in (State.RUNNING, State.HANDING_BACK):
-            self.journal.shield.is_halted, self.state = True, State.SUSPENDING
+        shield = self.journal.shield
+        if not (shield.is_halted or shield.is_remote) and self.state in (State.RUNNING, State.HANDING_BACK):
+            shield.is_halted, self.state = True, State.SUSPENDING
             self.frame.unwind()
 
     def close(self, *, for_good: bool = False) -> None:

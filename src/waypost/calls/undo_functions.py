@@ -1,7 +1,9 @@
 """The functions that undo: checking one when it is defined, and finding a task's again from a stored call."""
 
+import contextlib
 import inspect
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from inspect import Parameter
@@ -80,7 +82,21 @@ def find_task(stored: Undoable, caller: object) -> Any:
     return named[-1]
 
 
+def names_undoable_task(function: object) -> bool:
+    """Whether the function's own code names a task that has an undo."""
+    return bool(_tasks) and any(task is each for each in _referred_to(function) for task in _tasks)
+
+
 def _referred_to(function: object) -> Iterable[object]:
     if inspect.isfunction(function):
-        names = inspect.getclosurevars(function)
-        yield from (*names.nonlocals.values(), *names.globals.values())
+        yield from map(function.__globals__.get, _names_in(function.__code__))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                yield cell.cell_contents
+
+
+def _names_in(code: types.CodeType) -> Iterable[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)

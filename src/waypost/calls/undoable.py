@@ -35,6 +35,8 @@ class UndoableCall(TaskCall):
     def start(self) -> None:
         """Each pass saves that the call is at work again, since one that waits is not."""
         shield = self.journal.shield
+        if shield.objection:
+            raise self.journal.refuse(shield.objection.format(task=repr(self.label)))
         self._is_new = shield.orphans.pop(self.name, None) is None
         self.over: asyncio.Future[None] = self.journal.loop.create_future()
         shield.calls[self.name], shield.tasks[self.label] = self, self.task

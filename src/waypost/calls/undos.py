@@ -30,6 +30,8 @@ class Shield:
         self.orphans: dict[str, Undo] = {}  # A dead owner had begun them, and this pass has not taken them up.
         self.adopt: Callable[[list[Undo]], Awaitable[None]] | None = None
         self.is_halted = False  # The step has been cancelled, and lasts only for these calls.
+        self.is_remote = False  # The step runs on an engine, from where it cannot be halted.
+        self.objection: str | None = None  # Why the step may make no such call.
         self.tasks: dict[str, Any] = {}  # By name, the tasks with an undo that its step has been seen to call.
         self.on_over: Callable[[], None] | None = None
 

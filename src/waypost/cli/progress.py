@@ -13,7 +13,7 @@ from waypost import clock
 from waypost.cli.terminal import STYLES, Part, Terminal, brief, duration, styled
 from waypost.definition.shape import Shape
 from waypost.history import transitions
-from waypost.history.paths import is_indexed, parent, static
+from waypost.history.paths import is_indexed, is_undo, parent, static, undone_step
 from waypost.history.run import Run
 from waypost.runtime.events import WorkflowEvent
 
@@ -130,6 +130,9 @@ class Progress:
         row.sizes[path] = size
 
     def hear(self, event: WorkflowEvent) -> None:
+        if event.path and is_undo(event.path) and (name := static(event.path)) not in self._rows:
+            self._rows[name] = _Row(f"undo {undone_step(name)}", maps=False)
+            self._width = max(self._width, len(self._rows[name].label))
         if not event.path or not (row := self._rows.get(static(event.path))):
             return
         if event.kind == "token":

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from waypost.calls.bodies import Body
+from waypost.calls.undo_functions import names_undoable_task
 from waypost.calls.user_code import check_callable
 from waypost.definition.routes import WorkflowRoute
 from waypost.definition.shape import EdgeShape, Shape, StepShape
@@ -64,11 +65,19 @@ class Vertex:
     cycle: Cycle | None = None  # The outermost one that it lies on.
     undoes: Undo | None = None  # If it is no step of the user's, but stands for an undo.
     undoable_tasks: dict[str, Any] = field(default_factory=dict)  # Those that it has called in this process.
+    _names_undoable: bool | None = None
 
     @property
     def body(self) -> Body | None:
         """If it is a workflow function."""
         return self.function if type(self.function) is Body else None
+
+    @property
+    def may_hide_undoable_calls(self) -> bool:
+        """On an engine, a step tells of its calls only as it ends. So such a step must not be cut off there."""
+        if self._names_undoable is None:
+            self._names_undoable = not self.undoes and names_undoable_task(self.function)
+        return self._names_undoable
 
     @property
     def has_handler(self) -> bool:

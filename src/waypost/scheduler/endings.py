@@ -187,7 +187,7 @@ class Endings:
             gates.hand_over(self._run, place, change)
         self._board.clear_timers(place)
         if self._run.undos and not change.undos:
-            self._board.book.stopping(place.path, change)
+            self._board.book.stopping(place, change)
         if place.body:
             self._close_body(place, change)
 

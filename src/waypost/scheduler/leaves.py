@@ -59,7 +59,7 @@ class Leaves:
         place.queued = False
         change = self._board.starting(place, node)
         change.view = path not in run.views
-        if runs_to_its_end(place):
+        if runs_to_its_end(place) or place.vertex.may_hide_undoable_calls:
             self._board.book.starting(place, change)
         if node.waits:
             over = tuple(wait for wait in node.waits if waits.is_over(run, path, wait))

@@ -135,7 +135,7 @@ def with_undos_of(plan: Plan, upgraded: Run) -> Run:
                 f"Run {upgraded.run_id} cannot be upgraded: {undo.describe(path)} may have to be undone, and the new "
                 "definition does not have that step. If it was renamed, say so in renamed=."
             )
-        if undo.is_open and key == OWN and vertex and vertex.step.undo is None:
+        if undo.is_open and key == OWN and vertex and vertex.step.undo is None and undo.state != "working":
             lost.add(undo_path(path))
     run = upgraded.renamed(lambda path: None if path in lost else path)
     for path in lost:

@@ -71,8 +71,9 @@ class UndoBook:
         entries.setdefault(place.path, {})[OWN] = owed
         change.undos = entries
 
-    def stopping(self, path: str, change: Change) -> None:
-        """`change` ends an attempt of the step without a result."""
+    def stopping(self, place: Place, change: Change) -> None:
+        """`change` ends an attempt of the step, which owes no undo of its own."""
+        path = place.path
         if (own := self._run.undos.get(path, {}).get(OWN)) and own.state == "working":
-            failure = change.node.failure if change.node else None
+            failure = change.node.failure if change.node and place.vertex.step.undo else None
             change.undos = {path: {OWN: undos.without_result(own, failure, self._run.sequence + 1)}}

@@ -170,6 +170,8 @@ class Undoing:
                 self._ledger.add(change)
             else:
                 self._close(at, change, undo.closed("waived"))
+        elif not (undo.call or self._places.at(path).vertex.step.undo):  # Its entry only kept it from being cut off.
+            self._close(at, Change(transitions.UNDO_MARKED, own_path), undo.closed("waived"))
         elif undo.state != "owed" or node.status not in OPEN:
             self._ask(at, undo, node)
         else:
@@ -200,7 +202,8 @@ class Undoing:
         payload: JsonObject = {"step": path, "error": error}
         if undo.task:
             payload |= {"task": undo.task.name, "arguments": undo.task.arguments}
-        asked = self._ledger.interrupt(_path_of(path, undo), reason, payload, {"kind": "undo"})
+        about: JsonObject = {"kind": "undo", "failed": undo.state == "owed"}
+        asked = self._ledger.interrupt(_path_of(path, undo), reason, payload, about)
         change = Change(transitions.INTERRUPT, asked.node_name, interrupts={asked.interrupt_id: asked})
         change.undos = {path: {key: replace(undo, question=asked.interrupt_id)}}
         self._ledger.add(change)
@@ -243,16 +246,16 @@ class Undoing:
         if isinstance(outcome, Completed) and not (outcome.skipped or gates.uncaught_refusal(run, path)):
             self._endings.complete(place, outcome)
         else:
-            self._stop_stray(path, outcome)
+            self._stop_stray(place, outcome)
         self._gather(path)
         self._release(path)
 
-    def _stop_stray(self, path: str, outcome: Outcome) -> None:
-        run, node = self._run, self._run.nodes[path]
+    def _stop_stray(self, place: Place, outcome: Outcome) -> None:
+        run, path, node = self._run, place.path, self._run.nodes[place.path]
         failure = outcome.failure if isinstance(outcome, Failed | Refused) else None
         change = Change(transitions.STEP_CANCELLED, path)
         change.node = replace(node, status="cancelled", failure=failure, waits=(), finished_at_ms=self._ledger.now_ms)
-        self._board.book.stopping(path, change)
+        self._board.book.stopping(place, change)
         if isinstance(outcome, Waiting):
             resting = undos.at_rest(run.undos[path], node, (ask.wait for ask in outcome.asks), run.sequence + 1)
             change.undos = {path: resting} if resting else None

@@ -2,8 +2,9 @@
 
 import collections
 import contextvars
+import functools
 import itertools
-from collections.abc import Awaitable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from waypost import clock
@@ -12,7 +13,8 @@ from waypost.definition.results import WorkflowRunResult
 from waypost.errors import ValidationError, WorkflowRejectedError, WorkflowStoreError, WorkflowTimeoutError
 from waypost.history import children
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
-from waypost.history.paths import static
+from waypost.history.paths import is_undo, record_label, static, undone_step
+from waypost.history.undos import each_undo
 from waypost.runtime.client import WorkflowClient
 from waypost.stores.commit import Commit
 from waypost.stores.memory import MemoryDatabase
@@ -62,9 +64,13 @@ async def crash_at_every_commit(
     `inputs` are those of `run`. Gates are approved, and questions and signals served from `answers` and `signals`.
     `trust_once` accepts the one repeat that `ctx.once` cannot prevent: a crash between the call and its record.
     `may_fail` is for testing a run that is meant to fail.
+
+    A run with undos is also cancelled at each commit. Each undo must then succeed, and act once through any crash.
     """
-    inputs = {"idempotency_key": "crash-test", **inputs}
-    unharmed = _Trial(workflow, None, answers or {}, signals or {}, inputs)
+    new_trial = functools.partial(
+        _Trial, workflow, answers or {}, signals or {}, {"idempotency_key": "crash-test", **inputs}
+    )
+    unharmed = new_trial()
     results = [await unharmed.finish()]
     if results[0].status == "failed" and not may_fail:
         raise ValidationError(
@@ -76,24 +82,49 @@ async def crash_at_every_commit(
             f"Workflow {workflow.name!r} ended {results[0].status} without a call of note_effect, so no repeat could "
             "be seen. Call waypost.testing.note_effect in the fakes that stand for its services."
         )
-    expected = unharmed.effects(trust_once)
     faults: dict[object, str] = {}
-    for number in itertools.count(1):
-        trial = _Trial(workflow, number, answers or {}, signals or {}, inputs)
+    results += await _crash_everywhere(new_trial, unharmed, trust_once, faults)
+    if unharmed.has_undos:
+        await _cancel_everywhere(new_trial, trust_once, faults)
+    if faults:
+        raise AssertionError("\n".join([f"Workflow {workflow.name!r} is not safe from crashes.", *faults.values()]))
+    return results
+
+
+async def _crash_everywhere(
+    new_trial: "Callable[..., _Trial]", unharmed: "_Trial", trust_once: bool, faults: dict[object, str]
+) -> list[WorkflowRunResult]:
+    """Each trial goes as `unharmed` did, with its cancel if it had one, until it crashes."""
+    expected, status, cancel_at = unharmed.effects(trust_once), unharmed.status, unharmed.database.cancel_at
+    results = []
+    for number in itertools.count((cancel_at or 0) + 1):
+        trial = new_trial(crash_at=number, cancel_at=cancel_at)
         result = await trial.finish()
         if not trial.database.crashed:
             break
         results.append(result)
-        when = f"After a crash at commit {number}"
-        for effect, count in trial.effects(trust_once).items():
-            if count > max(1, expected[effect]):
-                faults.setdefault(effect, f"{when}, {trial.describe(*effect, count)}")
-        if result.status != results[0].status:
+        when = f"After {f'a cancel at commit {cancel_at} and ' if cancel_at else ''}a crash at commit {number}"
+        for (path, what), count in trial.effects(trust_once).items():
+            if count > max(1, expected[path, what]):
+                kind = static(path) if is_undo(path) else path
+                faults.setdefault((kind, what), f"{when}, {trial.describe(path, what, count)}")
+        if result.status != status:
             why = f": {reason}" if (reason := result.error or _change_in(result)) else "."
-            faults.setdefault(result.status, f"{when}, the run ended {result.status}, not {results[0].status}{why}")
-    if faults:
-        raise AssertionError("\n".join([f"Workflow {workflow.name!r} is not safe from crashes.", *faults.values()]))
+            faults.setdefault(result.status, f"{when}, the run ended {result.status}, not {status}{why}")
     return results
+
+
+async def _cancel_everywhere(new_trial: "Callable[..., _Trial]", trust_once: bool, faults: dict[object, str]) -> None:
+    """Crashes are added to the first cancel that brings each undo about."""
+    tested: set[tuple[str, str | None]] = set()
+    for number in itertools.count(1):
+        trial = new_trial(cancel_at=number)
+        await trial.finish()
+        if trial.database.commits <= number:
+            break
+        if not trial.undone <= tested:
+            tested |= trial.undone
+            await _crash_everywhere(new_trial, trial, trust_once, faults)
 
 
 def _change_in(result: WorkflowRunResult) -> str | None:
@@ -106,36 +137,52 @@ class _Crash(WorkflowStoreError):
 
 
 class _CrashingDatabase(MemoryDatabase):
-    def __init__(self, fatal_commit: int | None) -> None:
+    """It crashes just before one commit, and has the first run cancelled just after another."""
+
+    def __init__(self, crash_at: int | None, cancel_at: int | None, cancel: Callable[[str], Awaitable[object]]) -> None:
         super().__init__()
-        self.crashed = False
-        self._fatal_commit = fatal_commit
-        self._commits = 0
+        self.crashed, self.commits, self.cancel_at = False, 0, cancel_at
+        self._crash_at, self._cancel = crash_at, cancel
+        self._run_id = ""
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        self._commits += 1
-        if self._commits == self._fatal_commit:
+        self.commits, self._run_id = self.commits + 1, self._run_id or commit.run_id
+        if self.commits == self._crash_at:
             self.crashed = True
             raise _Crash("The test has killed the run.")
-        return super().commit(namespace, commit)
+        committing = super().commit(namespace, commit)
+        return self._then_cancel(committing) if self.commits == self.cancel_at else committing
+
+    async def _then_cancel(self, committing: Awaitable[None]) -> None:
+        await committing
+        await self._cancel(self._run_id)
 
 
 class _Trial:
-    """One run, on a store of its own, with at most one crash."""
+    """One run, on a store of its own, with at most one crash and one cancel."""
 
     def __init__(
         self,
         workflow: Workflow,
-        fatal_commit: int | None,
         answers: Mapping[str, object],
         signals: Mapping[str, object],
         inputs: Mapping[str, Any],
+        crash_at: int | None = None,
+        cancel_at: int | None = None,
     ) -> None:
-        self.database = _CrashingDatabase(fatal_commit)
+        self.database = _CrashingDatabase(crash_at, cancel_at, lambda run_id: self._client.cancel(run_id))
         self.notes: list[_Note] = []
-        self._client = WorkflowClient(Store(self.database))
+        self.status, self.has_undos = "running", False
+        self.undone: set[tuple[str, str | None]] = set()  # The steps, and the tasks in them, whose undos have run.
+        self._client: WorkflowClient = WorkflowClient(Store(self.database))
         self._workflow = workflow.with_store(self._client.store)
         self._answers, self._signals, self._inputs = answers, signals, inputs
+
+    async def _take_stock(self, result: WorkflowRunResult) -> None:
+        run = await self._client.store.journal.load(result.run_id)
+        self.status, self.has_undos = result.status, bool(run.undos)
+        undone = ((path, undo) for path, _, undo in each_undo(run.undos) if undo.state == "undone")
+        self.undone = {(static(path), record_label(undo.call) or None) for path, undo in undone}
 
     async def finish(self) -> WorkflowRunResult:
         token = _notes.set(self.notes)
@@ -147,6 +194,7 @@ class _Trial:
                     except _Crash:
                         continue
                     if result.status in FINISHED or _change_in(result):
+                        await self._take_stock(result)
                         return result
                     await self._serve(result.run_id)
         finally:
@@ -170,6 +218,8 @@ class _Trial:
                 raise ValidationError("A reply is a WorkflowTimeoutError, but its wait has no timeout_ms.") from None
 
     async def _answer(self, run_id: str, interrupt: WorkflowInterrupt) -> None:
+        if interrupt.metadata.get("failed"):
+            raise AssertionError(f"Workflow {self._workflow.name!r} cannot be undone. {interrupt.reason}")
         name = interrupt.metadata.get("name") or interrupt.node_name
         if interrupt.kind == "gate" and name not in self._answers:
             name = static(name)  # A step's own name stands for all its visits, laps and items.
@@ -200,4 +250,5 @@ class _Trial:
             )
         else:
             advice = "Put it in ctx.once, and give the service ctx.effect_key as its idempotency key."
-        return f"{f'step {path!r}' if path else 'a condition'} repeated {what!r} ({count} times in all). {advice}"
+        who = f"an undo in step {undone_step(path)!r}" if is_undo(path) else f"step {path!r}" if path else "a condition"
+        return f"{who} repeated {what!r} ({count} times in all). {advice}"

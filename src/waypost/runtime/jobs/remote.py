@@ -44,6 +44,11 @@ from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused,
 
 logger = logging.getLogger("waypost")
 
+_UNSEEN_UNDO = (
+    "Task {task} has an undo, but a cancel could cut off this step on its engine, and the call would be lost. "
+    "Name the task in the step's own function, give the step an undo, or call the task from a workflow function."
+)
+
 
 class _Sent(Struct, omit_defaults=True):
     """What a Waypost step needs beyond the request's own fields."""
@@ -275,6 +280,8 @@ class StepHost:
         )
         if sent.undoes:
             vertex, types = undo_vertex(vertex, types, sent.undoes, key), None
+        elif not (vertex.step.undo or vertex.may_hide_undoable_calls):
+            execution.journal.shield.objection = _UNSEEN_UNDO
         code = functools.partial(run_here, vertex, context, request.state, types)
         outcome = await collector.run(attempt(vertex.step, execution, context, 0, code))
         return _pack(request, outcome, _Returned(collector.withdrawn, collector.effects(), collector.asks()))

@@ -67,10 +67,10 @@ class JobRunner:
 
     async def execute(self, run: Run, job: Execute, execution: Execution) -> Outcome:
         place, context = job.place, self._context(run, job, execution)
-        prepare_shield(run, job, execution, context)
         dispatch = None
         if self._adapter and remote.goes_to(self._adapter, place.vertex):
             dispatch = remote.Dispatch(self._adapter, run, job, context, execution.journal)
+        prepare_shield(run, job, execution, context, is_remote=dispatch is not None)
         span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
         outcome: Outcome | None = None
         error = None

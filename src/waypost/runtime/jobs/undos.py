@@ -15,9 +15,11 @@ from waypost.scheduler.jobs import Execute
 logger = logging.getLogger("waypost")
 
 
-def prepare_shield(run: Run, job: Execute, execution: Execution, context: WorkflowFunctionContext) -> None:
+def prepare_shield(
+    run: Run, job: Execute, execution: Execution, context: WorkflowFunctionContext, *, is_remote: bool
+) -> None:
     shield, vertex = execution.journal.shield, job.place.vertex
-    shield.tasks = vertex.undoable_tasks
+    shield.tasks, shield.is_remote = vertex.undoable_tasks, is_remote
     if job.place.path not in run.undos:
         return
 

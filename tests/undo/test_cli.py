@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+
+from tests.cli.kit import waypost  # noqa: F401
+
+SAGA = str(Path(__file__).parents[2] / "examples" / "order_saga.py")
+LARGE = 'order={"id": "A1", "cents": 90000, "city": "Oslo"}'
+
+
+@pytest.mark.parametrize(("options", "status"), [((), "running"), (("--no-undo",), "cancelled")])
+def test_a_cancel_leaves_the_undos_to_whoever_has_the_code(waypost, options, status):  # noqa: F811
+    run_id = waypost.json("run", SAGA, "--set", LARGE)["run_id"]
+    assert waypost.json("cancel", run_id, *options)["status"] == status
+    resumed = waypost("resume", run_id, SAGA, code=4)
+    told = resumed.out + resumed.err
+    assert ("refunded" in told, "checkout//undo" in told) == (status == "running",) * 2
