@@ -34,7 +34,7 @@ def without_output(ctx: Context) -> None: ...
 
 def main() -> None:
     charge.undo(refund)
-    kept: bool = charge.undo(plain_refund)(None, 1, card="visa")
+    kept: bool = charge.undo(plain_refund)(Receipt(1), 1, card="visa")
     print(kept)
     charge.undo(wrong_result)  # wrong
     charge.undo(too_few)  # wrong
