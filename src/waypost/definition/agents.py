@@ -38,12 +38,16 @@ class AgentLibrary(NamedTuple):
     integration: str  # The module with `run_step(step, context, types)` and `stopped_turn(input, records)`.
 
 
-agent_libraries: list[AgentLibrary] = []
+AGENT_LIBRARIES = [
+    AgentLibrary("pydantic_ai", "AbstractAgent", "waypost.integrations.pydantic_ai"),
+    AgentLibrary("agents", "Agent", "waypost.integrations.openai_agents"),
+    AgentLibrary("langgraph", "CompiledStateGraph", "waypost.integrations.langchain"),
+]
 
 
 def library_of(candidate: object) -> AgentLibrary | None:
     origins = {(base.__module__.partition(".")[0], base.__name__) for base in type(candidate).__mro__}
-    return next((each for each in agent_libraries if (each.package, each.agent_class) in origins), None)
+    return next((each for each in AGENT_LIBRARIES if (each.package, each.agent_class) in origins), None)
 
 
 def new_session_id() -> str:
