@@ -116,7 +116,7 @@ CheckpointStorage.delete(self, checkpoint_id)
 OTHER_EXPORTS = """
 Context FunctionWorkflow Task task workflow
 Agent AgentObserver AgentRunState AgentRunStore GraphWorkflow InMemoryAgentRunStore InboxItem JsonValue Removal Replace
-Attachment FinishNotice QuestionNotice WorkflowThread Page Limit RunSummary Schedule Spending
+Attachment FinishNotice QuestionNotice WorkflowThread Page Limit Retention RunSummary Schedule Spending new_key
 ValidationError WORKFLOW_ADAPTER_SCHEMA_VERSION WORKFLOW_CHECKPOINT_SCHEMA_VERSION WaypostError Worker
 Workflow WorkflowAdapter WorkflowAgent WorkflowBudget WorkflowCheckpointStatus WorkflowClient WorkflowConflictError
 WorkflowDefinitionMismatchError WorkflowEdgeCondition WorkflowEngineError WorkflowErrorPolicy WorkflowEvent

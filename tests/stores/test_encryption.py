@@ -352,4 +352,4 @@ def test_any_bytes_come_back_from_compression_and_never_look_encrypted(first, si
 
 def test_the_dictionary_never_changes():
     content = resources.files("waypost.stores.sealing").joinpath("dictionary.zstd").read_bytes()
-    assert hashlib.sha256(content).hexdigest()[:16] == "7a9b160c2e1390f4"
+    assert hashlib.sha256(content).hexdigest()[:16] == "c9a681120f0d667a"

@@ -268,15 +268,31 @@ def derived_id(kind: str, run_id: str, of: str) -> str:
     return f"{kind}_{digest.hexdigest()}"
 
 
+def _usual_key(run_id: str, path: str) -> str:
+    """The idempotency key that the scheduler gives most steps; see `Place.identity`. Stored logs rely on this too."""
+    prefix, slash, step = path.rpartition("/")
+    name, _, index = step.partition("[")
+    return derived_id("wfs", run_id, f"{prefix}{slash}\0{name}\0{index[:-1] or None}")
+
+
 def _first_attempt(run_id: str, start: Change) -> Node:
-    return Node("running", 1, derived_id("wfs", run_id, start.path or ""), start.sequence, start.at_ms)
+    return Node("running", 1, _usual_key(run_id, start.path or ""), start.sequence, start.at_ms)
+
+
+def _without_usual_keys(run_id: str, base: Snapshot) -> Snapshot:
+    nodes = {
+        path: replace(node, key="") if node.key == _usual_key(run_id, path) else node
+        for path, node in base.run.nodes.items()
+    }
+    return replace(base, run=replace(base.run, nodes=nodes))
 
 
 def encode_changes(changes: list[Change], run_id: str = "") -> bytes:
     """What `decode_changes` can work out is left out.
 
-    That is the sequence and time of a change that follows another at the same moment, and, given the run's id, the node
-    of a step's first start. Its key cannot be compressed, and would be a third of a small step's entry.
+    That is the sequence and time of a change that follows another at the same moment. Given the run's id, it is also
+    the node of a step's first start, and the keys in a whole run: a key cannot be compressed, and would be a third of a
+    small step's bytes.
     """
     stored = []
     following = None
@@ -285,6 +301,8 @@ def encode_changes(changes: list[Change], run_id: str = "") -> bytes:
         following = change.sequence + 1, change.at_ms
         if change.inherits:
             change = replace(change, inherited=None)
+        if run_id and change.base:
+            change = replace(change, base=_without_usual_keys(run_id, change.base))
         elif change.type == STEP_START and run_id and change.node == _first_attempt(run_id, change):
             change = replace(change, node=None)
         stored.append(replace(change, sequence=0, at_ms=0) if follows else change)
@@ -305,6 +323,11 @@ def decode_changes(data: bytes, run_id: str = "", source: Source | None = None) 
         if not change.sequence:
             change.sequence, change.at_ms = before.sequence + 1, before.at_ms
     for change in changes:
-        if change.type == STEP_START and not (change.node or change.base or change.document):
+        if change.base:
+            nodes = change.base.run.nodes
+            nodes |= {
+                path: replace(node, key=_usual_key(run_id, path)) for path, node in nodes.items() if node.key == ""
+            }
+        elif change.type == STEP_START and not (change.node or change.document):
             change.node = _first_attempt(run_id, change)
     return changes

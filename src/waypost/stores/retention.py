@@ -194,7 +194,9 @@ async def compact(tx: Transaction, namespace: str, run_id: str, *, force: bool, 
     if log.ancestors and forms[0].base:  # A thread's turn may go on referring to the one before for most of its state.
         base = take_snapshot(replay.run(), log.inherited())
         forms.append(replace(forms[0], base=base, inherits=log.ancestors[-1].run_id))
-    size, whole = min(((len(tx.sealer.seal(encode_changes([each]))), each) for each in forms), key=lambda form: form[0])
+    size, whole = min(
+        ((len(tx.sealer.seal(encode_changes([each], run_id))), each) for each in forms), key=lambda form: form[0]
+    )
     saved = await remains.log_bytes(tx, namespace, [run_id]) - size
     if saved + _ROW_BYTES * (len(log.entries) - 1) < 0:
         return Removal([], 0, dry_run)

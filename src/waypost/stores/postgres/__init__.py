@@ -110,7 +110,8 @@ class PostgresDatabase(Database):
 
     async def reclaim(self) -> None:
         names = (name.replace("waypost", self._server.prefix, 1) for name in columns_by_table(FORMAT_VERSION))
-        sql = f"VACUUM (SKIP_LOCKED) {', '.join(names)}"
+        # Cutting a table's file short would lock every commit out meanwhile.
+        sql = f"VACUUM (SKIP_LOCKED, TRUNCATE FALSE) {', '.join(names)}"
         pool = (dispatcher := self._dispatcher()).pool
         await dispatcher.submit(lambda: pool.run(lambda watched: watched.raw.execute(sql, timeout=_VACUUM_SECONDS)))
 

@@ -32,8 +32,9 @@ def format_version(raw: sqlite3.Connection, path: Path) -> int | None:
 def create(connection: Connection) -> None:
     """Make an empty database a store."""
     raw = connection.raw
-    # Small pages waste little on entries of any size. Neither of the first two can change once there is a table.
-    raw.executescript("PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
+    # Smaller pages fit compressed messages badly, and larger ones make each commit write more (docs/stores.md).
+    # Neither of the first two can change once there is a table.
+    raw.executescript("PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")
     raw.execute("BEGIN IMMEDIATE")
     connection.run_migrations()
     raw.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
