@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 
 MESSAGE_BYTES = 2048
 STEPS_PER_RUN = 5  # of the concurrent runs
@@ -19,6 +20,21 @@ def text(length, seed=0):
 def messages(count):
     # Not "role" and "content": LangGraph's DeltaChannel would turn those into objects, at a cost.
     return [{"speaker": "assistant", "text": text(MESSAGE_BYTES, seed)} for seed in range(count)]
+
+
+def conversation():
+    """Prompts and replies by turns, cut from real prose that does not repeat."""
+    from pydoc_data.topics import topics
+
+    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
+    running = (each for each in blocks if len(each) > 150 and not re.search(r"\A {4}|>>>|\|", each))
+    prose, chance, texts = " ".join(dict.fromkeys(" ".join(each.split()) for each in running)), random.Random(1), []
+    while len(prose) > 10_000:
+        for typical in 120, 1100:
+            length = min(round(typical * chance.lognormvariate(0, 0.7)), 5000)
+            texts.append(prose[:length])
+            prose = prose[length:]
+    return texts
 
 
 def document(megabytes):
