@@ -90,8 +90,6 @@ class Log:
         with self.reading():
             if self.snapshot:
                 replay.apply(*decode_changes(self.content(self.snapshot), self.run_id, self.source))
-                if replay.sequence != self.start:
-                    raise ValueError(f"its snapshot is not that of sequence {self.start}")
             for entry, changes in self.changes():
                 for change in changes:
                     replay.apply(change)

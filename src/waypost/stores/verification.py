@@ -9,6 +9,7 @@ import msgspec
 
 from waypost.errors import WorkflowStoreError
 from waypost.history.checkpoint import FINISHED, WorkflowInterrupt
+from waypost.history.format import decode_changes
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, same
@@ -145,7 +146,9 @@ def _compare(run: Run, records: _Records) -> None:
     log = records.log
     if run.status != records.status:
         raise ValueError(f"it is listed as {records.status}, and its log says {run.status}")
-    if records.from_snapshot:
+    if records.from_snapshot and (snapshot := records.from_snapshot.snapshot):
+        if decode_changes(records.from_snapshot.content(snapshot), log.run_id)[0].sequence != snapshot.sequence:
+            raise ValueError(f"its snapshot is not that of sequence {snapshot.sequence}")
         short = records.from_snapshot.run()
         if not (short.status == run.status and short.nodes == run.nodes and same(short.state, run.state)):
             raise ValueError("its snapshot disagrees with its log")
