@@ -14,7 +14,7 @@ from waypost import WorkflowRetryPolicy, current_step, task, workflow
 
 LEAVES = ["call", "call", "call", "roll", "roll", "once", "flaky", "ask", "sleep", "signal"]
 BRANCHES = ["sequence", "sequence", "branch", "loop", "gather", "group", "race", "first_come", "timeout", "wait_for"]
-BRANCHES += ["catch", "workflow", "in_a_task"]
+BRANCHES += ["catch", "workflow", "in_a_task", "child"]
 
 
 class Broken(Exception):
@@ -51,6 +51,7 @@ class Shop:
         self.broken = task(name="broken")(self._broken)
         self.inside = task(name="inside")(self._inside)
         self.called = workflow(name="called")(self._called)
+        self.child = workflow(name="child", lease_ttl_ms=1000)(self._child)
 
     async def act(self, place: str, seen: int) -> int:
         self.began[current_step().effect_key].append(place)
@@ -80,6 +81,9 @@ class Shop:
 
     async def _called(self, ctx, tree: list, place: str, seen: int) -> int:
         return await self.run(ctx, ["sequence", *tree[1:]], place, seen)
+
+    async def _child(self, ctx, place: str, seen: int) -> int:
+        return await self.call(f"{place}/b", await self.call(f"{place}/a", seen))
 
     def workflow(self, tree, **options):
         async def program(ctx) -> int:
@@ -163,6 +167,9 @@ class Shop:
                 got = await part(1)
             case "workflow":
                 got = await self.called(listed(tree), place, seen)
+            case "child":
+                child = await ctx.start(self.child.with_args(place, seen))
+                got = [await part(0), await child.result()]
             case "in_a_task":
                 got = await self.inside(place, seen)
         self.seen[place].add(digest(got))

@@ -22,23 +22,25 @@ class Trial:
         self.shop, self.store, self.client = Shop(f"{seed} {crash_at}"), store, WorkflowClient(store)
         self.key, self.crash_at, self.commits = f"{seed} {crash_at}", crash_at, 0
         self.lands = (crash_at or 0) % 2 == seed % 2
+        self.is_dead = False
         self.finished, self.faults, self.asked = set(), [], []
         self.shop.on_call = self.check_call
         monkeypatch.setattr(store.journal, "commit", self.commit)
 
     async def commit(self, commit):
+        if self.is_dead:  # A parent and its children die together.
+            raise Crash
         self.commits += 1
         if self.commits != self.crash_at or self.lands:
             await type(self.store.journal).commit(self.store.journal, commit)
             effects = [change.effect for change in commit.changes if change.effect]
-            self.finished |= {each.name for each in effects if not each.record.open}
+            self.finished |= {(commit.run_id, each.name) for each in effects if not each.record.open}
         if self.commits == self.crash_at:
-            # What the code saw, but no commit has, died with the process. Nothing can have acted on it.
-            self.shop.seen.clear()
+            self.is_dead = True
             raise Crash
 
     async def check_call(self, place):
-        if current_step()._frame.name in self.finished:
+        if (current_step().run_id, current_step()._frame.name) in self.finished:
             self.faults.append(f"{place} was made again")
 
     async def step(self, flow, result):
@@ -64,7 +66,9 @@ class Trial:
             try:
                 result = await self.step(flow, result)
             except Crash:
-                result = None
+                # What the code saw, but no commit has, died with the process. Nothing can have acted on it.
+                self.shop.seen.clear()
+                result, self.is_dead = None, False
         return result
 
     def check(self, result):

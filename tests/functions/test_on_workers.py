@@ -1,15 +1,8 @@
 """A worker keeps waiting workflow functions in memory, and may lose any of them."""
 
-import asyncio
-
 from tests.functions.kit import World
+from tests.workers.kit import suspended, until
 from waypost import Worker, WorkflowClient, resume_workflow, start_workflow, workflow
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 def counter(world, store, passes):
@@ -26,7 +19,7 @@ def counter(world, store, passes):
 
 async def send(client, run_id, world, *values):
     for value in values:
-        await client.wait(run_id)
+        await suspended(client, run_id)
         await client.signal(run_id, "next", value)
         await until(lambda value=value: value in world.done)
 
@@ -48,7 +41,7 @@ async def test_one_that_another_process_has_moved_on_is_replayed(store):
     run_id = await start_workflow(flow.with_args(12))
     async with Worker(flow), Worker(flow):
         await send(client, run_id, world, *"abcdefgh")
-        await client.wait(run_id)
+        await suspended(client, run_id)
     assert passes.count("began") == passes.count("ended")  # Stopping unwinds them all.
     async with Worker(flow):
         await send(client, run_id, world, *"ijkl")
