@@ -25,7 +25,7 @@ async def test_a_stream_has_each_call_and_what_it_emits(memory):
     async def flow(ctx) -> str:
         return await write("a") + await write("b")
 
-    events = [(event.type, event.data) async for event in stream_events(flow.run())]
+    events = [(event.type or event.kind, event.data) async for event in stream_events(flow.run())]
     assert [data for kind, data in events if kind == "token"] == ["a", "b"]
     assert [kind for kind, _ in events if kind in ("token", "workflow-call-start", "workflow-effect")] == [
         "workflow-call-start",

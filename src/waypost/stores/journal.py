@@ -333,5 +333,5 @@ async def _index_interrupts(tx: Transaction, namespace: str, commit: Commit) -> 
 
 async def add_to_inbox(tx: Transaction, namespace: str, run_id: str, key: str, interrupt: WorkflowInterrupt) -> None:
     data = tx.sealer.seal(msgspec.json.encode(interrupt), "waypost_interrupts", run_id)
-    sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, data) VALUES ($1, $2, $3, $4)"
-    await tx.execute(sql, namespace, run_id, key, data)
+    sql = "INSERT INTO waypost_interrupts (namespace, run_id, interrupt_id, kind, data) VALUES ($1, $2, $3, $4, $5)"
+    await tx.execute(sql, namespace, run_id, key, interrupt.kind, data)

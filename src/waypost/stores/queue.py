@@ -81,6 +81,13 @@ async def wake_due(tx: Transaction, namespace: str, digests: Collection[str], no
         await tx.execute(sql, namespace, tx.array(due))
 
 
+async def offer_changed(tx: Transaction, namespace: str, digests: Collection[str], now_ms: int) -> None:
+    """Make the runs that ask about changed code due. A new worker may have the code that they need."""
+    sql = """UPDATE waypost_runs SET due_at_ms = $3 WHERE namespace = $1 AND digest = ANY($2) AND status = 'suspended'
+             AND run_id IN (SELECT run_id FROM waypost_interrupts WHERE namespace = $1 AND kind = 'changed')"""
+    await tx.execute(sql, namespace, tx.array(digests), now_ms)
+
+
 async def claim(
     tx: Transaction,
     namespace: str,

@@ -135,6 +135,8 @@ class Worker:
             await self._ticker.register()
             await self._hooks.subscribe()
             await self._announce(self._setups.values())
+            namespace, now_ms = self._store.namespace, clock.now_ms()
+            await self._store.database.write(lambda tx: queue.offer_changed(tx, namespace, self._setups, now_ms))
         except BaseException:
             self._loop = None
             raise

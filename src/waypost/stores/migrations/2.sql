@@ -203,3 +203,7 @@ CREATE TABLE waypost_desks (
     namespace TEXT PRIMARY KEY,
     again_at_ms BIGINT     -- when someone who waits may have room
 );
+
+-- So that a worker with other code can find the runs whose code has changed.
+ALTER TABLE waypost_interrupts ADD COLUMN kind TEXT;
+CREATE INDEX waypost_interrupts_changed ON waypost_interrupts (namespace) WHERE kind = 'changed';
