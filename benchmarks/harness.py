@@ -53,7 +53,7 @@ class Bench:
 
     def record(self, figure, value):
         """Add a sample. The report shows each figure's median."""
-        self.samples[figure].append(value)
+        self.samples[figure].append(round(value, 3))
 
     def check(self, result):
         expected = self._expected(self.size)

@@ -1,4 +1,4 @@
-"""Trials as Markdown: the setting, then for each suite a table for each figure."""
+"""Trials as Markdown: the setting, then each suite's method and tables."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import suites
-from benchmarks.harness import CONTINUE, DISK, FLOOR, MEMORY, TIME
+from benchmarks.harness import DISK, FLOOR, MEMORY
 
 OURS, PEERS, FLOORS = range(3)  # in the order of their columns
 PACKAGES = re.compile(r"waypost|asyncpg|dbos|temporalio|restate.sdk|psycopg|langgraph(-checkpoint.*)?")
@@ -30,60 +30,57 @@ def setting(postgres):
     }
 
 
-def markdown(setting, trials, repeats):
-    versions = ", ".join(f"{name} {version}" for name, version in setting["versions"].items())
-    parts = [
-        f"{setting['machine']}. {versions}.",
-        f"Each contestant has a new process and an empty store for each row. A time is the median of "
-        f"{repeats} runs after a warm-up; a number in brackets says that there was time for fewer. "
-        "Every result is checked. *Lead* is the best peer's figure over Waypost's, and *Growth* is "
-        "Waypost's over its own at the first size.",
-    ]
+def describe(setting):
+    return f"{setting['machine']}. {', '.join(f'{name} {version}' for name, version in setting['versions'].items())}."
+
+
+def sections(trials):
+    parts = []
     for suite in unique(trial.suite for trial in trials):
         own = [trial for trial in trials if trial.suite == suite]
         parts += [f"## {suite.replace('_', ' ').capitalize()}", suites.load(suite).__doc__.strip()]
-        figures = unique(figure for trial in own for figure in trial.samples)
+        raced = {trial.workload for trial in own if trial.contestant != "waypost"}
+        # A workload that Waypost has to itself joins a table of contestants where there is one for that figure.
+        figures = unique(figure for trial in own if trial.workload in raced for figure in trial.samples)
         for figure in sorted(figures, key=lambda figure: [figure == MEMORY, figure == DISK]):
-            parts += [f"### {figure}", table(rows(own, figure, repeats))]
+            parts.append(table(rows_of_contestants(own, figure)))
+        parts.append(table(rows_of_stores(own, figures)))
     if failures := [trial for trial in trials if trial.error]:
         lines = (f"- {t.contestant} {t.error}: {t.workload} {t.size:,} {t.store or ''}" for t in failures)
         parts += ["## Unfinished", "\n".join(lines)]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
-def rows(trials, figure, repeats):
+def rows_of_contestants(trials, figure):
     contestants = sorted({t.contestant for t in trials}, key=lambda name: (side(name), name))
-    first_size = {}
-    for key in unique((t.workload, t.store, t.size) for t in trials if figure in t.samples):
-        workload, store, size = key
-        entrants = {t.contestant: t for t in trials if (t.workload, t.store, t.size) == key}
-        values = {name: median(t.samples[figure]) for name, t in entrants.items() if figure in t.samples}
+    for title, store in unique((t.title, t.store) for t in trials if figure in t.samples):
+        entrants = [t for t in trials if (t.title, t.store) == (title, store)]
+        values = {t.contestant: median(t.samples[figure]) for t in entrants if figure in t.samples}
         ours = values.get("waypost")
         peers = [value for name, value in values.items() if side(name) == PEERS]
-        title = next(iter(entrants.values())).definition.title.format(size=size)
-        row = {"Workload": title, "Store": store}
-        row |= dict.fromkeys(contestants)
-        row |= {name: cell(trial, figure, repeats) for name, trial in entrants.items()}
-        row["Lead"] = ratio(min(peers, default=None), ours)
-        row["Over the floor"] = ratio(ours, values.get(FLOOR))
-        row["Growth"] = ratio(ours, first_size.get((workload, store)))
-        if figure == CONTINUE and ours:
-            row["Of the time to get there"] = f"{ours / median(entrants['waypost'].samples[TIME]):.1%}"
-        first_size.setdefault((workload, store), ours)
-        yield row
+        row = {figure: title, "Store": store} | dict.fromkeys(contestants)
+        row |= {t.contestant: t.error for t in entrants} | {name: number(value) for name, value in values.items()}
+        yield row | {"Lead": ratio(min(peers, default=None), ours), "Over the floor": ratio(ours, values.get(FLOOR))}
+
+
+def rows_of_stores(trials, figures_left_out):
+    """Waypost's other figures, with a column for each store."""
+    rows = {}
+    for trial in trials:
+        for figure, samples in trial.samples.items():
+            if figure not in figures_left_out:
+                row = rows.setdefault((trial.title, figure), {"Workload": trial.title, "Figure": figure})
+                row[trial.store] = number(median(samples))
+    return rows.values()
 
 
 def side(contestant):
     return OURS if contestant.startswith("waypost") else FLOORS if contestant == FLOOR else PEERS
 
 
-def cell(trial, figure, repeats):
-    samples = trial.samples.get(figure)
-    if not samples:
-        return trial.error
-    value = median(samples)
-    cut_short = figure in (TIME, CONTINUE) and len(samples) < repeats and trial.contestant != FLOOR
-    return f"{value:,.{int(value < 100)}f}" + (f" ({len(samples)})" if cut_short else "")
+def number(value):
+    """Three figures or more, but a count stays whole."""
+    return f"{value:,.{0 if value >= 100 or isinstance(value, int) else 1 if value >= 10 else 2}f}"
 
 
 def ratio(over, under):
@@ -97,8 +94,8 @@ def table(rows):
     for heading in unique(heading for row in rows for heading in row):
         cells = [row.get(heading) or "" for row in rows]
         if any(cells):
-            width = max(map(len, [heading, *cells]))
-            pad, edge = (str.ljust, "-") if heading in ("Workload", "Store") else (str.rjust, ":")
+            width = max(3, *map(len, [heading, *cells]))
+            pad, edge = (str.ljust, "-") if not columns or heading in ("Store", "Figure") else (str.rjust, ":")
             columns.append([pad(text, width) for text in [heading, edge.rjust(width, "-"), *cells]])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 

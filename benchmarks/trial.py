@@ -33,6 +33,10 @@ class Trial:
     def definition(self):
         return next(each for each in suites.load(self.suite).WORKLOADS if each.name == self.workload)
 
+    @property
+    def title(self):
+        return self.definition.title.format(size=self.size)
+
     def run(self, folder: Path, store: Store | None, **options):
         """Fill in `samples`, or `error`."""
         job = json.dumps({"trial": asdict(self), "store": store and asdict(store), "options": options})

@@ -33,6 +33,7 @@ async def connect(_):
             activities=[add, multiply],
             workflow_runner=UnsandboxedWorkflowRunner(),
         ):
+            await execute(client, CountUp, 0, 1)  # The server sets up a queue at its first use.
             yield client
 
 

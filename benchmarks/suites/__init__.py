@@ -12,9 +12,12 @@ An entry imports its library when it is called, so that no contestant's memory h
 import importlib
 import pkgutil
 
+FIRST = ["core", "functions", "start", "children", "queue"]
+
 
 def names():
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    """In the order of the page."""
+    return list(dict.fromkeys([*FIRST, *(module.name for module in pkgutil.iter_modules(__path__))]))
 
 
 def load(name):

@@ -1,28 +1,15 @@
-"""Steps do next to nothing, so these figures are the engines' own cost. Every contestant syncs a step's
-result to disk before the next step starts. Postgres runs on loopback with its default settings.
+"""Graphs. DBOS has none, so its workflows call the same steps, and keep their results in variables.
 
-- **waypost** has its default settings.
-- **langgraph** has `durability="sync"`, and on Postgres a pool of 20 connections for work in parallel. It
-  fans out with `Send`, and its conversation is one node in a loop. **langgraph-delta** keeps the large key in
-  a `DeltaChannel`. **langgraph-subgraphs** makes each chain a subgraph, so that neither waits for the other.
-- **dbos** has its default settings, but its SQLite file is put in WAL mode, as the others' are. It has no
-  shared state: its workflows keep step results in variables. It continues by replaying a cancelled workflow.
-- **floor** is one bare synced commit a step, the messages' own bytes, or the sum of one chain's sleeps.
-
-In the hops, each state may go to any other, and goes to the next. The step itself names it, which LangGraph's does
-with `Command(goto=...)`; **waypost-choose** has a route's `choose` read it from the state.
-
-Steps are async, except for the plain functions, where the peers use their synchronous interfaces. Items run
-16 at a time. `for_each` and the loop stop before one last step, and are continued from what is stored. Disk
-is what one run adds to an empty store, without the write-ahead log. Memory is the whole process's.
+LangGraph fans out with `Send`. **langgraph-delta** keeps the large key in a `DeltaChannel`, which is its quickest way.
+For plain functions, the peers use their synchronous interfaces. In the hops, each step names the next state, as
+LangGraph's does with `Command(goto=...)`; **waypost-choose** has a route's `choose` read it from the state. The loop
+stops before one last step, and is continued from what is stored.
 """
 
 import importlib
-import subprocess
-import sys
 
 from benchmarks import inputs
-from benchmarks.harness import DISK, FLOOR, MEMORY, TIME, Workload
+from benchmarks.harness import DISK, FLOOR, TIME, Workload
 
 
 def entry(contestant, function, **options):
@@ -45,21 +32,6 @@ def servers(function):
 def reckoned(figure, formula):
     async def enter(bench):
         bench.record(figure, formula(bench.size))
-
-    return enter
-
-
-def importing(statement):
-    program = (
-        f"import time; start = time.perf_counter(); {statement}; ms = (time.perf_counter() - start) * 1000;"
-        "from benchmarks.memory import peak_memory_mib; print(ms, peak_memory_mib())"
-    )
-
-    async def enter(bench):
-        outputs = [subprocess.check_output([sys.executable, "-c", program]) for _ in range(1 + bench.repeats)]
-        for output in outputs[1:]:
-            for figure, value in zip([TIME, MEMORY], output.split(), strict=True):
-                bench.record(figure, float(value))
 
     return enter
 
@@ -118,13 +90,14 @@ WORKLOADS = [
         "Two chains of {size:,} sleeps, out of phase",
         [10, 100],
         everyone("out_of_phase")
+        # Each chain is a subgraph, so that neither waits for the other.
         | {"langgraph-subgraphs": entry("langgraph", "out_of_phase", subgraphs=True)}
         | {FLOOR: reckoned(TIME, lambda size: sum(inputs.naps(size)["left"]) * 1000)},
         expected=lambda size: {"left": size, "right": size},
     ),
     Workload(
         "for-each",
-        "`for_each` over {size:,} items",
+        "`for_each` over {size:,} items, 16 at a time",
         [1_000, 10_000],
         everyone("for_each"),
         expected=lambda size: sum(2 * item for item in range(size)),
@@ -150,16 +123,5 @@ WORKLOADS = [
         [10],
         everyone("large_state") | {"langgraph-delta": entry("langgraph", "large_state", delta=True)},
         expected=lambda size: inputs.STEPS_BESIDE_DOCUMENT + size * 10**6,
-    ),
-    Workload(
-        "import",
-        "Import",
-        [1],
-        {
-            "waypost": importing("from waypost import WorkflowBuilder, open_store"),
-            "langgraph": importing("from langgraph.graph import StateGraph"),
-            "dbos": importing("from dbos import DBOS"),
-        },
-        stores=[None],
     ),
 ]

@@ -1,4 +1,4 @@
-"""Workflows as functions, beside DBOS's and LangGraph's `@entrypoint`, set up as in the core suite.
+"""Workflows as functions, beside DBOS's and LangGraph's `@entrypoint`.
 
 LangGraph does less here: even with `durability="sync"`, it starts a task while it is still saving the last one's
 result. To continue, a run makes its calls and stops, and a new process, already connected, replays them and finishes
