@@ -3,6 +3,7 @@
 A tool is a plain or async function. It reaches `deps` through `library.deps_tool`, or `current_step()`.
 """
 
+import base64
 import json
 import os
 
@@ -15,12 +16,15 @@ os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false
 class PydanticAI:
     name = "pydantic_ai"
 
-    def agent(self, url, tools=(), *, guarded=(), output=str, instructions=None, name="clerk", **more):
+    def agent(self, url, tools=(), *, guarded=(), output=str, instructions=None, name="clerk", responses=False, **more):
         from pydantic_ai import Agent, NativeOutput, Tool
+        from pydantic_ai.models.openai import OpenAIResponsesModel
 
         listed = [*tools, *(Tool(each, requires_approval=True) for each in guarded)]
         output = str if output is str else NativeOutput(output)
-        return Agent(model_at(url), name=name, instructions=instructions, tools=listed, output_type=output, **more)
+        model = model_at(url)
+        model = OpenAIResponsesModel(PRICED, provider=model.provider) if responses else model
+        return Agent(model, name=name, instructions=instructions, tools=listed, output_type=output, **more)
 
     async def talk(self, agent, prompt, history=None, *, deps=None):
         """Without Waypost, approving every call. It returns the output and the history."""
@@ -71,8 +75,8 @@ class PydanticAI:
 class OpenAIAgents:
     name = "openai_agents"
 
-    def agent(self, url, tools=(), *, guarded=(), output=str, instructions=None, name="clerk", **more):
-        from agents import Agent, FunctionTool, OpenAIChatCompletionsModel, function_tool
+    def agent(self, url, tools=(), *, guarded=(), output=str, instructions=None, name="clerk", responses=False, **more):
+        from agents import Agent, FunctionTool, OpenAIChatCompletionsModel, OpenAIResponsesModel, function_tool
         from openai import AsyncOpenAI
 
         listed = [
@@ -80,7 +84,9 @@ class OpenAIAgents:
             for each in tools
         ]
         listed += [function_tool(each, needs_approval=True) for each in guarded]
-        model = OpenAIChatCompletionsModel(PRICED, AsyncOpenAI(base_url=url, api_key="none"))
+        model = (OpenAIResponsesModel if responses else OpenAIChatCompletionsModel)(
+            PRICED, AsyncOpenAI(base_url=url, api_key="none")
+        )
         return Agent(name, model=model, instructions=instructions, tools=listed, output_type=output, **more)
 
     async def talk(self, agent, prompt, history=None, *, deps=None):
@@ -134,12 +140,24 @@ class OpenAIAgents:
 class LangChain:
     name = "langchain"
 
-    def model(self, url):
+    def model(self, url, responses=False):
         from langchain_openai import ChatOpenAI
 
-        return ChatOpenAI(model=PRICED, base_url=url, api_key="none")
+        return ChatOpenAI(model=PRICED, base_url=url, api_key="none", use_responses_api=responses)
 
-    def agent(self, url, tools=(), *, guarded=(), output=str, instructions=None, name="clerk", middleware=(), **more):
+    def agent(
+        self,
+        url,
+        tools=(),
+        *,
+        guarded=(),
+        output=str,
+        instructions=None,
+        name="clerk",
+        responses=False,
+        middleware=(),
+        **more,
+    ):
         from langchain.agents import create_agent
         from langchain.agents.middleware import HumanInTheLoopMiddleware
         from langchain.tools import BaseTool, tool
@@ -149,7 +167,7 @@ class LangChain:
         ]
         asking = [HumanInTheLoopMiddleware({each.__name__: True for each in guarded})] if guarded else []
         return create_agent(
-            self.model(url),
+            self.model(url, responses),
             listed,
             name=name,
             system_prompt=instructions,
@@ -211,8 +229,6 @@ LIBRARIES = {each.name: each for each in (PydanticAI(), OpenAIAgents(), LangChai
 
 
 def data_url(data):
-    import base64
-
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 

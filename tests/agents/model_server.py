@@ -1,5 +1,7 @@
 """A scripted model on loopback that speaks OpenAI's chat completions and keeps every request.
 
+It also has enough of OpenAI's responses and of Anthropic's messages.
+
     with ModelServer(in_turn(calls(look_up={"order": 7}), "It has shipped.")) as server:
         agent = Agent(server.model())           # in another process: env=server.environment, model=server.name
         ...
@@ -77,6 +79,14 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if isinstance(reply, int):
                 self._send(reply, "application/json", json.dumps({"error": {"message": "The script says so."}}))
+            elif self.path.endswith("/messages"):
+                self._send(200, "application/json", json.dumps(_anthropic_message(request, reply)))
+            elif self.path.endswith("/responses"):
+                whole = _response(self.server, request, reply)
+                if request.get("stream"):
+                    self._send(200, "text/event-stream", "".join(f"data: {json.dumps(e)}\n\n" for e in _events(whole)))
+                else:
+                    self._send(200, "application/json", json.dumps(whole))
             elif request.get("stream"):
                 events = [*map(json.dumps, _chunks(self.server, request, reply)), "[DONE]"]
                 self._send(200, "text/event-stream", "".join(f"data: {event}\n\n" for event in events))
@@ -131,3 +141,40 @@ def _chunks(server, request, reply):
     yield whole | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
     if request.get("stream_options", {}).get("include_usage"):
         yield whole | {"choices": [], "usage": usage}
+
+
+def _anthropic_message(request, reply):
+    usage = {"input_tokens": 40, "cache_read_input_tokens": INPUT_TOKENS - 40, "output_tokens": OUTPUT_TOKENS}
+    about = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": request["model"]}
+    return about | {"content": [{"type": "text", "text": reply}], "stop_reason": "end_turn", "usage": usage}
+
+
+def _response(server, request, reply):
+    """The ids of its items follow from the request, so that two runs can be compared."""
+    place = len(request["input"])
+    output = [{"type": "reasoning", "id": f"rs_{place}", "summary": [], "encrypted_content": "opaque"}]
+    if isinstance(reply, str):
+        content = [{"type": "output_text", "text": reply, "annotations": []}]
+        output += [
+            {"type": "message", "id": f"msg_{place}", "role": "assistant", "status": "completed", "content": content}
+        ]
+    for index, (name, arguments) in enumerate([] if isinstance(reply, str) else reply):
+        ids = {"id": f"fc_{place}_{index}", "call_id": f"call_{place}_{index}"}
+        output += [{"type": "function_call", "name": name, "arguments": json.dumps(arguments), **ids}]
+    usage = {
+        "input_tokens": INPUT_TOKENS,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": OUTPUT_TOKENS,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+    }
+    about = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": 1_750_000_000, "status": "completed"}
+    settings = {"model": request["model"], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    return about | settings | {"output": output, "usage": usage}
+
+
+def _events(whole):
+    for item in whole["output"]:
+        for part in item.get("content", ()):
+            yield {"type": "response.output_text.delta", "delta": part["text"], "item_id": item["id"]}
+    yield {"type": "response.completed", "response": whole}

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.agents.model_server import calls, in_turn
+from tests.agents.model_server import calls, in_turn, one_by_one
 from tests.agents.shop import tool_results
 from tests.workers.kit import until
 from waypost import Worker, WorkflowClient
@@ -90,3 +91,22 @@ async def test_the_nightly_batch_summarises_each_tenants_documents(server, run, 
         for summary in await client.runs(metadata={"document": "report.txt"}):
             assert (await client.wait(summary.run_id)).text == "Hello."
         assert [(each.tenant, each.usage.requests) for each in await client.spending()] == [("acme", 1), ("zeta", 1)]
+
+
+def test_the_triage_agent_hands_over_and_refunds_once_approved(server, run):
+    replies = calls(transfer_to_billing={}), calls(refund={"order": 1042, "cents": 4900}), "It is on its way."
+    server.script = one_by_one(*replies)
+    [approval_id] = re.findall(r"--approve (\S+)", run("openai_triage.py", "--model", "gpt-5", "It leaks.").out)
+    paid, reply = run("openai_triage.py", "--model", "gpt-5", "--approve", approval_id).out.splitlines()
+    assert (paid.startswith("Paying 4900 cents"), reply, len(server.requests)) == (True, "It is on its way.", 3)
+
+
+def test_the_receipt_reader_books_what_is_approved(server, run, tmp_path):
+    server.script = in_turn(calls(book={"shop": "Deli", "cents": 900}), "Booked lunch.")
+    (tmp_path / "lunch.png").write_bytes(b"PNG")
+    read = ["langchain_receipts.py", "--model", "openai:gpt-4o"]
+    [(run_id, question_id)] = re.findall(r"(\S+) waits for (\S+):", run(*read, "lunch.png").out)
+    asyncio.run(WorkflowClient(str(tmp_path / "store.db")).answer(run_id, question_id))
+    booked, note = run(*read, "--resume", run_id).out.splitlines()
+    assert (booked.startswith("Booking 900 cents at Deli"), note) == (True, "Booked lunch.")
+    assert server.requests[0]["messages"][1]["content"][0]["image_url"] == {"url": "data:image/png;base64,UE5H"}

@@ -15,7 +15,7 @@ from waypost.errors import ValidationError
 from waypost.history.paths import numbered, record_base, record_kind
 from waypost.history.records import Effect, Record, Start
 from waypost.history.usage import NO_USAGE, WorkflowUsage, checked_usage
-from waypost.history.values import JsonValue, fingerprint
+from waypost.history.values import JsonValue
 from waypost.threads import call_soon
 
 _CLIENTS = ("openai.", "anthropic.")
@@ -113,7 +113,7 @@ def _record(frame: Frame, usage: WorkflowUsage) -> None:
     numbers may come from a result that the next attempt replays, so the report lasts as well.
     """
     journal = frame.journal
-    label = fingerprint([usage.requests, usage.input_tokens, usage.output_tokens, usage.cost_usd])[:12]
+    label = f"{usage.input_tokens} in, {usage.output_tokens} out"
     name = numbered(record_base("usage", label, frame.name or None), frame.clashes.count("usage", label))
     if journal.is_closed or ((record := journal.records.get(name)) and not record.open):
         return

@@ -5,6 +5,8 @@ a string would, and all that copies, compares or encodes values sees only the re
 the attachments in its changes, and reading a log turns references back into attachments.
 """
 
+import base64
+import binascii
 import dataclasses
 import hashlib
 import mimetypes
@@ -230,7 +232,29 @@ def as_attachment(value: Any) -> Attachment | None:
     # Libraries' types are known by their modules and attributes, so that none is imported.
     if type(value).__module__.startswith("pydantic_ai.") and isinstance(getattr(value, "data", None), bytes):
         return Attachment(value.data, value.media_type)
+    if type(value).__module__.startswith("agents.") and getattr(value, "type", None) in ("image", "file"):
+        return from_part({**{key: each for key, each in vars(value).items() if each}, "type": f"input_{value.type}"})
     return None
+
+
+def from_part(part: object) -> Attachment | None:
+    """For a part of a prompt, of the OpenAI Agents SDK or of LangChain, that holds a file and says nothing else."""
+    match part:
+        case {"type": "input_image", "image_url": str(url), **rest} if rest in ({}, {"detail": "auto"}):
+            name = None
+        case {"type": "image_url", "image_url": {"url": str(url), **inner}, **rest} if not (inner or rest):
+            name = None
+        case {"type": "input_file", "file_data": str(url), "filename": str(name), **rest} if not rest:
+            pass
+        case {"type": "image", "base64": str(text), "mime_type": str(kind), **rest} if rest.keys() <= {"id"}:
+            url, name = f"data:{kind};base64,{text}", None
+        case _:
+            return None
+    head, _, text = url.partition(";base64,")
+    try:
+        return Attachment(base64.b64decode(text, validate=True), head[5:], name) if head.startswith("data:") else None
+    except binascii.Error:
+        return None
 
 
 def revive(root: object, content_of: Callable[[str], Content] = lambda digest: None) -> list[Attachment]:

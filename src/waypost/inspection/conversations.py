@@ -1,6 +1,6 @@
 """An agent's records, put back together as the conversation that they were.
 
-integrations/pydantic_ai names them by agent and turn: `once:agent#1/3/request#1` for a request,
+integrations/recorder names them by agent and turn: `once:agent#1/3/request#1` for a request,
 `once:agent#1/3/find_order-5d41402abc4b#1` for a tool's result, and the same with `ask:` for its approval.
 """
 
@@ -15,6 +15,7 @@ from waypost.history.records import Record, WorkflowFailure
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, fingerprint
 from waypost.inspection.questions import Decision, Verdict
+from waypost.inspection.responses import model_of, parts_of
 from waypost.inspection.story import LastWords, Recorded, Story
 
 _NAME = re.compile(
@@ -68,9 +69,8 @@ def as_in_conversation(record_name: str, value: JsonValue) -> tuple[str, str, Js
         return None
     stored = value if isinstance(value, dict) else {}
     if name["what"] == "request":
-        response = stored.get("response", stored)
-        texts = [part["content"] for part in response.get("parts", ()) if part["part_kind"] == "text"]
-        return "model", response.get("model_name") or "request", "".join(texts) or None
+        texts = [part["content"] for part in parts_of(stored) if part["part_kind"] == "text"]
+        return "model", model_of(stored) or "request", "".join(texts) or None
     tool = name["what"].rpartition("-")[0]
     return (
         ("question", tool, value) if name["kind"] == "ask" else ("tool", tool, _outcome(stored)[1] if stored else None)
@@ -106,8 +106,7 @@ class _Reader:
         record = recorded.effect.record
         value = record.value if isinstance(record.value, dict) and not record.failure else {}
         if what == "request":
-            response = value.get("response", value)  # One that was streamed is wrapped.
-            self._add_turn(value.get("request", {}), response, recorded.attempt, recorded.effect.usage, record.failure)
+            self._add_turn(value.get("request", {}), value, recorded.attempt, recorded.effect.usage, record.failure)
         elif call := self.calls.get(what):
             if kind == "ask":
                 _note_answer(call, record, recorded.at_ms)
@@ -126,8 +125,8 @@ class _Reader:
         usage: WorkflowUsage | None,
         failure: WorkflowFailure | None,
     ) -> None:
-        turn = Turn(attempt, response.get("model_name") or "", self._told(request), [], [], usage, failure)
-        for part in response.get("parts", ()):
+        turn = Turn(attempt, model_of(response), self._told(request), [], [], usage, failure)
+        for part in parts_of(response):
             if part["part_kind"] == "tool-call":
                 turn.tools.append(call := ToolCall(part["tool_name"], _arguments(part.get("args"))))
                 self.calls[_call_name(part)] = call
@@ -163,7 +162,7 @@ def _arguments(given: JsonValue) -> JsonValue:
 
 def _outcome(result: JsonObject) -> tuple[Literal["result", "retry", "failed", "waiting"], JsonValue]:
     match result.get("kind"):
-        case "tool_return" | "tool_content_result" | "tool_return_with_raw_content":
+        case "tool_return" | "tool_content_result" | "tool_return_with_raw_content" | "commands":
             return "result", result.get("result")
         case "validation_error":
             return "retry", result.get("errors")

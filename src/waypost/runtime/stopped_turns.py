@@ -13,11 +13,13 @@ from waypost.definition.plan import Plan
 from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history import paths
+from waypost.history.paths import is_undo
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
 from waypost.stores.runs import Journal
 
-_CLOSING = {"role": "assistant", "content": "[This turn was stopped before it was finished.]"}
+_STOPPED = "[This turn was stopped before it was finished.]"
+_UNDONE = "[This turn was stopped before it was finished, and those of its calls that have an undo were taken back.]"
 
 
 async def histories_after_stops(journal: Journal, run: Run, plan: Plan, inherited: JsonObject) -> JsonObject:
@@ -73,7 +75,9 @@ def _unsaved(turn: Run, key: str, steps: dict[str, WorkflowStep]) -> list[JsonVa
             messages += _messages(step, _input_of(turn, path, step), turn, path)
     if not any(node.status == "completed" for node in begun.values()) and not messages:
         messages = _messages(next(iter(steps.values())), turn.header.prompt, turn, "")
-    return [*messages, _CLOSING] if messages else []
+    # Some providers refuse a user's message that follows another, or a tool's result.
+    closing = {"role": "assistant", "content": _UNDONE if any(map(is_undo, turn.nodes)) else _STOPPED}
+    return [*messages, closing] if messages else []
 
 
 def _messages(step: WorkflowStep, given: JsonValue, turn: Run, path: str) -> list[JsonValue]:

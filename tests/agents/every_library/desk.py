@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from waypost import current_step
 from waypost.calls.context import running_step
+from waypost.testing import note_effect
 
 
 class Parcel(BaseModel):
@@ -15,7 +16,7 @@ class Parcel(BaseModel):
 
 class Desk:
     def __init__(self):
-        self.calls, self.keys = [], []
+        self.calls = []
 
         def look_up(order: int) -> Parcel:
             self.note("look_up", order)
@@ -29,7 +30,7 @@ class Desk:
 
     def note(self, tool, argument):
         self.calls.append((tool, argument))
-        self.keys.append(running_step.get() and current_step().effect_key)
+        note_effect(f"{tool} {argument}", key=running_step.get() and current_step().effect_key)
 
     def clerk(self, library, server, **options):
         return library.agent(server.url, [self.look_up], guarded=[self.refund], instructions="Be brief.", **options)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from waypost import clock
 from waypost.history.failure import WorkflowFailure, cause_of
 
-RETRY_HEADERS = ("retry-after-ms", "retry-after")
+RETRY_HEADERS = ("retry-after-ms", "retry-after", "x-should-retry")
 
 _MAX_HEADER_CHARS = 100
 _LONGEST_WAIT_MS = 2**40  # Decades. A time must still fit its column.
@@ -27,7 +27,7 @@ def peek(thing: object, name: str) -> Any:
 
 
 def retry_headers(headers: Any) -> dict[str, str] | None:
-    """Those of the headers that say when to try again. None if these are no headers."""
+    """Those of the headers that say whether and when to try again. None if these are no headers."""
     try:
         found = {name: headers.get(name) or headers.get(name.title()) for name in RETRY_HEADERS}
     except Exception:
@@ -38,7 +38,7 @@ def retry_headers(headers: Any) -> dict[str, str] | None:
 
 def _wait_ms(headers: dict[str, str]) -> int | None:
     """`Retry-After` holds seconds or a date (RFC 9110). OpenAI and Anthropic may send milliseconds beside it."""
-    for name, unit_ms in zip(RETRY_HEADERS, (1, 1000), strict=True):
+    for name, unit_ms in zip(RETRY_HEADERS, (1, 1000), strict=False):
         with contextlib.suppress(KeyError, ValueError, OverflowError):
             return max(0, math.ceil(float(headers[name]) * unit_ms))
     with contextlib.suppress(KeyError, ValueError, OverflowError):

@@ -23,7 +23,8 @@ T = TypeVar("T")
 async def generate(
     model: BaseChatModel, original: Callable[..., Awaitable[LLMResult]], messages: Any, *args: Any, **options: Any
 ) -> LLMResult:
-    node = (options.get("metadata") or {}).get("langgraph_node")
+    metadata = options.get("metadata") or {}
+    node = metadata.get("langgraph_node")
     conversation = current_conversation(in_graph=node is not None)
     if conversation is None or node == "tools" or len(messages) != 1:
         return counted(model, await original(model, messages, *args, **options))
@@ -35,6 +36,8 @@ async def generate(
         more = _for_tokens(model, options.get("callbacks")) if is_main and Recording().is_streamed else {}
         generation = (await original(model, messages, *args, **options | more)).generations[0][0]
         assert isinstance(generation, ChatGeneration) and isinstance(generation.message, AIMessage)
+        if is_main and (agent_name := metadata.get("lc_agent_name")):
+            generation.message.name = agent_name  # As the agent is about to. A stopped turn has only this record.
         called = {call["name"] for call in generation.message.tool_calls}
         stored = {"model": name, "message": stored_messages.dump(generation.message)}
         return Reply(stored, _usage(name, generation.message), bool(called) and called <= conversation.tools.keys())

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -36,6 +37,10 @@ def on_thread(function: Callable[..., Any]) -> Invoke:
     )
 
 
+async def _on_a_thread(*args: Any, **options: Any) -> Any:
+    return await on_thread(inspect.unwrap(Pregel.invoke))(*args, **options)
+
+
 def check_unrecorded(called: object) -> None:
     scope = current_scope()
     if is_agent(called) and scope and scope.dialogue is None:
@@ -56,6 +61,11 @@ async def invoke(agent: Pregel[Any], original: Invoke, input: Any, config: Any =
             while True:
                 try:
                     result = await original(own, input, config, **options)
+                except NotImplementedError as error:
+                    if original is _on_a_thread or not str(error).startswith("Asynchronous implementation of"):
+                        raise
+                    original, input = _on_a_thread, None  # Some middleware is only plain. The graph goes on from there.
+                    continue
                 except StructuredOutputError:
                     await conversation.discard_fruitless()
                     raise
