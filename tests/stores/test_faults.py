@@ -21,7 +21,7 @@ LAST = f"sequence = (SELECT max(sequence) FROM waypost_entries WHERE {RUN})"
         f"DELETE FROM waypost_entries WHERE {RUN} AND {LAST}",
         f"DELETE FROM waypost_entries WHERE {RUN} AND previous_sequence >= 0 AND NOT {LAST}",
         f"DELETE FROM waypost_entries WHERE {RUN}",
-        "INSERT INTO waypost_snapshots VALUES ($1, $2, 1, 0, 'rot')",
+        "INSERT INTO waypost_snapshots VALUES ($1, $2, 1, 0, 'rot', 0)",
     ],
     ids=["cut off", "changed", "emptied", "last lost", "middle lost", "all lost", "snapshot"],
 )

@@ -20,7 +20,7 @@ from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInte
 from waypost.history.failure import WorkflowFailure
 from waypost.history.hops import Backtrack, Hop, rename_hop, rename_paths
 from waypost.history.patch import Edit, Patch
-from waypost.history.records import Answer, Effect, Header, Mark, Node, Origin, Owner, Record, Signal, Wait
+from waypost.history.records import Answer, Effect, Header, Mark, Node, Origin, Owner, Record, Shed, Signal, Wait
 from waypost.history.tables import Kept, NewPath, Rule
 from waypost.history.transitions import STEP_START
 from waypost.history.undos import Ending, Entries, Undos
@@ -206,7 +206,8 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     budget: Annotated[WorkflowBudget | None, Rule(Kept.BY_RETRY)] = None
     spenders: Annotated[dict[str, None], Rule()] = {}  # The names of the calls that the budget is checked before.
 
-    # How it got here.
+    # How it got here. Only a working run has shed anything, and its trace then lacks its beginning: see `shedding.py`.
+    shed: Annotated[dict[str, Shed], Rule(Kept.NEVER, "path")] = {}
     trace: Annotated[list[Event], Rule(Kept.NEVER, public=True)] = []
     last: Annotated[Change | None, Rule(Kept.NEVER, public=True)] = None
     was: str | None = None  # The status that the last change left behind.

@@ -53,6 +53,17 @@ class Outputs(Mapping[str, JsonValue]):
         self._longest[line] = output
         self._completed[path] = _Prefix(line, len(output))
 
+    def tidied(self) -> tuple[dict[str, JsonValue], dict[str, int], list[JsonValue]]:
+        """Its three tables anew, without the long values that no output is a part of any more."""
+        used = sorted({entry.line for entry in self._completed.values() if type(entry) is _Prefix})
+        moved = {line: index for index, line in enumerate(used)}
+        completed = {
+            path: _Prefix(moved[entry.line], entry.length) if type(entry) is _Prefix else entry
+            for path, entry in self._completed.items()
+        }
+        lines = {key: moved[line] for key, line in self._lines.items() if line in moved}
+        return completed, lines, [self._longest[line] for line in used]
+
 
 def _begins_with(new: JsonValue, old: JsonValue) -> bool:
     if type(new) is not type(old) or len(new) < len(old):

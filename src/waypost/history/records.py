@@ -168,6 +168,13 @@ class Origin(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     path: str
 
 
+class Shed(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
+    """Of a loop's laps or a step's visits, a working run lacks all up to `through`, except those `kept`."""
+
+    through: int
+    kept: tuple[int, ...] = ()  # Latest first.
+
+
 class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a run is given when it starts."""
 

@@ -28,6 +28,8 @@ class Replay:
                 raise LookupError(f"the state of run {change.inherits}, which it continues, is missing")
             change.inherited = self._inherited
         if change.document:
+            if self._run and self._run.shed:
+                raise LookupError("a checkpoint was added to it while it was being read")
             before = None if isinstance(change.document, Put) else self.document()
             self._run, self._document = None, patched(before, change.document)
         elif change.base and change.base.run.sequence == change.sequence:

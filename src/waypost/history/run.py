@@ -49,6 +49,8 @@ class Run(StoredRun):
 
     # Known only to this process.
     log_bytes: Annotated[int, Rule(Kept.NEVER)] = 0  # What a load reads after the latest snapshot.
+    snapshot_bytes: Annotated[int, Rule(Kept.NEVER)] = 0
+    recall: Annotated["Callable[[str, int], Run] | None", Rule(Kept.NEVER)] = None  # Reads what it has shed.
     shared_states: Annotated[set[str], Rule(Kept.NEVER)] = set()  # See `lend`.
 
     @property

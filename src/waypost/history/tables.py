@@ -96,6 +96,19 @@ def for_fork(source: S, unbegun: Iterable[str]) -> S:
     return run
 
 
+def keep_paths(run: Struct, stays: Callable[[str], bool]) -> None:
+    """Give the run new tables, with only the entries of the paths that stay."""
+    path_of: dict[str, Callable[[str], str]] = {
+        "path": str,
+        "edge": lambda edge_id: split_edge(edge_id)[0],
+        "gate": lambda gate: split_gate(gate)[1],
+    }
+    stays = functools.cache(stays)
+    for name, rule in _rules(run):
+        if rule.by and (table := getattr(run, name)):
+            setattr(run, name, {key: entry for key, entry in table.items() if stays(path_of[rule.by](key))})
+
+
 def renamed(source: S, new_path: NewPath, new_edge_name: Callable[[str, str], str] = lambda _, name: name) -> S:
     """A copy in which all that belongs to a path is at its new one, or gone.
 

@@ -8,20 +8,24 @@ from waypost.errors import ValidationError
 from waypost.history.format import Change
 from waypost.history.records import Answer
 from waypost.history.run import Run
-from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
+from waypost.history.values import JsonObject, JsonValue, check_name, to_json, to_json_object
 from waypost.scheduler import commands
 from waypost.scheduler.corrections import corrected
 from waypost.scheduler.ledger import Ledger
-from waypost.stores.runs import Journal
+from waypost.stores.runs import Decision, Journal, SqlJournal
 
 
 async def amend(journal: Journal, run: Run, change: Callable[[Ledger], object]) -> Run:
+    return await journal.amend(run, _deciding(change))
+
+
+def _deciding(change: Callable[[Ledger], object]) -> Decision:
     def decide(latest: Run) -> list[Change]:
         ledger = Ledger(latest, clock.now_ms())
         change(ledger)
         return ledger.changes
 
-    return await journal.amend(run, decide)
+    return decide
 
 
 async def send_cancel(journal: Journal, run: Run, reason: str | None, *, undo: bool) -> Run:
@@ -89,6 +93,20 @@ class Response:
         value = corrected(interrupt, self.value, where) if self.approved else self.value
         answer = Answer(interrupt.interrupt_id, interrupt.node_name, self.approved, False, value, self.reason, self.by)
         commands.give_answer(ledger, interrupt, answer, self.state_updates)
+
+    async def load(self, journal: Journal, run_id: str) -> Run:
+        """The run to answer. Only the whole one can say what became of an old question."""
+        run = await journal.load_working(run_id)
+        is_unknown = self.interrupt_id is not None and self.interrupt_id not in run.interrupts
+        return await journal.load(run_id) if is_unknown and run.shed else run
+
+    async def send_to(self, journal: SqlJournal, run_id: str) -> None:
+        """For a caller that has no use for the run, which most answers then need not load."""
+        check_name(run_id, "run_id")
+        interrupt_id = self.interrupt_id or ""
+        is_plain = interrupt_id.isprintable() and self.node_name is None and not self.state_updates
+        if not (is_plain and await journal.amend_question(run_id, interrupt_id, _deciding(self.record))):
+            await self.send(journal, await self.load(journal, run_id))
 
     async def send(self, journal: Journal, run: Run) -> Run:
         # Pinned to the interrupt that the caller could have seen, whatever the run has asked since.

@@ -210,7 +210,7 @@ class WorkflowClient:
         raise no_such_run(run_id, self._database.label)
 
     async def get(self, run_id: str) -> WorkflowRunResult:
-        return LazyResult(await self._journal.load(run_id))
+        return LazyResult(await self._journal.load_working(run_id))
 
     async def thread(self, thread_id: str) -> WorkflowThread:
         """A conversation's state and turns. One that has had no run is empty."""
@@ -242,7 +242,7 @@ class WorkflowClient:
             return True
         if summary.status == "suspended" and (summary.due_at_ms is None or summary.due_at_ms > clock.now_ms()):
             return False  # Its backend takes a load to learn, and matters only once it can move.
-        backend = (await self._journal.load(run_id)).backend
+        backend = (await self._journal.load_working(run_id)).backend
         return backend is not None and not await self.is_served(served_as(summary.definition_digest, backend))
 
     async def wait(
@@ -325,7 +325,7 @@ class WorkflowClient:
     ) -> None:
         """Record the answer. A worker, or the next call that drives the run, continues it."""
         response = Response.of(interrupt_id, value, approved=approved, reason=reason, by=by)
-        await response.send(self._journal, await self._journal.load(run_id))
+        await response.send_to(self._journal, run_id)
 
     async def signal(self, run_id: str, name: str, value: object = None, *, idempotency_key: str | None = None) -> bool:
         """Send a signal, which is kept until a step waits for it. Return False if its key was sent before."""
@@ -337,7 +337,7 @@ class WorkflowClient:
             nonlocal fresh
             fresh = commands.send_signal(ledger, name, sent, key)
 
-        await amend(self._journal, await self._journal.load(run_id), send)
+        await amend(self._journal, await self._journal.load_working(run_id), send)
         return fresh
 
     async def cancel(self, run_id: str, *, reason: str | None = None, undo: bool = True) -> WorkflowRunResult:

@@ -218,7 +218,7 @@ class Operations:
 
     async def _same_run(self, run_id: str, wanted: Header) -> Run:
         """What a repeated call leaves out, it does not contradict."""
-        run = await self.setup.storage.journal.load(run_id)
+        run = await self.setup.storage.journal.load_working(run_id)
         for name, label in (
             ("workflow_name", "another workflow"),
             ("forked_from_run_id", "another source"),
@@ -236,7 +236,7 @@ class Operations:
 
     async def resume(self, run_id: str, response: Response) -> WorkflowRunResult:
         storage = self.setup.storage
-        run = await storage.journal.load(run_id)
+        run = await response.load(storage.journal, run_id)
         await self.check_definition(run)
         if not response.given:
             return await (self._drive(await self._lease(run_id), run) if can_move(run) else self.result(run))

@@ -1,8 +1,11 @@
 """A run's result, each part of which is made from the run when it is first asked for."""
 
-from collections.abc import Iterator
+from collections import UserList
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
+
+from msgspec.structs import replace
 
 from waypost.definition.agents import AgentRunResult, AgentRunState, AgentSession
 from waypost.definition.plan import Plan
@@ -65,27 +68,25 @@ class _StepResult(_Lazy, WorkflowStepResult):
 
     def __init__(self, run: Run, path: str, name: str, iteration: int | None, exceptions: Exceptions) -> None:
         node = self._node = run.nodes[path]
-        self._run, self._path = run, path
+        self._outputs, self._used, self._path = run.outputs, run.step_usage, path
         self.name, self.iteration, self.attempts, self.agent_run_id = (name, iteration, node.attempt, node.child_run_id)
         self.status = "suspended" if node.status == "pending" or node.status == "running" else node.status
         self.error = exceptions.get(path, node.failure) if node.failure else None
 
     @cached_property
     def output_text(self) -> str:  # type: ignore[override]
-        return text_of(self._run.outputs.get(self._path), self._node.reply)
+        return text_of(self._outputs.get(self._path), self._node.reply)
 
     @cached_property
     def output(self) -> AgentRunResult | None:  # type: ignore[override]
         if self.status != "completed":
             return None
         name = self._node.reply.agent_name if self._node.reply else None
-        return AgentRunResult(
-            self.output_text, copy(self._run.outputs[self._path]), self.agent_run_id, name, self.usage
-        )
+        return AgentRunResult(self.output_text, copy(self._outputs[self._path]), self.agent_run_id, name, self.usage)
 
     @cached_property
     def usage(self) -> WorkflowUsage:  # type: ignore[override]
-        used = self._run.step_usage
+        used = self._used
         if self._path in used:
             return used[self._path]
         return sum((usage for path, usage in used.copy().items() if inside(path, self._path)), NO_USAGE)
@@ -110,7 +111,7 @@ def _results_with_visits(run: Run, exceptions: Exceptions) -> Iterator[WorkflowS
 
 
 class LazyResult(_Lazy, WorkflowRunResult):
-    """Of a run that nothing changes any more."""
+    """Of a run that nothing changes any more. What that has shed is read from the store when it is asked for."""
 
     _plain = WorkflowRunResult
 
@@ -135,6 +136,11 @@ class LazyResult(_Lazy, WorkflowRunResult):
     def __repr__(self) -> str:
         return f"WorkflowRunResult(run_id={self.run_id!r}, name={self.name!r}, status={self.status!r})"
 
+    @cached_property
+    def _whole(self) -> Run:
+        run = self.run
+        return run.recall(run.run_id, run.sequence) if run.shed and run.recall else run
+
     def _value(self) -> Any:
         output = self.run.outputs.get(next(reversed(self.run.outputs), ""))
         return self._body.signature.result.load(output, f"The result of {self.name}") if self._body else copy(output)
@@ -150,7 +156,7 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     @cached_property
     def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
-        run = self.run
+        run = self._whole
         if not run.visits.keys().isdisjoint(run.header.steps):
             return list(_results_with_visits(run, self._exceptions))
         laps = range(1, run.laps[""] + 1) if "" in run.laps else [None]
@@ -164,16 +170,16 @@ class LazyResult(_Lazy, WorkflowRunResult):
     @cached_property
     def trace(self) -> list[WorkflowTraceEvent]:  # type: ignore[override]
         events = []
-        for event in self.run.trace.copy():
+        for event in self._whole.trace.copy():
             lap, name = split_lap(event.path) if event.path else (None, event.path)
-            if name and name in self.run.arrivals:
+            if name and name in self._whole.arrivals:
                 name, lap = split_index(name)
             events.append(WorkflowTraceEvent(event.type, self.name, name, event.status, lap, self.run_id, event.error))
         return events
 
     @cached_property
     def checkpoint(self) -> WorkflowCheckpoint | None:  # type: ignore[override]
-        return to_checkpoint(self.run)
+        return to_checkpoint(self._whole)
 
     @cached_property
     def interrupts(self) -> list[WorkflowInterrupt]:  # type: ignore[override]
@@ -181,7 +187,7 @@ class LazyResult(_Lazy, WorkflowRunResult):
 
     @cached_property
     def state_snapshot(self) -> AgentRunState | None:  # type: ignore[override]
-        run = self.run
+        run = self._whole
         steps: list[JsonObject] = [
             {"name": step.name, "status": step.status, "iteration": step.iteration, "attempts": step.attempts}
             for step in self.step_results
@@ -193,13 +199,35 @@ class LazyResult(_Lazy, WorkflowRunResult):
         return AgentRunState(self.run_id, self.status, steps, children, self.text, error, metadata, reason)
 
 
+class _Tail(UserList[WorkflowStepResult]):
+    """A list whose end is at hand. Most stop conditions read no more, and the rest costs a read of the whole log."""
+
+    def __init__(self, end: list[WorkflowStepResult], load: Callable[[], list[WorkflowStepResult]] | None = None):
+        self._end, self._load = end, load
+
+    @cached_property
+    def data(self) -> list[WorkflowStepResult]:  # type: ignore[override]
+        return self._load() if self._load else self._end
+
+    def __bool__(self) -> bool:
+        return bool(self._end or self.data)
+
+    def __getitem__(self, index: Any) -> Any:
+        bounds = (index.start, index.stop or -1) if isinstance(index, slice) else (index,)
+        near = all(type(bound) is int and -len(self._end) <= bound < 0 for bound in bounds)
+        return (self._end if near and getattr(index, "step", None) is None else self.data)[index]
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+
 class ResultSoFar(LazyResult):
     """What a loop's stop condition is given: that loop's steps, and its state as a read-only view."""
 
     def __init__(
         self, run: Run, scope: Scope, state: JsonObject, earlier: list[WorkflowStepResult], exceptions: Exceptions
     ) -> None:
-        super().__init__(run, exceptions)
+        super().__init__(replace(run), exceptions)  # The run may shed while a condition reads this.
         self._scope, self._state = scope, state
         self._earlier = earlier  # Shared from lap to lap, so that reading the results does not make them all anew.
         self.name = scope.plan.name
@@ -208,10 +236,22 @@ class ResultSoFar(LazyResult):
 
     @cached_property
     def step_results(self) -> list[WorkflowStepResult]:  # type: ignore[override]
-        scope, results = self._scope, self._earlier
-        for lap in range((results[-1].iteration or 0) + 1 if results else 1, (scope.lap or 0) + 1):
-            results += _step_results(self.run, scope.plan.names, scope.path, lap, self._exceptions)
-        return results.copy()
+        scope, shed = self._scope, self.run.shed.get(self._scope.path)
+        if shed is None or shed.through <= self._laps_read():
+            return self._all_laps(self.run)
+        latest = self._of_laps(self.run, range(shed.through + 1, (scope.lap or 0) + 1))
+        return cast("list[WorkflowStepResult]", _Tail(latest, lambda: self._all_laps(self._whole)))
+
+    def _laps_read(self) -> int:
+        return (self._earlier[-1].iteration or 0) if self._earlier else 0
+
+    def _all_laps(self, run: Run) -> list[WorkflowStepResult]:
+        self._earlier += self._of_laps(run, range(self._laps_read() + 1, (self._scope.lap or 0) + 1))
+        return self._earlier.copy()
+
+    def _of_laps(self, run: Run, laps: range) -> list[WorkflowStepResult]:
+        names, path = self._scope.plan.names, self._scope.path
+        return [each for lap in laps for each in _step_results(run, names, path, lap, self._exceptions)]
 
     @cached_property
     def text(self) -> str:  # type: ignore[override]

@@ -44,8 +44,7 @@ class Cycles:
         return True
 
     def _has_led(self, source: str, step: str) -> bool:
-        visits = (indexed(step, number + 1) for number in range(self._run.visits.get(step, 0)))
-        return any(source in self._run.arrivals[visit] for visit in visits)
+        return any(source in self._run.arrivals[visit] for visit in visits_of(self._run, step))
 
     def _pick_up(self, tour: Tour, name: str) -> None:
         run, step = self._run, tour.scope.prefix + name

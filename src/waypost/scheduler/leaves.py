@@ -79,7 +79,8 @@ class Leaves:
         run, path, job = self._run, key[1], self._board.jobs.get(key)
         if isinstance(entry, Effect):
             lasts = not (entry.record.per_attempt or entry.record.open)
-            if job or (lasts and run.status == "running" and run.nodes[path].status != "completed"):
+            is_done = path not in run.nodes or run.nodes[path].status == "completed"
+            if job or (lasts and run.status == "running" and not is_done):
                 kind = transitions.CALL_START if entry.record.open and not entry.tries_again else transitions.EFFECT
                 self._ledger.add(Change(kind, path, detail={"name": entry.name}, effect=entry))
         elif isinstance(job, Execute):

@@ -9,15 +9,16 @@ from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import indexed, prefix_of
 from waypost.history.records import PENDING, Reply
 from waypost.history.run import Run
+from waypost.history.shedding import at_hand
 from waypost.history.values import JsonObject, JsonValue, as_text
 from waypost.scheduler.tree import Place
 from waypost.scheduler.visits import failed_visits, visits_of
 
 
 def prefixes(run: Run, plan: Plan, path: str) -> Iterator[str]:
-    """The prefix of the workflow at `path`, or of each lap that it has begun."""
+    """The prefix of the workflow at `path`, or of each lap that it has begun and not shed."""
     if plan.loop:
-        yield from (prefix_of(indexed(path, lap)) for lap in range(1, run.laps.get(path, 0) + 1))
+        yield from (prefix_of(indexed(path, lap)) for lap in sorted(at_hand(run, path, run.laps.get(path, 0))))
     else:
         yield prefix_of(path)
 
@@ -25,7 +26,7 @@ def prefixes(run: Run, plan: Plan, path: str) -> Iterator[str]:
 def next_lap(run: Run, plan: Plan, path: str, after: int) -> int:
     """The first lap after `after` with work left in it, or else the latest."""
     latest = run.laps[path]
-    for lap in range(after + 1, latest):
+    for lap in sorted(itertools.takewhile(lambda lap: lap > after, at_hand(run, path, latest - 1))):
         nodes = (run.nodes.get(prefix_of(indexed(path, lap)) + name, PENDING) for name in plan.names)
         if any(node.status not in ("completed", "failed", "skipped") for node in nodes):
             return lap

@@ -7,11 +7,12 @@ from waypost.definition.plan import Plan
 from waypost.history.hops import Hop
 from waypost.history.paths import indexed, is_indexed, last_name, parent
 from waypost.history.run import Run
+from waypost.history.shedding import at_hand
 
 
 def visits_of(run: Run, step: str) -> Iterator[str]:
-    """Latest first."""
-    return (indexed(step, number) for number in range(run.visits.get(step, 0), 0, -1))
+    """Latest first, and without those that have been shed."""
+    return (indexed(step, number) for number in at_hand(run, step, run.visits.get(step, 0)))
 
 
 def taken_back(run: Run, step: str) -> Iterator[str]:

@@ -112,6 +112,7 @@ class Commit(Struct):
     rebased: bool = False  # The run was replaced as a whole, so `interrupts` are all that it has.
     inherits: str | None = None
     snapshot: bytes | None = None
+    has_shed: bool = False  # Its snapshot is not of the whole run.
     checkpoint_id: str | None = None
     definition: tuple[str, Shape] | None = None
     queues: bool = False  # A new run on a busy thread waits for its turn, instead of being refused.
@@ -167,8 +168,12 @@ class Commit(Struct):
         if worth_a_try or (starts_over and run.log_bytes > _SNAPSHOT_FLOOR_BYTES // 8):
             snapshot = encode_changes([(replay or Replay(run)).whole()])
             if run.log_bytes >= _SNAPSHOT_GAIN * len(snapshot):
-                commit.snapshot, run.log_bytes = snapshot, 0
+                commit.add_snapshot(run, snapshot)
         return commit
+
+    def add_snapshot(self, run: Run, snapshot: bytes) -> None:
+        self.snapshot, self.has_shed = snapshot, bool(run.shed)
+        run.log_bytes, run.snapshot_bytes = 0, len(snapshot)
 
     @property
     def run_id(self) -> str:

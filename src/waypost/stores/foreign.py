@@ -25,6 +25,8 @@ from waypost.stores.runs import Decision, no_such_checkpoint, no_such_run
 class ForeignJournal:
     """A commit becomes one append for each change. A crash may come between them, which any checkpoint survives."""
 
+    recall = None
+
     def __init__(self, store: WorkflowCheckpointStore) -> None:
         self._store = store
         self._label = f"the store {type(store).__name__}"
@@ -38,12 +40,14 @@ class ForeignJournal:
         except Exception as error:
             raise WorkflowStoreError(f"The store {type(self._store).__name__} failed: {error!r}") from error
 
-    async def load(self, run_id: str, known: Run | None = None) -> Run:
+    async def load(self, run_id: str) -> Run:
         with self._calling():
             checkpoint = await self._store.load_latest(run_id)
         if checkpoint is None:
             raise no_such_run(run_id, self._label)
         return _as_run(checkpoint)
+
+    load_working = load
 
     async def load_at(self, checkpoint_id: str) -> Run:
         with self._calling():

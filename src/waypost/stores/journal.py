@@ -119,10 +119,14 @@ async def _write(tx: Transaction, namespace: str, commit: Commit) -> bool:
     if commit.snapshot:
         snapshot = tx.sealer.seal(commit.snapshot, "waypost_snapshots", run_id, commit.sequence)
         await tx.execute(
-            """INSERT INTO waypost_snapshots VALUES ($1, $2, $3, $4, $5) ON CONFLICT (namespace, run_id)
-               DO UPDATE SET sequence = excluded.sequence, checksum = excluded.checksum, changes = excluded.changes""",
-            *(namespace, run_id, commit.sequence, checksum(snapshot), snapshot),
+            """INSERT INTO waypost_snapshots VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (namespace, run_id)
+               DO UPDATE SET sequence = excluded.sequence, checksum = excluded.checksum, changes = excluded.changes,
+                   has_shed = excluded.has_shed""",
+            *(namespace, run_id, commit.sequence, checksum(snapshot), snapshot, int(commit.has_shed)),
         )
+    elif commit.rebased and commit.previous >= 0:  # A checkpoint from outside is stored against the whole run.
+        sql = "DELETE FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2 AND has_shed = 1"
+        await tx.execute(sql, namespace, run_id)
     if commit.definition:
         await write_definition(tx, namespace, *commit.definition)
     if freed is not None:

@@ -40,6 +40,7 @@ class Log:
     ancestors: "list[Log]" = field(default_factory=list)  # The runs whose state it inherits, oldest first.
     source: Source | None = None  # Of its attachments. Give it wherever the run's values reach user code.
     size: int = 0  # Of the entries' JSON, once `changes` has read them all.
+    snapshot_size: int = 0  # Likewise, once `steps` has begun.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -89,7 +90,9 @@ class Log:
         replay = replay or Replay(inherited=self.inherited())
         with self.reading():
             if self.snapshot:
-                replay.apply(*decode_changes(self.content(self.snapshot), self.run_id, self.source))
+                content = self.content(self.snapshot)
+                self.snapshot_size = len(content)
+                replay.apply(*decode_changes(content, self.run_id, self.source))
             for entry, changes in self.changes():
                 for change in changes:
                     replay.apply(change)
@@ -119,23 +122,25 @@ async def fetch_log(
     *,
     after: Run | None = None,
     whole: bool = False,
+    shed_too: bool = False,
     source: Source | None = None,
 ) -> Log | None:
-    """From the latest snapshot; or from the run `after`; or the `whole` history."""
+    """From the latest snapshot; or from the run `after`; or the `whole` history.
+
+    Without `shed_too`, a snapshot that lacks laps or visits is passed over.
+    """
     sql = "SELECT sequence, inherits FROM waypost_runs WHERE namespace = $1 AND run_id = $2"
     heads = await tx.rows(sql, namespace, run_id)
     if not heads:
         return None
     log = Log(tx.sealer, run_id, heads[0][0], [], after.sequence if after else -1, source=source)
-    if not after and not whole:
-        sql = "SELECT sequence, checksum, changes FROM waypost_snapshots WHERE namespace = $1 AND run_id = $2"
-        for row in await tx.rows(sql, namespace, run_id):
-            log.start, log.snapshot = row[0], Entry(-1, *row)
+    if not after and not whole and (snapshot := await fetch_snapshot(tx, namespace, run_id, shed_too=shed_too)):
+        log.start, log.snapshot = snapshot.sequence, snapshot
     log.entries = await fetch_entries(tx, namespace, run_id, log.start)
     if after and log.entries and log.entries[0].previous != log.start:
         return await fetch_log(tx, namespace, run_id, source=source)  # It was compacted meanwhile.
     if heads[0][1] is not None and not (after and after.joined_thread):
-        log.ancestors = await _fetch_ancestors(tx, namespace, heads[0][1])
+        log.ancestors = await fetch_ancestors(tx, namespace, heads[0][1])
     return log
 
 
@@ -159,24 +164,34 @@ async def fetch_logs(tx: Transaction, namespace: str, run_ids: Collection[str], 
     return logs
 
 
+async def fetch_snapshot(tx: Transaction, namespace: str, run_id: str, *, shed_too: bool) -> Entry | None:
+    sql = """SELECT sequence, checksum, changes FROM waypost_snapshots
+             WHERE namespace = $1 AND run_id = $2 AND has_shed <= $3"""
+    return next((Entry(-1, *row) for row in await tx.rows(sql, namespace, run_id, int(shed_too))), None)
+
+
 async def fetch_entries(tx: Transaction, namespace: str, run_id: str, after: int) -> list[Entry]:
     sql = """SELECT previous_sequence, sequence, checksum, data, position FROM waypost_entries
              WHERE namespace = $1 AND run_id = $2 AND sequence > $3 ORDER BY sequence"""
     return [Entry(*row) for row in await tx.rows(sql, namespace, run_id, after)]
 
 
-async def _fetch_ancestors(tx: Transaction, namespace: str, parent: str) -> list[Log]:
+async def fetch_ancestors(tx: Transaction, namespace: str, parent: str, known: str | None = None) -> list[Log]:
+    """Oldest first. If the line comes to the run `known`, it begins there, with only that run's last entry."""
     rows: Sequence[Row] = await tx.rows(
         """WITH RECURSIVE line (depth, run_id, head, inherits) AS (
                SELECT 0, run_id, sequence, inherits FROM waypost_runs WHERE namespace = $1 AND run_id = $2
                UNION ALL
                SELECT depth + 1, r.run_id, r.sequence, r.inherits
-               FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits)
+               FROM line CROSS JOIN waypost_runs r WHERE r.namespace = $1 AND r.run_id = line.inherits
+               AND line.run_id <> $3)
            SELECT line.run_id, head, previous_sequence, sequence, checksum, data
            FROM line LEFT JOIN waypost_entries e ON e.namespace = $1 AND e.run_id = line.run_id
+           AND e.sequence >= CASE WHEN line.run_id = $3 THEN head ELSE 0 END
            ORDER BY depth DESC, sequence""",
         namespace,
         parent,
+        known or "",
     )
     entries: dict[tuple[str, int], list[Entry]] = {}
     for run_id, head, *entry in rows:

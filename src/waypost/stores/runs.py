@@ -1,5 +1,7 @@
 """The journal as the runtime uses it: whole runs out, commits in."""
 
+import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
@@ -7,6 +9,7 @@ import msgspec
 
 from waypost.definition.shape import Shape
 from waypost.errors import WorkflowConflictError, WorkflowRunNotFoundError, WorkflowStoreError
+from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
 from waypost.history.records import Header
 from waypost.history.run import Run
@@ -14,20 +17,27 @@ from waypost.history.values import JsonObject, check_name
 from waypost.stores import family, journal
 from waypost.stores.attachments import StoredAttachments
 from waypost.stores.commit import Commit
-from waypost.stores.database import Database, Transaction
+from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.log import Log, fetch_log, locate
+from waypost.stores.questions import fetch_question
+from waypost.stores.recent import Line, Recent
 from waypost.stores.stopped_turns import stopped_turns
-
-_THREAD_FLOOR_BYTES = 16 * 1024
-_THREAD_GAIN = 6
+from waypost.threads import in_background
 
 # Applies changes to the run that it is given, and returns them. It may be called again, or on another thread.
 Decision = Callable[[Run], list[Change]]
 
 
 class Journal(Protocol):
-    async def load(self, run_id: str, known: Run | None = None) -> Run:
-        """Given an earlier load as `known`, only what came after is read. Raises `WorkflowRunNotFoundError`."""
+    @property
+    def recall(self) -> Callable[[str, int], Run] | None:
+        """Reads a whole run as it was at a sequence, and blocks meanwhile. Without it, no run may shed anything."""
+
+    async def load(self, run_id: str) -> Run:
+        """The whole run. Raises `WorkflowRunNotFoundError`."""
+
+    async def load_working(self, run_id: str) -> Run:
+        """As much of it as continuing it takes, at a cost that does not grow with its spent laps and visits."""
 
     async def load_at(self, checkpoint_id: str) -> Run: ...
 
@@ -72,19 +82,38 @@ class SqlJournal:
         self.database = database
         self.namespace = namespace
         self.attachments = StoredAttachments(database, namespace)
+        self.recall = self._recall if database.any_loop else None
+        self._recent = Recent(database, namespace, self.attachments, shed_too=database.any_loop)
         self._stored_shapes: set[str] = set()
 
-    async def log(self, run_id: str, *, after: Run | None = None, whole: bool = False) -> Log:
+    async def log(self, run_id: str, *, whole: bool = False) -> Log:
         check_name(run_id, "run_id")
         log = await self.database.read(
-            lambda tx: fetch_log(tx, self.namespace, run_id, after=after, whole=whole, source=self.attachments)
+            lambda tx: fetch_log(tx, self.namespace, run_id, whole=whole, source=self.attachments)
         )
         if log is None:
             raise no_such_run(run_id, self.database.label)
         return log
 
-    async def load(self, run_id: str, known: Run | None = None) -> Run:
-        return (await self.log(run_id, after=known)).run(known)
+    async def load(self, run_id: str) -> Run:
+        return (await self.log(run_id)).run()
+
+    async def load_working(self, run_id: str) -> Run:
+        if (run := await self._recent.load(check_name(run_id, "run_id"))) is None:
+            raise no_such_run(run_id, self.database.label)
+        run.recall = self.recall
+        return run
+
+    def _recall(self, run_id: str, sequence: int) -> Run:
+        """An owner may be ahead of the store, and then gets the run as it is stored."""
+        with contextlib.suppress(WorkflowRunNotFoundError):
+            log = in_background(self.log(run_id, whole=True)).result()
+            for _, change, replay in log.steps():
+                if change.sequence == min(sequence, log.head):
+                    return replay.run()
+        raise WorkflowRunNotFoundError(
+            f"Run {run_id} is long, so its result reads the earlier steps from the store, and they have been deleted."
+        )
 
     async def load_at(self, checkpoint_id: str) -> Run:
         check_name(checkpoint_id, "checkpoint_id")
@@ -99,6 +128,8 @@ class SqlJournal:
         return await self.database.read(lambda tx: journal.run_with_key(tx, self.namespace, idempotency_key))
 
     def commit(self, commit: Commit) -> Awaitable[None]:
+        if commit.status in FINISHED:
+            self._recent.forget(commit.run_id)
         if commit.definition and commit.definition[0] in self._stored_shapes:
             commit.definition = None
         if commit.definition or commit.attachments:
@@ -112,22 +143,38 @@ class SqlJournal:
             self._stored_shapes.add(commit.header.definition_digest)
 
     async def amend(self, run: Run, decide: Decision) -> Run:
-        tried: list[tuple[Run, Commit]] = []
-
-        async def amend(tx: Transaction) -> Run:
+        async def lock(tx: Transaction) -> None:
             if run.header.tie:
                 await family.lock_waiters(tx, self.namespace, [run.run_id])
             if run.header.thread_id is not None:
                 await journal.lock_thread(tx, self.namespace, run.header.thread_id)
+
+        async def fetch(tx: Transaction) -> Run | None:
+            log = await fetch_log(tx, self.namespace, run.run_id, after=run, source=self.attachments)
+            return log.run(run) if log else None
+
+        if (latest := await self._amend(run.run_id, fetch, decide, lock)) is None:
+            raise no_such_run(run.run_id, self.database.label)
+        return latest
+
+    async def amend_question(self, run_id: str, interrupt_id: str, decide: Decision) -> bool:
+        """Like `amend`, but `decide` sees nothing of the run except this open question. False if that will not do."""
+        fetch = functools.partial(fetch_question, namespace=self.namespace, run_id=run_id, interrupt_id=interrupt_id)
+        return bool(await self.database.read(fetch) and await self._amend(run_id, fetch, decide))
+
+    async def _amend(
+        self, run_id: str, fetch: Operation[Run | None], decide: Decision, lock_first: Operation[None] | None = None
+    ) -> Run | None:
+        tried: list[tuple[Run, Commit]] = []
+
+        async def amend(tx: Transaction) -> Run | None:
+            if lock_first:
+                await lock_first(tx)
             for after, commit in tried:
                 if await journal.has_landed(tx, self.namespace, commit):
                     return after
-            await journal.lock_head(tx, self.namespace, run.run_id)
-            log = await fetch_log(tx, self.namespace, run.run_id, after=run, source=self.attachments)
-            if log is None:
-                raise no_such_run(run.run_id, self.database.label)
-            latest = log.run(run)
-            if changes := decide(latest):
+            await journal.lock_head(tx, self.namespace, run_id)
+            if (latest := await fetch(tx)) and (changes := decide(latest)):
                 tried.append((latest, Commit.of(latest, changes)))
                 await journal.write_commit(tx, self.namespace, tried[-1][1])
             return latest
@@ -175,20 +222,17 @@ class SqlJournal:
     async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
         thread_id = header.thread_id or ""
 
-        async def fetch(tx: Transaction) -> Log | None:
+        async def fetch(tx: Transaction) -> Line | None:
             first = await journal.first_unfinished(tx, self.namespace, thread_id)
             if first not in (None, header.run_id):
                 raise journal.thread_is_busy(header, first or "")
             last = await last_completed(tx, self.namespace, thread_id)
-            return await fetch_log(tx, self.namespace, last, whole=True, source=self.attachments) if last else None
+            return await self._recent.fetch_line(tx, thread_id, last) if last else None
 
-        log = await self.database.read(fetch)
-        if log is None:
+        line = await self.database.read(fetch)
+        if line is None or (left := self._recent.heritage(line)) is None:
             return None, {}
-        state = log.run().state
-        replayed = sum(each.size for each in (log, *log.ancestors))
-        worth_storing = replayed > _THREAD_FLOOR_BYTES + _THREAD_GAIN * len(msgspec.json.encode(state))
-        return None if worth_storing else log.run_id, state
+        return None if left.is_worth_storing else left.run_id, left.state
 
 
 async def last_completed(tx: Transaction, namespace: str, thread_id: str) -> str | None:

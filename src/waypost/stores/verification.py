@@ -119,7 +119,7 @@ class _Verifier:
         )
         log = log or Log(tx.sealer, run_id, sequence, await fetch_entries(tx, namespace, run_id, -1))
         has_snapshot = await tx.rows(f"SELECT 1 FROM waypost_snapshots {its}", namespace, run_id)
-        from_snapshot = await fetch_log(tx, namespace, run_id) if has_snapshot else None
+        from_snapshot = await fetch_log(tx, namespace, run_id, shed_too=True) if has_snapshot else None
         inbox = await tx.rows(f"SELECT interrupt_id, data FROM waypost_interrupts {its}", namespace, run_id)
         used = await attachments.used_by(tx, namespace, [run_id])
         return _Records(status, digest, inherits, log, from_snapshot, inbox, used)
@@ -150,7 +150,8 @@ def _compare(run: Run, records: _Records) -> None:
         if decode_changes(records.from_snapshot.content(snapshot), log.run_id)[0].sequence != snapshot.sequence:
             raise ValueError(f"its snapshot is not that of sequence {snapshot.sequence}")
         short = records.from_snapshot.run()
-        if not (short.status == run.status and short.nodes == run.nodes and same(short.state, run.state)):
+        has_nodes = short.nodes.items() <= run.nodes.items() if short.shed else short.nodes == run.nodes
+        if not (short.status == run.status and has_nodes and same(short.state, run.state)):
             raise ValueError("its snapshot disagrees with its log")
     asked = set() if run.status in FINISHED else set(run.interrupts)
     if asked != {row[0] for row in records.inbox}:

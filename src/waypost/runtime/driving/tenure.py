@@ -7,18 +7,22 @@ from collections.abc import Awaitable, Callable
 
 from waypost import clock
 from waypost.errors import WaypostError, WorkflowRunNotFoundError
-from waypost.history.format import Change
+from waypost.history.format import Change, encode_changes
 from waypost.history.records import Owner
+from waypost.history.replay import Replay
 from waypost.history.run import Run
-from waypost.history.tables import clone
+from waypost.history.shedding import shed
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.storage import Holding
 from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.spent import looks_back, spent
 from waypost.stores.commit import Commit
 from waypost.stores.journal import lease_lost
 from waypost.stores.protocols import WorkflowExecutionLease
 
 _SECOND_TRY_SECONDS = 5
+WHOLE_TRANSITIONS = 1000  # A shorter run sheds nothing.
+SHEDDING_BYTES = 16 * 1024  # Of the log, between one shedding and the next.
 
 
 class Standing(enum.Enum):
@@ -42,7 +46,7 @@ class Tenure:
         self._setup, self._storage = setup, setup.storage
         self._on_change, self._on_loss = on_change, on_loss
         self._holding: Holding | None = None
-        self._last_loaded: Run | None = None  # Kept once others write to the run, so that each load is short.
+        self._next_look_bytes = 0  # Having found nothing to shed, it looks again when the log has doubled.
 
     def hold(self) -> None:
         """Have the lease renewed, and the run watched, from now on."""
@@ -62,15 +66,15 @@ class Tenure:
         """Begin a new ledger on the run as it is now. Return how many changes others have made meanwhile."""
         run_id, was_established = self.lease.run_id, self.standing is not Standing.LEASED
         try:
-            run = at_hand or await self._storage.journal.load(run_id, self._last_loaded)
+            run = at_hand or await self._storage.journal.load_working(run_id)
+            if run.shed and looks_back(self._setup.plan):  # It has been given a retry policy since.
+                run = await self._storage.journal.load(run_id)
         except WorkflowRunNotFoundError:
             if was_established:
                 raise lease_lost(run_id) from None
             raise
         missed = run.sequence - self.committed if self.committed >= 0 else 0
         self.ledger, self.committed = Ledger(run, clock.now_ms()), run.sequence
-        if was_established:
-            self._last_loaded = clone(run)
         if run.owner == self.owner:
             self.standing = Standing.ESTABLISHED
         elif was_established:
@@ -81,6 +85,8 @@ class Tenure:
         """Store the ledger's changes, and return them."""
         storage, plan, run, changes = self._storage, self._setup.plan, self.ledger.run, self.ledger.take()
         commit = Commit.of(run, changes)
+        if run.sequence >= WHOLE_TRANSITIONS:
+            self._shed(run, commit)
         if commit.previous < 0:
             commit.definition = plan.digest, plan.shape
         if storage.fenced:
@@ -103,6 +109,18 @@ class Tenure:
         if self._holding is None and run.owned:
             self.hold()
         return changes
+
+    def _shed(self, run: Run, commit: Commit) -> None:
+        """Now and then, drop the spent laps and visits, and store what is left for the next load to start from."""
+        recall = self._storage.journal.recall
+        worth_bytes = run.snapshot_bytes // 2 if run.shed else 0  # A large state is not stored again for a few laps.
+        if recall is None or run.log_bytes < max(SHEDDING_BYTES, worth_bytes, self._next_look_bytes):
+            return
+        if found := spent(run, self._setup.plan, commit.changes):
+            shed(run, found)
+            run.recall = recall
+            commit.add_snapshot(run, encode_changes([Replay(run).whole()]))
+        self._next_look_bytes = 2 * run.log_bytes
 
     async def end(self) -> None:
         if self._holding:

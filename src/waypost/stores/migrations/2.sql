@@ -14,6 +14,9 @@ UPDATE waypost_runs SET retried_as = retry.run_id
 FROM (SELECT namespace, run_id, forked_from FROM waypost_runs WHERE idempotency_key = 'waypost-retry:' || forked_from) retry
 WHERE waypost_runs.namespace = retry.namespace AND waypost_runs.run_id = retry.forked_from;
 
+-- 1 if the snapshot lacks spent laps or visits, and so serves only to continue its run.
+ALTER TABLE waypost_snapshots ADD COLUMN has_shed BIGINT NOT NULL DEFAULT 0;
+
 -- The key of each namespace that is encrypted; see sealing/keyring.py.
 CREATE TABLE waypost_keys (
     namespace TEXT PRIMARY KEY,
