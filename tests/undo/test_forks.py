@@ -4,13 +4,16 @@ import operator
 
 import pytest
 
+from tests.stores.own import OwnStore
 from tests.undo.shop import chain, inner
 from tests.undo.test_steps import answer, ask
 from waypost import (
     WorkflowDefinitionMismatchError,
     WorkflowStep,
     cancel_workflow,
+    current_step,
     fork_workflow,
+    task,
     upgrade_workflow,
     workflow,
 )
@@ -154,3 +157,33 @@ async def test_a_run_can_be_upgraded_while_it_undoes(memory, shop):
     shop.broken = set()
     assert ((await answer(new, upgraded)).status, shop.log[2:]) == ("failed", ["-charge", "-reserve"])
     assert len(set(shop.keys["-charge"])) == 1
+
+
+async def test_a_fork_redoes_all_of_a_call_that_had_waited_before_it_was_undone(memory, shop):
+    shop.broken, reserve, ship = {"ship"}, shop.task("reserve", undo=False), shop.task("ship")
+
+    @task
+    async def pay():
+        await reserve()
+        await current_step().interrupt("card")
+
+    pay.undo(lambda result: None)
+
+    @workflow(checkpoint_store=memory)
+    async def flow(ctx):
+        await pay()
+        await ship()
+
+    asked = await flow.run()
+    await answer(flow, asked)
+    await fork_workflow(flow, asked.run_id, checkpoint_id=asked.checkpoint.checkpoint_id)
+    assert shop.log == ["reserve", "reserve"]
+
+
+@pytest.mark.parametrize("make", [nested, function])
+async def test_a_store_of_ones_own_undoes_and_forks_alike(shop, make):
+    shop.broken, flow = {"ship"}, make(OwnStore(), shop)
+    source = await flow.run()
+    shop.broken = set()
+    assert (await fork_workflow(flow, source.run_id)).status == "completed"
+    assert shop.log == ["reserve", "mail", "charge", "-charge", "-reserve", "reserve", "charge", "ship"]

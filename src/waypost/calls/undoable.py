@@ -16,6 +16,7 @@ from waypost.calls.journal import Journal
 from waypost.calls.typed_calls import TaskCall
 from waypost.calls.undos import storing_result
 from waypost.history.failure import WorkflowFailure
+from waypost.history.paths import is_undo
 from waypost.history.records import Effect, Record, Start, Undoable
 from waypost.history.undos import Undo
 from waypost.history.values import JsonValue
@@ -30,7 +31,8 @@ class UndoableCall(TaskCall):
     _is_new = False  # No earlier pass may have had it take effect.
 
     def describe_start(self) -> Start:
-        return replace(super().describe_start(), undo=self.undoable)
+        """Nothing undoes an undo, nor the calls that it makes."""
+        return replace(super().describe_start(), undo=None if is_undo(self.journal.path) else self.undoable)
 
     def start(self) -> None:
         """Each pass saves that the call is at work again, since one that waits is not."""

@@ -252,7 +252,7 @@ class Run(StoredRun):
         usage = change.usage
         if effect := change.effect:
             calls.write(records := self.records.setdefault(path, {}), effect)
-            if records[effect.name].has_undo and not is_undo(path):  # Nothing undoes an undo.
+            if records[effect.name].has_undo:
                 undos.note_call(self.undos.setdefault(path, {}), self.nodes[path], records, effect.name, self.sequence)
             self.takeovers = 0
             usage = effect.usage

@@ -57,7 +57,9 @@ def _to_redo(latest: Run, source: Run, plan: Plan) -> Iterator[tuple[str, str, U
     """Of that, what a fork from `source` would rely on. It does not on the work of a failure that was handled."""
     restarts: set[str] | None = None
     for path, key, undo in _undone(latest):
-        if path in source.nodes and (not undo.call or undo.began <= source.sequence):
+        node = source.nodes.get(path)
+        is_on_record = node and key == undo_id(node.key, undo.call) and undo.call in source.records.get(path, ())
+        if node and (not undo.call or is_on_record or undo.began <= source.sequence):
             restarts = set(Survey(source, plan, forking=True).restarts) if restarts is None else restarts
             outer = (each for each in (*around(path), path) if each in source.nodes and each not in restarts)
             was_unwanted = undo.call and (earlier := source.undos.get(path, {}).get(key)) and earlier.due

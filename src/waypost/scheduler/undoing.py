@@ -100,8 +100,8 @@ class Undoing:
         """A called workflow that has failed waits for its own undos, before its caller learns of that."""
         run, path = self._run, place.path
         for wait in (wait for wait in node.waits if wait.kind == "undo" and wait.name not in run.records.get(path, {})):
-            inner = (undo for undo in run.undos.get(path, {}).values() if made_within(undo.call, made_in(wait.name)))
-            if any(undo.is_open and undo.due for undo in inner):
+            wanted = filter(None, (run.undos[path].get(key) for step, key in self._wanted if step == path))
+            if any(undo.is_open and made_within(undo.call, made_in(wait.name)) for undo in wanted):
                 self._held[path] = place
             else:
                 effect = Effect(wait.name, Record(wait.hash, at_ms=self._ledger.now_ms))

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from waypost.calls.context import WorkflowFunctionContext
-from waypost.calls.execution import Execution
+from waypost.calls.execution import Execution, State
 from waypost.calls.undoable import finish_calls
 from waypost.definition.undos import task_of
 from waypost.errors import ValidationError
@@ -20,7 +20,7 @@ def prepare_shield(
 ) -> None:
     shield, vertex = execution.journal.shield, job.place.vertex
     shield.tasks, shield.is_remote = vertex.undoable_tasks, is_remote
-    if job.place.path not in run.undos:
+    if job.place.path not in run.undos or execution.state is State.PARKED:
         return
 
     async def adopt(orphans: list[Undo]) -> None:
