@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ from tests.stores.kit import ROOT, Counter, output_of, program
 from waypost import SequentialAgent, WorkflowClient, WorkflowStoreError, open_store
 from waypost.stores.sqlite import descriptors, session
 
-on_linux = pytest.mark.skipif(not descriptors.AVAILABLE, reason="It takes locks that only Linux has.")
+with_locks = pytest.mark.skipif(not descriptors.AVAILABLE, reason="It takes locks that only Linux and macOS have.")
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def completed_keys(path):
     return set(query(path, "SELECT idempotency_key FROM waypost_runs WHERE status = 'completed'"))
 
 
-@on_linux
+@with_locks
 async def test_no_commit_is_lost_while_processes_read_the_files_fork_come_and_go(path, tmp_path):
     """WAYPOST_STRESS_RUNS=1000 makes it longer."""
     names, runs = ["p", "q", "r"], int(os.environ.get("WAYPOST_STRESS_RUNS", "60"))
@@ -82,7 +83,7 @@ async def test_no_commit_is_lost_while_processes_read_the_files_fork_come_and_go
             assert await store.leases.acquire(name, owner_id="heir", ttl_ms=1)
 
 
-@on_linux
+@with_locks
 async def test_after_the_files_were_read_another_program_that_closes_leaves_the_log(path):
     async with open_store(path) as store:
         await Counter(store).run("before")
@@ -92,7 +93,7 @@ async def test_after_the_files_were_read_another_program_that_closes_leaves_the_
         assert query_elsewhere(path, "SELECT count(*) FROM waypost_runs") == "2"
 
 
-@on_linux
+@with_locks
 async def test_a_write_keeps_other_writers_out_though_the_files_are_read_in_the_middle_of_it(path):
     code = """
         import asyncio, sys
@@ -115,7 +116,7 @@ async def test_a_write_keeps_other_writers_out_though_the_files_are_read_in_the_
         assert "database is locked" in await store.database.write(write)
 
 
-@on_linux
+@with_locks
 async def test_a_read_keeps_checkpoints_out_though_the_files_are_read_in_the_middle_of_it(path):
     async def read(tx):
         await tx.rows("SELECT * FROM waypost_runs")
@@ -128,7 +129,7 @@ async def test_a_read_keeps_checkpoints_out_though_the_files_are_read_in_the_mid
         assert query_elsewhere(path, "PRAGMA wal_checkpoint(TRUNCATE)") == "0"
 
 
-@on_linux
+@with_locks
 async def test_a_read_mends_the_index_that_a_writer_died_in(path):
     async with open_store(path) as store:
         counter = Counter(store)
@@ -234,7 +235,7 @@ async def test_a_deleted_store_leaves_the_one_in_its_place_alone(tmp_path, whole
     assert completed_keys(path) == {"first", "second"}
 
 
-@on_linux
+@with_locks
 async def test_once_a_backup_is_copied_over_the_file_nothing_is_committed(path, tmp_path):
     async with open_store(path) as store:
         await Counter(store).run()
@@ -327,9 +328,11 @@ async def test_a_deletion_waits_for_a_read_that_could_still_see_the_run_and_says
         assert b"secret" not in subprocess.check_output(["cat", path, f"{path}-wal"])
 
 
-@pytest.mark.parametrize("lack", ["sys.modules['fcntl'] = None", "import fcntl; del fcntl.F_OFD_SETLK"])
-@on_linux
-def test_the_store_works_on_a_system_without_linuxs_locks(path, lack):
+@pytest.mark.parametrize(
+    "lack", ["sys.modules['fcntl'] = None", "import waypost.stores.sqlite.descriptors as d; d.AVAILABLE = False"]
+)
+@with_locks
+def test_the_store_works_on_a_system_without_such_locks(path, lack):
     code = f"""
         import asyncio, sys, warnings
         {lack}
@@ -349,3 +352,19 @@ def test_the_store_works_on_a_system_without_linuxs_locks(path, lack):
     output_of(program(code, path))
     assert b"deleted" not in path.read_bytes()
     assert completed_keys(path) == {"kept"}
+
+
+@pytest.mark.parametrize(
+    ("system", "declared"),
+    [
+        (descriptors.LINUX, "short type; short whence; off_t start; off_t len; pid_t pid"),
+        (descriptors.MACOS, "off_t start; off_t len; pid_t pid; short type; short whence"),
+    ],
+    ids=["linux", "macos"],
+)
+def test_a_lock_is_laid_out_as_the_systems_struct_flock(system, declared):
+    types = {"short": ctypes.c_short, "off_t": ctypes.c_int64, "pid_t": ctypes.c_int32}
+    fields = [(name, types[kind]) for kind, name in map(str.split, declared.split(";"))]
+    flock = type("flock", (ctypes.Structure,), {"_fields_": fields})
+    assert system.request(3, descriptors.Bytes(2**33, 510)) == bytes(flock(type=3, start=2**33, len=510))
+    assert system.kind_in(bytes(flock(type=2, whence=1, start=5, len=6, pid=-1))) == 2

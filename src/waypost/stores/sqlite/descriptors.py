@@ -1,4 +1,4 @@
-"""Byte-range locks that belong to an open file, not to the process. Only Linux has them (`F_OFD_SETLK`)."""
+"""Byte-range locks that belong to an open file, not to the process. Linux and macOS have them (`F_OFD_SETLK`)."""
 
 import functools
 import os
@@ -16,9 +16,7 @@ try:
 except ImportError:
     AVAILABLE = False
 else:
-    AVAILABLE = sys.platform == "linux" and hasattr(fcntl, "F_OFD_SETLK")
-
-_FLOCK = struct.Struct("hhqqi0q")  # Linux's `struct flock`: type, whence, start, length, pid.
+    AVAILABLE = sys.platform in ("linux", "darwin")
 
 Inode = tuple[int, int]
 
@@ -28,9 +26,26 @@ class Bytes(NamedTuple):
     length: int = 1
 
 
-@functools.cache
-def _request(kind: int, where: Bytes) -> bytes:
-    return _FLOCK.pack(kind, os.SEEK_SET, *where, 0)
+class System(NamedTuple):
+    """How a system's fcntl.h defines these locks. Python's `fcntl` lacks the commands if it was built on an old one."""
+
+    set_lock: int
+    get_lock: int
+    flock: struct.Struct
+    fields: tuple[str, ...]
+
+    def request(self, kind: int, where: Bytes) -> bytes:
+        values = {"type": kind, "whence": os.SEEK_SET, "start": where.start, "length": where.length, "pid": 0}
+        return self.flock.pack(*(values[field] for field in self.fields))
+
+    def kind_in(self, answer: bytes) -> int:
+        return int(self.flock.unpack(answer)[self.fields.index("type")])
+
+
+LINUX = System(37, 36, struct.Struct("hhqqi0q"), ("type", "whence", "start", "length", "pid"))
+MACOS = System(90, 92, struct.Struct("qqihh"), ("start", "length", "pid", "type", "whence"))
+_SYSTEM = MACOS if sys.platform == "darwin" else LINUX
+_request = functools.cache(_SYSTEM.request)
 
 
 def inode_of(status: os.stat_result) -> Inode:
@@ -82,17 +97,17 @@ class Descriptor:
 
     def _try(self, request: bytes) -> bool:
         try:
-            fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, request)
+            fcntl.fcntl(self._number, _SYSTEM.set_lock, request)
         except BlockingIOError:
             return False
         return True
 
     def release(self, where: Bytes) -> None:
-        fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, _request(fcntl.F_UNLCK, where))
+        fcntl.fcntl(self._number, _SYSTEM.set_lock, _request(fcntl.F_UNLCK, where))
 
     def is_taken(self, where: Bytes) -> bool:
-        answer = fcntl.fcntl(self._number, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK, where))
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        answer = fcntl.fcntl(self._number, _SYSTEM.get_lock, _request(fcntl.F_WRLCK, where))
+        return _SYSTEM.kind_in(answer) != fcntl.F_UNLCK
 
     def read(self, where: Bytes) -> bytes:
         return os.pread(self._number, where.length, where.start)
