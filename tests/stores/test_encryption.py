@@ -28,11 +28,11 @@ from waypost import (
     start_workflow,
 )
 from waypost.integrations.agent_framework.table import Table
-from waypost.stores import link_keys
+from waypost.stores import link_keys, resealing
 from waypost.stores.labels import label
 from waypost.stores.migrations import FORMAT_VERSION
 from waypost.stores.migrations.older import columns_by_table
-from waypost.stores.sealing import compression, resealing
+from waypost.stores.sealing import compression
 from waypost.stores.sealing.columns import SEALED
 
 KEY, OTHER = new_key(), new_key()

@@ -31,9 +31,9 @@ from waypost.stores.database import Database, Transaction
 from waypost.stores.listing import InboxItem, Page, RunSummary
 from waypost.stores.log import Log, fetch_entries
 from waypost.stores.removal import Remover
+from waypost.stores.resealing import Resealed, reseal
 from waypost.stores.retention import Removal, Selection
 from waypost.stores.runs import SqlJournal, no_such_run
-from waypost.stores.sealing.resealing import Resealed, reseal
 from waypost.stores.spending import Spending
 from waypost.stores.store import Store
 from waypost.stores.urls import default_url, open_store

@@ -12,8 +12,8 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Terminal, counted, short
 from waypost.errors import ValidationError
 from waypost.stores import presence
+from waypost.stores.resealing import Resealed, own_keyring, reseal
 from waypost.stores.sealing.keys import KEY_VARIABLE, new_key
-from waypost.stores.sealing.resealing import Resealed, own_keyring, reseal
 
 _PROGRESS_SECONDS = 5
 
