@@ -82,10 +82,13 @@ class Dispatcher:
     async def _commit_group(self, group: list[Waiting]) -> None:
         tries = 0
 
-        def send(connection: WatchedConnection) -> Awaitable[list[bool]]:
+        async def send(connection: WatchedConnection) -> list[bool]:
             nonlocal tries
             tries += 1
-            return write_group(connection, self.pool.server.prefix, group)
+            stored = await write_group(connection, self.pool.server.prefix, group)
+            # The runs need not wait until the pool has its connection back.
+            _settle_all([each.future for each in itertools.compress(group, stored)], None, None)
+            return stored
 
         try:
             await self.pool.prepare_for_writing()
@@ -94,7 +97,6 @@ class Dispatcher:
             if len(group) == 1 or not tries or isinstance(error.__cause__, OSError):
                 return _settle_all([each.future for each in group], None, error)
             stored = [False] * len(group)
-        _settle_all([each.future for each in itertools.compress(group, stored)], None, None)
         for each, was_stored in zip(group, stored, strict=True):
             if not was_stored:  # The general path finds out why, or that an earlier try stored it.
                 alone = functools.partial(self.pool.write, each.general_path, repeated=tries > 1)

@@ -26,24 +26,32 @@ END;
 CREATE TEMP TRIGGER waypost_advance INSTEAD OF INSERT ON waypost_commits WHEN new.previous >= 0 BEGIN
     SELECT RAISE(ABORT, 'refused')
     WHERE new.key_id IS NOT (SELECT key_id FROM waypost_keys WHERE namespace = new.namespace);
-    SELECT RAISE(ABORT, 'refused') WHERE new.status = 'completed' AND EXISTS (
-        SELECT 1 FROM waypost_awaits WHERE namespace = new.namespace AND child_id = new.run_id);
     UPDATE waypost_runs SET sequence = new.sequence, updated_at_ms = new.updated_at_ms
     WHERE namespace = new.namespace AND run_id = new.run_id AND sequence = new.previous AND (
         new.token IS NULL OR EXISTS (
             SELECT 1 FROM waypost_leases WHERE namespace = new.namespace AND run_id = new.run_id AND token = new.token));
     SELECT RAISE(ABORT, 'refused') WHERE NOT changes();
-    UPDATE waypost_runs SET status = new.status, due_at_ms = new.due_at_ms, digest = new.digest
-    WHERE new.status IS NOT NULL AND namespace = new.namespace AND run_id = new.run_id;
-    INSERT INTO waypost_spending
-    SELECT new.namespace, new.run_id, new.updated_at_ms, new.requests, new.input_tokens, new.output_tokens, new.cost_usd
-    WHERE new.requests IS NOT NULL;
     UPDATE waypost_leases SET token = NULL WHERE new.releases AND namespace = new.namespace AND run_id = new.run_id;
+    INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
+    VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
+END;
+
+-- What few commits need is apart, so that the others open none of these tables. The triggers may fire in any order.
+CREATE TEMP TRIGGER waypost_move INSTEAD OF INSERT ON waypost_commits
+WHEN new.previous >= 0 AND new.status IS NOT NULL BEGIN
+    SELECT RAISE(ABORT, 'refused') WHERE new.status = 'completed' AND EXISTS (
+        SELECT 1 FROM waypost_awaits WHERE namespace = new.namespace AND child_id = new.run_id);
+    UPDATE waypost_runs SET status = new.status, due_at_ms = new.due_at_ms, digest = new.digest
+    WHERE namespace = new.namespace AND run_id = new.run_id;
     INSERT OR IGNORE INTO waypost_notices (namespace, run_id, interrupt_id, workflow_name, kind, due_at_ms)
     SELECT namespace, new.run_id, '', workflow_name, kind, new.updated_at_ms FROM waypost_hooks
     WHERE new.status IN ('completed', 'failed', 'cancelled') AND namespace = new.namespace AND kind = 'finish'
     AND workflow_name = (SELECT workflow_name FROM waypost_runs WHERE namespace = new.namespace AND run_id = new.run_id)
     AND until_ms > new.now_ms;
-    INSERT INTO waypost_entries (namespace, run_id, previous_sequence, sequence, checksum, data)
-    VALUES (new.namespace, new.run_id, new.previous, new.sequence, new.checksum, new.data);
+END;
+
+CREATE TEMP TRIGGER waypost_spend INSTEAD OF INSERT ON waypost_commits
+WHEN new.previous >= 0 AND new.requests IS NOT NULL BEGIN
+    INSERT INTO waypost_spending VALUES
+    (new.namespace, new.run_id, new.updated_at_ms, new.requests, new.input_tokens, new.output_tokens, new.cost_usd);
 END;
