@@ -65,7 +65,7 @@ class UndoableCall(TaskCall):
         await self.journal.saved(Effect(self.name, replace(self.journal.records[self.name], failure=None)))
 
     def dump(self, result: object) -> JsonValue:
-        with storing_result(has_undo=True):
+        with storing_result():
             return super().dump(result)
 
     def _finish(self, effect: Effect, *, defer: bool = False) -> None:

@@ -75,13 +75,12 @@ class Shield:
 
 
 @contextlib.contextmanager
-def storing_result(*, has_undo: bool) -> Iterator[None]:
+def storing_result() -> Iterator[None]:
     """The work is done by now. If its result cannot be stored, it fails, yet may need undoing."""
     try:
         yield
     except Exception as error:
-        if has_undo:
-            vars(error)[_IN_DOUBT] = True
+        vars(error)[_IN_DOUBT] = True
         raise
 
 

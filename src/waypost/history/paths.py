@@ -181,7 +181,7 @@ def made_within(record_name: str, outer: str) -> bool:
 
 def made_in(record_name: str) -> str:
     """The record of the call that this one was made in, or the empty name if the step itself made it."""
-    outer = _OUTER_CALL.match(record_name)
+    outer = "/" in record_name and _OUTER_CALL.match(record_name)
     return outer[1] if outer else ""
 
 

@@ -49,9 +49,10 @@ class Codec:
 
     def load(self, stored: JsonValue, what: str) -> Any:
         """A new value, from its stored form or from what a person would write: "5" for 5, or an enum's name."""
-        with contextlib.suppress(Unfit, RecursionError):
+        try:
             return self.form.load(stored, False)
-        return self._load(stored, what, lax=True)
+        except (Unfit, RecursionError):
+            return self._load(stored, what, lax=True)
 
     def accept(self, given: object, what: str) -> JsonValue:
         """Like `dump`, but it also takes the value as JSON, such as a dict for a dataclass."""

@@ -13,6 +13,7 @@ from waypost.history.codecs.classes import no_such
 from waypost.history.codecs.codec import Codec, codec_for
 from waypost.history.values import JsonObject, JsonValue
 
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -35,6 +36,13 @@ class Signature:
         whole = inspect.signature(function)
         self._signature = whole.replace(parameters=list(whole.parameters.values())[skip:])
         self.parameters = self._signature.parameters
+        # Most calls give every parameter by position, and those need none of `inspect`'s slow binding.
+        self._is_positional = all(each.kind in _POSITIONAL for each in self.parameters.values())
+
+    @functools.cached_property
+    def code(self) -> object:
+        """What tells the function from another of its name."""
+        return getattr(inspect.unwrap(self._function), "__code__", self._function)
 
     @functools.cached_property
     def _hints(self) -> dict[str, Any]:
@@ -61,11 +69,21 @@ class Signature:
     def result(self) -> Codec:
         return codec_for(self._hints.get("return", Any))
 
+    @functools.cached_property
+    def _conversions(self) -> list[tuple[str, object, Codec, str]]:
+        """Each parameter's name, kind and codec, and what errors call it."""
+        return [
+            (name, each.kind, self.codecs[name], f"In the call of {self.name}, {name}")
+            for name, each in self.parameters.items()
+        ]
+
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, defaults: bool = False) -> JsonObject:
         """In the order of the parameters, so that `f(1, b=2)` and `f(b=2, a=1)` are stored alike.
 
         An argument that was left out is stored only with `defaults`.
         """
+        if self._is_positional and not kwargs and len(args) == len(self.parameters):
+            return self._convert(dict(zip(self.parameters, args, strict=True)), Codec.dump)
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -84,6 +102,8 @@ class Signature:
 
     def load(self, stored: Mapping[str, JsonValue]) -> tuple[list[Any], dict[str, Any]]:
         """The `args` and `kwargs` to call the function with. Keys that are no parameter are passed over."""
+        if self._is_positional and stored.keys() == self.parameters.keys():
+            return list(self._convert(stored, Codec.load).values()), {}
         self._check_complete(stored)
         values = self._convert(stored, Codec.load)
         args: list[Any] = []
@@ -101,10 +121,10 @@ class Signature:
 
     def _convert(self, given: Mapping[str, Any], convert: Callable[[Codec, Any, str], Any]) -> dict[str, Any]:
         converted: dict[str, Any] = {}
-        for name, codec in self.codecs.items():
+        for name, kind, codec, what in self._conversions:
             if name not in given:
                 continue
-            kind, value, what = self.parameters[name].kind, given[name], f"In the call of {self.name}, {name}"
+            value = given[name]
             if kind not in _VARIADIC:
                 converted[name] = convert(codec, value, what)
             elif kind is Parameter.VAR_POSITIONAL and isinstance(value, list | tuple):

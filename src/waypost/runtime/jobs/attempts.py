@@ -1,5 +1,6 @@
 """Running one step in this process, and turning whatever it does into an outcome."""
 
+import contextlib
 import dataclasses
 import importlib
 from collections.abc import Awaitable, Callable, Mapping
@@ -37,6 +38,7 @@ from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Restarte
 from waypost.scheduler.queries import text_of, timed_out
 
 StepCode = Callable[[Any], Awaitable[Outcome]]  # It is given the step's frame.
+_NO_UNDO = contextlib.nullcontext()
 
 
 async def attempt(
@@ -105,7 +107,7 @@ async def run_here(
     else:
         raise ValidationError(f"Step {step.name!r} has only an executor_ref, so the workflow needs an adapter=.")
     check_awaited(returned)
-    with storing_result(has_undo=step.undo is not None):
+    with _NO_UNDO if step.undo is None else storing_result():
         return as_completed(step, given, returned, types)
 
 
