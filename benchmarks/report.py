@@ -70,7 +70,7 @@ def rows_of_stores(trials, figures_left_out):
         for figure, samples in trial.samples.items():
             if figure not in figures_left_out:
                 row = rows.setdefault((trial.title, figure), {"Workload": trial.title, "Figure": figure})
-                row[trial.store] = number(median(samples))
+                row[trial.store or trial.contestant] = number(median(samples))
     return rows.values()
 
 

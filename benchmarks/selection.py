@@ -14,6 +14,7 @@ class Choice(NamedTuple):
     sizes: Collection[int] = ()  # By default the workload's first,
     stores: Collection[str] = ()  # and its first store.
     without: Collection[str] = ()  # Contestants.
+    slow: Collection[str] = ()  # Contestants that enter only at the workload's first size.
     shows: Collection[str] = ()  # Disk and memory are on the page only where they say something.
     repeats: int = REPEATS
 
@@ -31,7 +32,7 @@ CHOICES = {
     "hops-50": Choice(stores=BOTH, without=[FLOOR, "langgraph", "waypost-choose"], shows=[DISK]),
     "calls": Choice([100, 1_000], BOTH),
     "gather": Choice(stores=BOTH),
-    "continue": Choice([10_000], BOTH, without=["langgraph"]),
+    "continue": Choice([1_000, 10_000], BOTH, slow=["langgraph"]),
     "tool-loop": Choice(stores=BOTH, shows=[DISK]),
     "children": Choice([1_000], BOTH),
     "queued": Choice(stores=BOTH),
@@ -66,4 +67,5 @@ def is_chosen(trial):
         trial.size in (choice.sizes or workload.sizes[:1])
         and trial.store in (choice.stores or workload.stores[:1])
         and trial.contestant not in choice.without
+        and (trial.contestant not in choice.slow or trial.size == workload.sizes[0])
     )
