@@ -102,7 +102,9 @@ class UndoableCall(TaskCall):
             self.frame.give_up(questions=questions)
         record = self.journal.records.get(self.name)
         if self.name in self.journal.shield.calls and record and record.open:
-            stopped = Record(self.digest, failure=_STOPPED, per_attempt=True, abandoned=self.abandoned)
+            stopped = Record(
+                self.digest, failure=_STOPPED, per_attempt=True, abandoned=self.abandoned or record.abandoned
+            )
             self.journal.save(Effect(self.name, stopped))
             self._disown_if_unwanted()
         self.cut_off()
@@ -156,7 +158,8 @@ class _Guardian:
         raise AssertionError("Only a wait arrives.")
 
     def finish(self, call: Call, effect: Effect, *, defer: bool = False) -> None:
-        self.journal.save(replace(effect, record=replace(effect.record, abandoned=call.abandoned)))
+        abandoned = self.journal.records[call.name].abandoned
+        self.journal.save(replace(effect, record=replace(effect.record, abandoned=abandoned)))
 
     def abort(self, call: Call, error: BaseException) -> None:
         self.error = error
@@ -176,6 +179,7 @@ async def finish_calls(journal: Journal, calls: list[tuple[Undo, UndoableCall]])
         return each[0].call.count("/")
 
     for _, group in itertools.groupby(sorted(calls, key=depth, reverse=True), depth):
+        begun = []
         for undo, call in group:
             record = journal.records[undo.call]
             assert record.start is not None
@@ -183,6 +187,7 @@ async def finish_calls(journal: Journal, calls: list[tuple[Undo, UndoableCall]])
             call.follows, call.aside = record.start.follows, record.start.aside
             call.abandoned, call.is_left = record.abandoned, True
             call.start()
-        await journal.shield.outlast()
+            begun.append(call.over)
+        await asyncio.wait(begun)
         if guardian.error:
             raise guardian.error

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from waypost.history.calls import Records
 from waypost.history.paths import made_within
@@ -28,7 +30,8 @@ class Shield:
     def __init__(self) -> None:
         self.calls: dict[str, Shielded] = {}
         self.orphans: dict[str, Undo] = {}  # A dead owner had begun them, and this pass has not taken them up.
-        self.adopt: Callable[[list[Undo]], Awaitable[None]] | None = None
+        self.adopt: Callable[[], asyncio.Task[None]] | None = None  # Starts finishing the `unwanted_orphans`.
+        self._adopting: asyncio.Task[None] | None = None
         self.is_halted = False  # The step has been cancelled, and lasts only for these calls.
         self.is_remote = False  # The step runs on an engine, from where it cannot be halted.
         self.objection: str | None = None  # Why the step may make no such call.
@@ -37,19 +40,33 @@ class Shield:
 
     @property
     def has_left_calls(self) -> bool:
-        return any(call.is_left for call in self.calls.values())
+        return self._is_adopting or any(call.is_left for call in self.calls.values())
+
+    @property
+    def _is_adopting(self) -> bool:
+        return self._adopting is not None and not self._adopting.done()
+
+    def unwanted_orphans(self) -> list[Undo]:
+        """The code will not ask for one that it has given up, nor for any once the step has been cancelled."""
+        return [undo for undo in self.orphans.values() if undo.due or self.is_halted]
 
     async def outlast(self, within: str = "") -> None:
         """Wait for those that were left to finish, in one call or in all the step."""
+        if self._adopting:
+            await asyncio.shield(self._adopting)
         while left := [
             call.over for name, call in self.calls.items() if call.is_left and (not within or made_within(name, within))
         ]:
             await asyncio.wait(left)
 
     async def finish_orphans(self) -> None:
-        """The code will not ask for one that it had given up, nor for any once the step has been cancelled."""
-        if self.adopt and (unwanted := [undo for undo in self.orphans.values() if undo.due or self.is_halted]):
-            await self.adopt(unwanted)
+        self._start_adopting()
+        await self.outlast()
+
+    def _start_adopting(self) -> None:
+        if self.adopt and not self._is_adopting and self.unwanted_orphans():
+            self._adopting = self.adopt()
+            self._adopting.add_done_callback(lambda _: self.on_over and self.on_over())
 
     def release(self, name: str, call: Shielded) -> None:
         if self.calls.get(name) is call:
@@ -62,6 +79,9 @@ class Shield:
         """The marks that have a call undone, or else the calls inside it. It has failed, or nobody has its result."""
         if record is None:
             return []
+        if name in self.orphans:
+            self.orphans[name] = replace(self.orphans[name], due=True)
+            self._start_adopting()
         marks = []
         will_finish = (name in self.calls or name in self.orphans) if record.open else not record.failure
         if not (record.has_undo and will_finish):
@@ -70,6 +90,8 @@ class Shield:
 
     def cut_off(self) -> None:
         self.on_over = self.adopt = None
+        if self._adopting:
+            self._adopting.cancel()
         for call in list(self.calls.values()):
             call.cut_off()
 

@@ -23,7 +23,11 @@ def prepare_shield(
     if job.place.path not in run.undos or execution.state is State.PARKED:
         return
 
-    async def adopt(orphans: list[Undo]) -> None:
+    async def adopt() -> None:
+        while orphans := shield.unwanted_orphans():
+            await finish(orphans)
+
+    async def finish(orphans: list[Undo]) -> None:
         calls: list[Any] = []
         for undo in orphans:
             assert undo.task is not None
@@ -35,6 +39,6 @@ def prepare_shield(
         await finish_calls(execution.journal, calls)
 
     shield.orphans = {undo.call: undo for undo in unfinished(run.undos[job.place.path], job.node) if undo.call}
-    shield.adopt = adopt
+    shield.adopt = lambda: execution.journal.loop.create_task(adopt())
     if job.halted:
         execution.halt()
