@@ -1,4 +1,4 @@
-"""A model provider on loopback that enforces its own limits, over any 60 s. It speaks OpenAI's chat completions."""
+"""A model provider on loopback that enforces its own limits, over any 60 s. It streams as OpenAI does."""
 
 import collections
 import json
@@ -57,20 +57,21 @@ class _Handler(BaseHTTPRequestHandler):
         read = sum(len(message["content"]) for message in request["messages"]) // 4
         written = random.randint(request["max_completion_tokens"] // 2, request["max_completion_tokens"])
         if (retry_after := self.server.admit(read + written)) is not None:
-            self._reply(429, {"error": {"message": "Rate limit reached."}}, {"retry-after": retry_after})
+            self._reply(429, "Rate limit reached.", {"retry-after": retry_after})
             return
         time.sleep(random.uniform(0.1, 0.4))
-        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "A summary."}}
+        choice = {"index": 0, "finish_reason": "stop", "delta": {"role": "assistant", "content": "A summary."}}
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        about = {"id": "reply", "object": "chat.completion", "created": 1, "model": request["model"]}
-        self._reply(200, {**about, "choices": [choice], "usage": usage}, {})
+        about = {"id": "reply", "object": "chat.completion.chunk", "created": 1, "model": request["model"]}
+        chunk = json.dumps({**about, "choices": [choice], "usage": usage})
+        self._reply(200, f"data: {chunk}\n\ndata: [DONE]\n\n", {"content-type": "text/event-stream"})
 
-    def _reply(self, status, body, headers):
+    def _reply(self, status, text, headers):
         self.send_response(status)
-        for name, value in {"content-type": "application/json", **headers}.items():
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -34,7 +35,7 @@ def summaries(store, url, requests_per_minute, tokens_per_minute):
     agent = Agent(OpenAIChatModel("gpt-4o", provider=provider), model_settings={"max_tokens": 200})
     limit = Limit("provider", requests_per_minute=int(requests_per_minute), tokens_per_minute=int(tokens_per_minute))
     step = WorkflowStep("summarise", agent, limit=limit, retry_policy=WorkflowRetryPolicy(5))
-    return SequentialAgent(name="summaries", steps=[step], checkpoint_store=store, lease_ttl_ms=2000)
+    return SequentialAgent(name="summaries", steps=[step], checkpoint_store=store, lease_ttl_ms=5000)
 
 
 def jobs(store, seconds, requests_per_minute=0):
@@ -68,23 +69,23 @@ async def backlog_and_fleet(bench, terms, slots, build, *arguments):
 
 
 async def bound_by_requests(bench):
-    await under_a_limit(bench, 900, 1_000_000)
+    await under_a_limit(bench, 480, 1_000_000)
 
 
 async def bound_by_tokens(bench):
-    await under_a_limit(bench, 5000, 400_000)
+    await under_a_limit(bench, 5000, 200_000)
 
 
 async def under_a_limit(bench, *limits):
     documents = ({"prompt": "word " * random.randint(100, 400)} for _ in range(bench.size))
     with Provider(*limits) as provider:
-        async with backlog_and_fleet(bench, documents, 100, summaries, provider.url, *limits) as (fleet, _, client):
+        async with backlog_and_fleet(bench, documents, 20, summaries, provider.url, *limits) as (fleet, _, client):
             for kills in itertools.count():
                 await asyncio.sleep(KILL_EVERY_SECONDS)
                 if not await client.runs(status=["running", "suspended"], limit=1):
                     break
                 fleet.processes[kills].kill()
-                fleet.start()
+                await until(functools.partial(fleet.is_serving, fleet.start()))
             bench.check(len(await client.runs(status="completed", limit=bench.size)))
     bench.record("Unused part of the limit, %", 100 * (1 - provider.use()))
     bench.record("Answers of 429", provider.refused)

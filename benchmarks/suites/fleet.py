@@ -3,8 +3,8 @@
 - **Under a limit**, each run is a Pydantic AI agent that makes one request to a scripted provider on loopback, with
   the client's own retries off. The provider answers 429 to a request that would put any 60 s over its requests or its
   tokens, and the `Limit` has the same numbers. Use is what the provider counted of the tighter one, over what it
-  would have allowed between its first request and its last. Every 4 s one worker is killed and replaced; leases last
-  2 s.
+  would have allowed between its first request and its last. That is 480 requests or 200,000 tokens a minute. Each
+  worker has 20 slots, and leases of 5 s. One is killed 4 s after the last one's replacement has begun to serve.
 - **Behind a backlog**, a run is timed from before its enqueue to its step's first line, 10 times for a higher
   priority and 10 for a new tenant. Every slot is busy: each worker has 10, and a step takes 0.5 to 1.5 s. **At a
   limit**, the workers have their default slots, and every run of the backlog has begun and waits at a limit of 600
