@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from waypost.calls.call import Call
+from waypost.calls.call import Call, Progress
 from waypost.calls.failures import with_pushback
 from waypost.calls.frame import Stage
 from waypost.calls.journal import Journal, Turnstile
@@ -126,7 +126,7 @@ class Place:
         if not self._lendable or frame.journal is not self._journal or call.kind == "once" or isinstance(call, _InLine):
             return await making
         self._borrowers += 1
-        lending = frame.loop.call_soon(self._lend)  # A call that is replayed is over before this.
+        lending = frame.loop.call_soon(self._lend_for, call)  # By then it has begun.
         try:
             return await making
         finally:
@@ -134,6 +134,13 @@ class Place:
             self._borrowers -= 1
             if frame.stage is Stage.OPEN and not frame.journal.host.is_stopping:
                 await self._take_back(frame)
+
+    def _lend_for(self, call: Call) -> None:
+        """Not for a call that is replayed. Waiting to get the place back can make the function run again from its
+        top, and each such pass would lose the place at the same call.
+        """
+        if call.progress in (Progress.HELD, Progress.RUNNING, Progress.WAITING):
+            self._lend()
 
     def _lend(self) -> None:
         if self._is_held:

@@ -88,15 +88,21 @@ class _Desk:
         self._places: collections.Counter[Key] = collections.Counter()
         self._meters: dict[Key, Meter] = {}
         self._as_stored: dict[Key, str] = {}
-        self._heads: list[tuple[Ticket, bool]] = []
+        self._heads: dict[str, tuple[Ticket, bool]] = {}  # By line, as `tickets.heads` gives them.
+        self._in_line: set[str] = set()  # Of the tickets that are asked for.
+        self._unsaved: list[Ticket] = []
+        self._last_turns: dict[tuple[str, int, str], int] = {}
         self._called: dict[str, str] = {}  # From a ticket to its run.
         self._again_at_ms: int | None = None
 
     async def serve(self, errands: Sequence[Errand]) -> Receipt:
         admitted = await tickets.admitted(self._tx, self._namespace)
-        self._heads = await tickets.heads(self._tx, self._namespace)
+        heads = await tickets.heads(self._tx, self._namespace)
+        self._heads = {head.line: (head, is_attended) for head, is_attended in heads}
+        asked = [each.ticket.id for each in errands if isinstance(each, Take)]
+        self._in_line = await tickets.still_waiting(self._tx, self._namespace, asked if heads else ())
         given = [each.ticket for each in errands if not isinstance(each, Release)]
-        await self._load_meters([*given, *(ticket for ticket, _ in admitted + self._heads)])
+        await self._load_meters([*given, *(ticket for ticket, _ in admitted + heads)])
         for ticket, is_alive in admitted:
             self._admit(ticket)
             if not (is_alive if ticket.state == "held" else self._now_ms < ticket.charged_at_ms + _COME_WITHIN_MS):
@@ -114,6 +120,7 @@ class _Desk:
                 held[granted.id] = granted
             else:
                 takes[errand.ticket.id] = errand
+        await self._save_joined()
         await self._call_those_with_room()
         for ticket_id in takes.keys() & self._admitted.keys():
             held[ticket_id] = await self._hold(self._admitted[ticket_id], takes[ticket_id].lease_token)
@@ -135,18 +142,34 @@ class _Desk:
             await self._remove(mine.id)
             asked.turn, asked.asked_at_ms = mine.turn, mine.asked_at_ms
         keys = {share.key for share in asked.shares}
-        rivals = [head for head, _ in self._heads if any(share.key in keys for share in head.shares)]
+        rivals = [head for head, _ in self._heads.values() if any(share.key in keys for share in head.shares)]
         if not (rivals or self._lacking(asked)):
             self._charge(asked)
             return await self._hold(asked, take.lease_token)
-        if rivals and await tickets.still_waiting(self._tx, self._namespace, [asked.id]):
-            return None
-        if not mine:
-            serving = max((head.turn for head in rivals if head.priority == asked.priority), default=0)
-            asked.turn = await tickets.next_turn(self._tx, self._namespace, asked, serving)
-        await tickets.save(self._tx, self._namespace, asked)
-        await self._find_head_again(asked.line)
+        if asked.id not in self._in_line:
+            asked.turn = asked.turn or await self._next_turn(asked, rivals)
+            self._join_line(asked)
         return None
+
+    async def _next_turn(self, ticket: Ticket, rivals: list[Ticket]) -> int:
+        lane = ticket.line, ticket.priority, ticket.tenant
+        if lane in self._last_turns:
+            self._last_turns[lane] += 1
+        else:
+            serving = max((head.turn for head in rivals if head.priority == ticket.priority), default=0)
+            self._last_turns[lane] = await tickets.next_turn(self._tx, self._namespace, ticket, serving)
+        return self._last_turns[lane]
+
+    def _join_line(self, ticket: Ticket) -> None:
+        """A batch joins by the hundred while all others wait for the desk, so its tickets are stored together."""
+        self._in_line.add(ticket.id)
+        self._unsaved.append(ticket)
+        if (head := self._heads.get(ticket.line)) is None or ticket.rank < head[0].rank:
+            self._heads[ticket.line] = ticket, True
+
+    async def _save_joined(self) -> None:
+        joined, self._unsaved = self._unsaved, []
+        await tickets.save(self._tx, self._namespace, *joined)
 
     def _define(self, key: Key, limit: Limit) -> None:
         meter = self._meters.setdefault(key, Meter(limit, Rate(), Rate()))
@@ -159,15 +182,18 @@ class _Desk:
             self._meters[share.key].move_to_now(share, ticket.charged_at_ms, self._now_ms)
         was_stored, ticket.state, ticket.charged_at_ms = ticket.state != "waiting", "held", self._now_ms
         if any(self._meters[share.key].limit.concurrency for share in ticket.shares):
-            await tickets.save(self._tx, self._namespace, ticket, lease_token)
+            await tickets.save(self._tx, self._namespace, ticket, lease_token=lease_token)
         elif was_stored:  # Nothing is left to count, so nothing is left to release.
             await self._remove(ticket.id)
         return ticket
 
     async def _release(self, ticket_id: str) -> None:
+        await self._save_joined()
         await self._remove(ticket_id)
-        for line in {head.line for head, _ in self._heads if head.id == ticket_id}:
-            await self._find_head_again(line)
+        self._in_line.discard(ticket_id)
+        for line in [line for line, (head, _) in self._heads.items() if head.id == ticket_id]:
+            del self._heads[line]
+            self._heads.update((line, head) for head in await tickets.head_of(self._tx, self._namespace, line))
 
     def _settle(self, ticket: Ticket, used_tokens: int | None, pause_ms: int) -> None:
         for share in ticket.shares:
@@ -185,14 +211,10 @@ class _Desk:
             for share in ticket.shares if ticket.state == "called" else ():
                 self._meters[share.key].charge(-share.requests, -share.tokens, ticket.charged_at_ms, self._now_ms)
 
-    async def _find_head_again(self, line: str) -> None:
-        others = [(head, is_attended) for head, is_attended in self._heads if head.line != line]
-        self._heads = others + await tickets.head_of(self._tx, self._namespace, line)
-
     # Calling
 
     async def _call_those_with_room(self) -> None:
-        fronts = [(head.rank, head.id, head, is_attended) for head, is_attended in self._heads]
+        fronts = [(head.rank, head.id, head, is_attended) for head, is_attended in self._heads.values()]
         heapq.heapify(fronts)
         held_up: set[Key] = set()
         while fronts and len(self._called) < _MOST_AT_ONCE:

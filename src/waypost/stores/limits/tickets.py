@@ -5,6 +5,7 @@ and its first gets the turn after the one that is being served. So tenants alter
 the first entry of an index, however long the line is.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Literal
 
@@ -17,7 +18,7 @@ from waypost.stores.database import Transaction
 from waypost.stores.limits.meter import Share
 
 
-class Ticket(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Ticket(Struct, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     id: str
     run_id: str
     priority: int
@@ -29,7 +30,7 @@ class Ticket(Struct, omit_defaults=True, forbid_unknown_fields=True):
     charged_at_ms: int = 0
     insists_on: list[str] = []  # See `Desk._hold_up`.
 
-    @property
+    @functools.cached_property
     def line(self) -> str:
         return fingerprint(sorted(share.key for share in self.shares))[:32]
 
@@ -41,6 +42,7 @@ class Ticket(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 _decode = msgspec.json.Decoder(Ticket).decode
 
+_ROWS_A_STATEMENT = 20
 _WAITING = "FROM waypost_tickets t WHERE t.namespace = $1 AND t.state = 'waiting'"
 _IN_ORDER = "ORDER BY priority DESC, turn, asked_at_ms DESC LIMIT 1"
 _ITS_LEASE = f"FROM waypost_leases l WHERE l.namespace = t.namespace AND l.run_id = t.run_id AND NOT {leases.IS_FREE}"
@@ -97,12 +99,21 @@ async def next_turn(tx: Transaction, namespace: str, ticket: Ticket, serving: in
     return int(max(serving, first or 0, own_last or 0)) + 1
 
 
-async def save(tx: Transaction, namespace: str, ticket: Ticket, lease_token: str | None = None) -> None:
-    sql = """INSERT INTO waypost_tickets VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-             ON CONFLICT (namespace, id) DO UPDATE SET state = $9, lease_token = $10, data = $11"""
-    place = ticket.line, ticket.priority, ticket.tenant, ticket.turn, ticket.asked_at_ms
-    data = msgspec.json.encode(ticket).decode()
-    await tx.execute(sql, namespace, ticket.id, ticket.run_id, *place, ticket.state, lease_token, data)
+async def save(tx: Transaction, namespace: str, *saved: Ticket, lease_token: str | None = None) -> None:
+    for start in range(0, len(saved), _ROWS_A_STATEMENT):
+        values: list[object] = []
+        for ticket in (batch := saved[start : start + _ROWS_A_STATEMENT]):
+            place = ticket.line, ticket.priority, ticket.tenant, ticket.turn, ticket.asked_at_ms
+            data = msgspec.json.encode(ticket).decode()
+            values += namespace, ticket.id, ticket.run_id, *place, ticket.state, lease_token, data
+        await tx.execute(_upsert(len(batch), len(values) // len(batch)), *values)
+
+
+@functools.cache
+def _upsert(count: int, width: int) -> str:
+    rows = (", ".join(f"${row * width + column + 1}" for column in range(width)) for row in range(count))
+    return f"""INSERT INTO waypost_tickets VALUES ({"), (".join(rows)}) ON CONFLICT (namespace, id)
+               DO UPDATE SET state = excluded.state, lease_token = excluded.lease_token, data = excluded.data"""
 
 
 async def remove(tx: Transaction, namespace: str, ticket_id: str) -> None:
