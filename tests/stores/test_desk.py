@@ -96,6 +96,8 @@ async def test_a_place_comes_free_with_its_lease_and_room_that_nobody_comes_for_
     receipt = await store.database.write(lambda tx: desk.hold(tx, store.namespace, []))
     assert receipt.called == {"absent"} and not await counter()
     clock.advance(10_000)
+    assert not await counter()  # Its run has an owner, whose step may be on its way.
+    clock.advance(45_000)
     assert list(await counter()) == ["next"]
 
 

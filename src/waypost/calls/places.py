@@ -2,11 +2,14 @@
 
 Nothing of a place is recorded, so a replay uses none. Only a wait for one is: it is a pause like any other, which the
 run's driver ends when the call's ticket is called. The call then asks again.
+
+Inside a function that has been given a place, a wait is sat out in memory instead, at the front of the line. If it
+suspended the step, that function would have to run again, and would use up the very room that its call was woken for.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -20,7 +23,7 @@ from waypost.calls.waits import Pause
 from waypost.history.calls import Ask
 from waypost.history.failure import WorkflowFailure
 from waypost.history.limits import Limit
-from waypost.history.paths import numbered, record_base
+from waypost.history.paths import made_in, numbered, record_base
 from waypost.history.records import Wait
 from waypost.history.usage import WorkflowUsage
 
@@ -47,21 +50,35 @@ def report_usage(usage: WorkflowUsage | None) -> None:
 
 
 class _InLine(Pause):
-    def __init__(self, frame: StepFrame, holder: str, limits: Sequence[Limit]) -> None:
+    def __init__(self, frame: StepFrame, limits: Sequence[Limit]) -> None:
         # All of a function's waits here have one name. The hash counts them, since a wait ends with its record.
         last = frame.journal.records.get(numbered(record_base("pause", "limit", frame.name or None), 1))
         names = tuple(limit.name for limit in limits)
-        wait = Wait("limit", "", str(int(last.hash) + (not last.open) if last else 1), limits=names, holder=holder)
+        wait = Wait("limit", "", str(int(last.hash) + (not last.open) if last else 1), limits=names)
         super().__init__("limit", "A limit", Ask(wait))
 
     def give_up(self, *, questions: bool) -> bool:
-        _turnstile(self.journal).release(self.journal.path, self.ask.wait.holder)
+        _turnstile(self.journal).release(self.journal.path, made_in(self.name))
         return super().give_up(questions=questions)
 
 
 def _turnstile(journal: Journal) -> Turnstile:
     """It is looked up each time, since a parked function gets another host when it wakes."""
     return journal.host.turnstile
+
+
+@contextlib.contextmanager
+def _stopped(*frames: StepFrame) -> Iterator[None]:
+    """Their timeouts stand still meanwhile."""
+    for frame in frames:
+        if frame.stopwatch:
+            frame.stopwatch.stop()
+    try:
+        yield
+    finally:
+        for frame in frames:
+            if frame.stopwatch and frame.stage is Stage.OPEN and not frame.is_blocked:
+                frame.stopwatch.start()
 
 
 class Place:
@@ -78,9 +95,12 @@ class Place:
     async def held(self, estimate: int) -> AsyncIterator["Place"]:
         """Use it in the frame's own task, before the function begins."""
         frame = self._frame
-        frame.can_park = True  # No code of the user's is in the way yet.
-        receipt = await self._take(frame, self._limits, estimate)
-        frame.can_park = False
+        if isinstance(around := call_guard.get(), Place) and around._journal is self._journal:
+            with _stopped(frame, around._frame):
+                receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
+        else:
+            receipt = await self._stand_in_line(estimate)
+        self._is_held = bool(self._lendable)
         outer = call_guard.set(self)
         try:
             yield self
@@ -104,26 +124,22 @@ class Place:
         if self._is_held:
             turnstile.release(path, self._frame.name)
 
-    async def _take(self, frame: StepFrame, limits: Sequence[Limit], estimate: int | None) -> object:
-        """Without an estimate it makes no request, and only wants its place back."""
-        journal, holder = self._journal, self._frame.name
+    async def _stand_in_line(self, estimate: int) -> object:
+        frame, journal = self._frame, self._journal
+        frame.can_park = True  # No code of the user's is in the way yet.
         while True:
-            if frame.stopwatch:
-                frame.stopwatch.stop()
-            receipt = await _turnstile(journal).take(journal.path, holder, limits, estimate)
+            with _stopped(frame):
+                receipt = await _turnstile(journal).take(journal.path, frame.name, self._limits, estimate)
             if receipt is not None:
-                break
-            await frame.make(_InLine(frame, holder, limits))
-        self._is_held = any(limit.concurrency for limit in limits)
-        if frame.stopwatch and frame.stage is Stage.OPEN:
-            frame.stopwatch.start()
-        return receipt
+                frame.can_park = False
+                return receipt
+            await frame.make(_InLine(frame, self._limits))
 
     async def around(self, frame: StepFrame, call: Call, making: Awaitable[Any]) -> Any:
         """Say it kept its place while it awaited a task that needs the same limit. With all places taken so, none
         would ever go on. An effect or a model request is the very work that is limited, and keeps the place.
         """
-        if not self._lendable or frame.journal is not self._journal or call.kind == "once" or isinstance(call, _InLine):
+        if not self._lendable or frame.journal is not self._journal or call.kind == "once":
             return await making
         self._borrowers += 1
         lending = frame.loop.call_soon(self._lend_for, call)  # By then it has begun.
@@ -136,9 +152,7 @@ class Place:
                 await self._take_back(frame)
 
     def _lend_for(self, call: Call) -> None:
-        """Not for a call that is replayed. Waiting to get the place back can make the function run again from its
-        top, and each such pass would lose the place at the same call.
-        """
+        """A call that is replayed takes no time."""
         if call.progress in (Progress.HELD, Progress.RUNNING, Progress.WAITING):
             self._lend()
 
@@ -150,6 +164,8 @@ class Place:
     async def _take_back(self, frame: StepFrame) -> None:
         async with self._taking_back:
             if self._lendable and not (self._is_held or self._borrowers):
-                await self._take(frame, self._lendable, None)
+                with _stopped(frame, self._frame):
+                    await _turnstile(self._journal).wait(self._journal.path, self._frame.name, self._lendable, None)
+                self._is_held = True
                 if self._borrowers or not self._lendable:  # Another of its tasks has moved on meanwhile.
                     self._lend()

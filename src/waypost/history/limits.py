@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from waypost.errors import ValidationError
 from waypost.history.format import StoredRun
+from waypost.history.paths import made_in
 from waypost.history.records import Wait
 from waypost.history.values import check_count, check_name, fingerprint
 
@@ -69,7 +70,7 @@ def ticket_id(run_id: str, path: str, holder: str) -> str:
 def waits_at_limits(run: StoredRun) -> dict[str, tuple[str, Wait]]:
     """By ticket, the path and the wait of each call that stands in line."""
     return {
-        ticket_id(run.header.run_id, path, wait.holder): (path, wait)
+        ticket_id(run.header.run_id, path, made_in(wait.name)): (path, wait)
         for path, node in run.nodes.items()
         for wait in node.waits
         if wait.limits and is_in_line(run, path, wait)

@@ -42,8 +42,7 @@ class Wait(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     child: str | None = None  # The run whose end it waits for.
     start: Start | None = None  # With this, the wait also has an open record.
     found_by: str | None = None  # The owner that last found the code changed.
-    limits: tuple[str, ...] = ()  # The names of those at which it waits,
-    holder: str = ""  # and the call that needs room there. The step itself is the empty name.
+    limits: tuple[str, ...] = ()  # The names of those at which it waits.
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):

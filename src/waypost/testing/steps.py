@@ -58,6 +58,8 @@ class _NoLimits:
     async def take(self, *_: object) -> object:
         return self
 
+    wait = take
+
     def release(self, *_: object) -> None:
         pass
 

@@ -10,6 +10,7 @@ from waypost.errors import WorkflowStoreError
 from waypost.history import transitions
 from waypost.history.format import Change
 from waypost.history.limits import Limit, is_in_line, ticket_id, waits_at_limits
+from waypost.history.paths import made_in
 from waypost.history.records import Effect, Record, Wait
 from waypost.runtime.driving.storage import Storage
 from waypost.runtime.driving.tenure import Tenure
@@ -18,6 +19,7 @@ from waypost.stores.limits.desk import Release, Settle, Take
 from waypost.stores.limits.meter import Share
 from waypost.stores.limits.tickets import Ticket
 
+_UNDER_WAY = 2**54  # Above any priority. Such a call fills a slot, which those behind it may be waiting for.
 _FAREWELL_SECONDS = 5  # In an outage, places come free with the run's lease.
 
 
@@ -39,11 +41,25 @@ class RunTurnstile:
 
     # For the steps
 
-    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> Ticket | None:
-        header, limiter = self._tenure.ledger.run.header, self._limiter
-        key, tenant = ticket_id(header.run_id, path, holder), header.tenant or ""
-        if key in self._in_line:  # The step runs again for another reason.
-            return None
+    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int) -> Ticket | None:
+        key = ticket_id(self._tenure.lease.run_id, path, holder)
+        # If it is in line already, its step runs again for another reason.
+        return None if key in self._in_line else await self._ask(key, limits, estimate, 0)
+
+    async def wait(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> Ticket:
+        key = ticket_id(self._tenure.lease.run_id, path, holder)
+        while (ticket := await self._ask(key, limits, estimate, _UNDER_WAY)) is None:
+            self._limiter.watch(key, (called := asyncio.Event()).set)
+            try:
+                await called.wait()
+            except asyncio.CancelledError:
+                self._release(key)
+                raise
+        return ticket
+
+    async def _ask(self, key: str, limits: Sequence[Limit], estimate: int | None, precedence: int) -> Ticket | None:
+        header = self._tenure.ledger.run.header
+        tenant = header.tenant or ""
         shares = [
             Share(
                 limit.name, tenant * limit.per_tenant, *((0, 0) if estimate is None else (1, limit.reserve(estimate)))
@@ -51,9 +67,9 @@ class RunTurnstile:
             for limit in limits
         ]
         self._unredeemed.discard(key)
-        ticket = Ticket(key, header.run_id, header.priority, tenant, shares)
+        ticket = Ticket(key, header.run_id, header.priority + precedence, tenant, shares)
         try:
-            return await limiter.submit(Take(ticket, limits, self._tenure.lease.token))
+            return await self._limiter.submit(Take(ticket, limits, self._tenure.lease.token))
         except WorkflowStoreError as error:  # It is no failure of the step's, and uses no attempt.
             raise PassThrough from error
         except asyncio.CancelledError:
@@ -64,10 +80,9 @@ class RunTurnstile:
         self._release(ticket_id(self._tenure.lease.run_id, path, holder))
 
     def _release(self, key: str) -> None:
-        limiter = self._limiter
-        if self._in_line.pop(key, None):
-            limiter.unwatch(key)
-        self._last_errand = limiter.submit(Release(key))
+        self._in_line.pop(key, None)
+        self._limiter.unwatch(key)
+        self._last_errand = self._limiter.submit(Release(key))
 
     def settle(self, receipt: object, used_tokens: int | None, pause_ms: int) -> None:
         assert isinstance(receipt, Ticket)
@@ -91,7 +106,7 @@ class RunTurnstile:
             for wait in change.waits.values() if change.waits else ():
                 if wait and wait.limits:
                     path, self.moved_at = change.path or "", time.monotonic()
-                    self._watch(ticket_id(self._tenure.lease.run_id, path, wait.holder), path, wait)
+                    self._watch(ticket_id(self._tenure.lease.run_id, path, made_in(wait.name)), path, wait)
 
     def _watch(self, key: str, path: str, wait: Wait) -> None:
         self._in_line[key] = path, wait

@@ -27,6 +27,7 @@ from waypost.stores.limits.tickets import Ticket
 logger = logging.getLogger("waypost")
 
 _COME_WITHIN_MS = 10_000  # Then a called ticket's room goes to the next, and its run must ask again.
+_REACH_WITHIN_MS = 55_000  # For a step that runs again from its top. Its charge must stay in the window meanwhile.
 LOOK_AGAIN_MS = 500  # Nobody tells the desk when a lease expires.
 _MOST_AT_ONCE = 200
 _SHOWN_FOR_MS = 86_400_000
@@ -105,7 +106,8 @@ class _Desk:
         await self._load_meters([*given, *(ticket for ticket, _ in admitted + heads)])
         for ticket, is_alive in admitted:
             self._admit(ticket)
-            if not (is_alive if ticket.state == "held" else self._now_ms < ticket.charged_at_ms + _COME_WITHIN_MS):
+            comes_until_ms = ticket.charged_at_ms + (_REACH_WITHIN_MS if is_alive else _COME_WITHIN_MS)
+            if not (is_alive if ticket.state == "held" else self._now_ms < comes_until_ms):
                 await self._remove(ticket.id)
 
         takes: dict[str, Take] = {}

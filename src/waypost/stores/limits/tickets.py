@@ -73,8 +73,8 @@ async def head_of(tx: Transaction, namespace: str, line: str) -> list[tuple[Tick
 
 
 async def admitted(tx: Transaction, namespace: str) -> list[tuple[Ticket, bool]]:
-    """Those that are called or held, each with whether the lease under which it was taken still holds."""
-    sql = f"""SELECT data, (SELECT 1 {_ITS_LEASE} AND l.token = t.lease_token)
+    """Those that are called or held, each with whether its run has a live owner: if held, the one that took it."""
+    sql = f"""SELECT data, (SELECT 1 {_ITS_LEASE} AND l.token = COALESCE(t.lease_token, l.token))
               FROM waypost_tickets t WHERE namespace = $1 AND state <> 'waiting'"""
     return [(_decode(data), bool(alive)) for data, alive in await tx.rows(sql, namespace)]
 
