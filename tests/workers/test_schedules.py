@@ -8,7 +8,7 @@ from typing import TypedDict
 import pytest
 
 from tests.workers.kit import HOUR_MS, approve, chain, gated, send, until
-from waypost import Schedule, ValidationError, Worker, WorkflowClient, WorkflowStep
+from waypost import Schedule, ValidationError, Worker, WorkflowClient, WorkflowStep, workflow
 from waypost.runtime.schedules import ticker
 from waypost.runtime.schedules.cron import Cron
 
@@ -176,6 +176,23 @@ async def test_a_typed_state_gets_the_tick_only_if_it_declares_it(memory, clock)
         await Worker(
             [], schedules=Schedule("s", chain(memory, WorkflowStep("keys", keys), state_type=Undated), "0 * * * *")
         ).run()
+
+
+async def test_a_workflow_function_gets_the_tick_only_if_it_has_that_parameter(memory, clock):
+    @workflow(checkpoint_store=memory)
+    async def dated(ctx, folder: str, tick: datetime.datetime):
+        return f"{folder} {tick.minute}"
+
+    @workflow(checkpoint_store=memory)
+    async def undated(ctx, folder: str):
+        return folder
+
+    client = WorkflowClient(memory)
+    for flow, state in (dated, {"folder": "in"}), (undated.with_args("out"), None):
+        async with workers(Schedule("s", flow, "7 * * * *", state=state), 1):
+            clock.advance(HOUR_MS)
+            await caught_up(client, clock)
+    assert await told(client) == ["in 7", "out"]
 
 
 @pytest.mark.parametrize(

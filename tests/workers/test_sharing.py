@@ -13,6 +13,7 @@ from waypost import (
     ValidationError,
     Worker,
     WorkflowConflictError,
+    WorkflowStep,
     WorkflowUsage,
     fork_workflow,
     retry_workflow,
@@ -183,3 +184,17 @@ async def test_spending_is_summed_by_workflow_tenant_and_the_day_of_each_request
     assert recent.usage.cost_usd == 1.0
     await client.delete(unpriced.run_id)
     assert [each.tenant for each in await client.spending(by="tenant")] == ["acme"]
+
+
+async def test_a_timeout_and_a_newer_turn_undo_what_the_run_has_done(store, client, clock):
+    undone = []
+    book = WorkflowStep("book", send, undo=lambda ctx, output: undone.append(ctx.run_id))
+    flow = chain(store, book, send, interrupt_before=["send"])
+    timed, superseded = await flow.run(timeout_ms=HOUR_MS), await flow.run(thread_id="chat")
+    latest = await start_workflow(flow, thread_id="chat", if_busy="supersede")
+    clock.advance(HOUR_MS)
+    async with Worker(flow):
+        for run in timed, superseded:
+            assert (await client.wait(run.run_id, until_finished=True)).status == "cancelled"
+        assert (await client.wait(latest)).interrupts
+    assert sorted(undone) == sorted([timed.run_id, superseded.run_id])

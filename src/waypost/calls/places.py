@@ -43,6 +43,11 @@ def counts_tokens(limits: Iterable[Limit]) -> bool:
     return any(limit.tokens_per_minute for limit in limits)
 
 
+def is_in_place(journal: Journal) -> bool:
+    """Whether the caller is inside a limited function of this step. Its model requests are that function's work."""
+    return isinstance(place := call_guard.get(), Place) and place._journal is journal
+
+
 def report_usage(usage: WorkflowUsage | None) -> None:
     """Have it settle the estimate of the place that the caller is in, if any."""
     if usage and usage.total_tokens and isinstance(place := call_guard.get(), Place):

@@ -22,7 +22,7 @@ from waypost.calls.call import Call, Progress
 from waypost.calls.context import current_step
 from waypost.calls.frame import Frame, Stage
 from waypost.calls.pending import submit
-from waypost.calls.places import Place, counts_tokens, estimate_tokens, report_usage
+from waypost.calls.places import Place, counts_tokens, estimate_tokens, is_in_place, report_usage
 from waypost.calls.step_frame import StepFrame, call_guard
 from waypost.calls.work import Work
 from waypost.history.paths import check_label, numbered, record_base, record_kind, record_label
@@ -61,7 +61,7 @@ class AgentCall(Work):
 
         async def ask_model(frame: StepFrame) -> object:
             await check_budget(frame)
-            limits = frame.journal.model_limits
+            limits = () if is_in_place(frame.journal) else frame.journal.model_limits
             tokens = estimate() if counts_tokens(limits) else 0
             async with Place(frame, limits).held(tokens) if limits else contextlib.nullcontext():
                 result = await perform()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
+from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history.run import Run
 from waypost.history.values import check_name
@@ -47,7 +48,6 @@ class Schedule:
     def run_for(self, tick: str) -> Run:
         setup = self.workflow.setup
         state = as_state(setup.plan, self.state, f"The state of schedule {self.name!r}")
-        declared = setup.plan.state_type
         return new_run(
             setup,
             session=None,
@@ -55,9 +55,18 @@ class Schedule:
             parent_run_id=None,
             idempotency_key=None,
             metadata={**optional_object(self.metadata, "metadata"), "schedule": self.name, "tick": tick},
-            state={**state, "tick": tick} if declared is None or "tick" in declared.fields else state,
+            state={**state, "tick": tick} if _takes_tick(setup.plan) else state,
             thread_id=None,
             priority=self.priority,
             tenant=self.tenant,
             timeout_ms=self.timeout_ms,
         )
+
+
+def _takes_tick(plan: Plan) -> bool:
+    """A workflow that declares its state or its parameters would refuse a key that is not among them."""
+    declared = [
+        *(plan.state_type.fields if plan.state_type else ()),
+        *(plan.body.signature.parameters if plan.body else ()),
+    ]
+    return "tick" in declared or not (plan.state_type or plan.body)
