@@ -76,13 +76,14 @@ async def test_an_answer_reads_nothing_of_its_run(store, work):
 
 
 async def test_a_late_signal_to_a_function_on_a_worker_folds_as_little_as_an_early_one(store, work):
-    heard = asyncio.Queue()
+    heard, passes = asyncio.Queue(), []
 
     async def hear(value):
         heard.put_nowait(value)
 
     @workflow(checkpoint_store=store)
     async def meter(ctx: Context) -> None:
+        passes.append("began")
         while True:
             await ctx.once("hear", hear, await ctx.wait_for_signal("reading"))
 
@@ -94,6 +95,7 @@ async def test_a_late_signal_to_a_function_on_a_worker_folds_as_little_as_an_ear
             await client.signal(run_id, "reading", number)
             assert await heard.get() == number
     assert work["changes"] < 10 * 15  # The run has about 400.
+    assert passes == ["began"]  # Though most signals came while its owner was about to commit.
 
 
 async def test_what_another_process_did_to_a_run_is_seen_at_once(store_url):

@@ -40,7 +40,7 @@ class Board:
 
         self.jobs: dict[JobKey, Job] = {}  # All that the driver should have going.
         self._opened: list[Job] = []  # Since the last orders.
-        self._withdrawn = list(running)  # Likewise. A job that is opened again before the next orders goes on.
+        self._withdrawn = dict.fromkeys(running)  # Likewise.
 
     def starting(self, place: Place, node: Node) -> Change:
         """The change that begins a step's next attempt, or wakes it from a wait."""
@@ -62,6 +62,7 @@ class Board:
     def open_job(self, job: Job) -> None:
         self.jobs[job.key] = job
         self._opened.append(job)
+        self._withdrawn.pop(job.key, None)  # The driver may have it going, or have its report.
 
     def consult(self, job: Job, place: Place | None) -> None:
         """Have the driver call one of the user's conditions, unless it is doing so."""
@@ -79,7 +80,7 @@ class Board:
         for key in [key for key in self.jobs if key[1] == path or inside(key[1], path)]:
             if not (self.run.undos and self._spare(self.jobs[key])):
                 self.close_job(key)
-                self._withdrawn.append(key)
+                self._withdrawn[key] = None
 
     def _spare(self, job: Job) -> bool:
         path = job.key[1]
@@ -111,7 +112,6 @@ class Board:
     def take_orders(self) -> Orders:
         jobs = self.jobs
         start = [job for job in self._opened if job.key in jobs]
-        stop = [key for key in self._withdrawn if key not in jobs] if self._withdrawn else []
-        orders = Orders(start, stop, not jobs, self._halted)
-        self._opened, self._withdrawn, self._halted = [], [], []
+        orders = Orders(start, list(self._withdrawn), not jobs, self._halted)
+        self._opened, self._withdrawn, self._halted = [], {}, []
         return orders
