@@ -1,5 +1,6 @@
 """What the stored JSON holds, and what a reader does with JSON that it does not know."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -10,9 +11,17 @@ import pytest
 
 from tests.formats.freeze import written
 from tests.simulation.test_scheduler import begin
-from waypost import WorkflowStoreError
+from waypost import (
+    ValidationError,
+    WorkflowCheckpoint,
+    WorkflowStoreError,
+    deserialize_workflow_checkpoint,
+    open_store,
+    serialize_workflow_checkpoint,
+)
 from waypost.history import tables, transitions
 from waypost.history.format import Change, StoredRun, decode_changes, encode_changes
+from waypost.history.patch import Put
 from waypost.history.records import Header, Node
 from waypost.history.replay import Replay
 from waypost.history.run import Run
@@ -20,11 +29,14 @@ from waypost.history.tables import Kept, Rule
 from waypost.stores.commit import checksum
 from waypost.stores.log import Entry, Log
 from waypost.stores.sealing.sealer import CLEAR
+from waypost.stores.transfer import import_runs
 
 HEADER = Header("run", "flow", "1", "digest")
 ON_ANY = {"type", "path", "sequence", "at_ms", "detail", "backend"}
 START = {"type": "workflow-start", "base": {"run": {"header": msgspec.to_builtins(HEADER)}}}
 INTERRUPT = {"interrupt_id": "i", "node_name": "a"}
+MIGRATION = {"migration_id": "m", "from_version": 1, "to_version": 2, "applied_at_ms": 1}
+CHECKPOINT = serialize_workflow_checkpoint(WorkflowCheckpoint("id", "run", "flow", "1", "digest"))
 
 
 def fields_set(change):
@@ -53,7 +65,7 @@ def test_a_snapshot_holds_nothing_that_only_a_process_knows():
     assert stored["base"] == START["base"] | {"state": {"n": ["put", 1]}}
 
 
-@pytest.mark.parametrize(
+novelties = pytest.mark.parametrize(
     "change",
     [
         {"novel": 1},
@@ -71,10 +83,54 @@ def test_a_snapshot_holds_nothing_that_only_a_process_knows():
     ],
     ids=json.dumps,
 )
+
+
+@novelties
 def test_a_reader_refuses_what_it_does_not_know_and_says_to_upgrade(change):
     data = json.dumps([START, {"type": "workflow-effect", "path": "a"} | change]).encode()
     with pytest.raises(WorkflowStoreError, match=r"newer Waypost.*novel.*Upgrade"):
         Log(CLEAR, "run", 1, [Entry(-1, 1, checksum(data), data)]).run()
+
+
+@novelties
+async def test_an_import_refuses_what_it_does_not_know(change):
+    changes = [START, {"type": "workflow-effect", "path": "a", "seq": 1} | change]
+    lines = [
+        {"waypost": "export", "format": 2, "runs": 1},
+        {"waypost": "run", "run_id": "run", "sequence": 1},
+        {"waypost": "entry", "previous": -1, "changes": changes},
+    ]
+    async with open_store("memory://") as store:
+        with pytest.raises(ValidationError, match=r"Line 3 .*novel"):
+            await import_runs(store, io.BytesIO("\n".join(map(json.dumps, lines)).encode()), repr)
+        assert await store.list() == []
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"novel": 1},
+        {"nodes": {"a": {"node_name": "a", "novel": 1}}},
+        {"pending_interrupt": INTERRUPT | {"novel": 1}},
+        {"transition": {"type": "mine", "at_ms": 1, "novel": 1}},
+        {"migration_history": [MIGRATION | {"novel": 1}]},
+        {"metadata": {"waypost": {"rest": START["base"], "later_interrupts": [INTERRUPT | {"novel": 1}]}}},
+        {"metadata": {"waypost": {"rest": {"run": START["base"]["run"] | {"usage": {"novel": 1}}}}}},
+        {"metadata": {"waypost": {"rest": {"run": START["base"]["run"] | {"budget": {"novel": 1}}}}}},
+    ],
+    ids=json.dumps,
+)
+async def test_a_checkpoint_with_an_unknown_field_is_not_stored(added):
+    async with open_store("memory://") as store:
+        with pytest.raises(ValidationError, match="novel"):
+            await store.save(deserialize_workflow_checkpoint(CHECKPOINT | added))
+        assert await store.list() == []
+
+
+def test_a_stored_checkpoint_of_a_subclass_still_opens():
+    replay = Replay()
+    replay.apply(Change(transitions.CHECKPOINT, document=Put(CHECKPOINT | {"state": {"n": 1}, "added": 1})))
+    assert replay.run().state == {"n": 1}
 
 
 def types_in(info, found):
@@ -89,7 +145,7 @@ def types_in(info, found):
 
 
 def test_no_stored_type_drops_unknown_fields():
-    """Dataclasses cannot refuse them, so `decode_changes` checks those apart."""
+    """Dataclasses cannot refuse them, so `unknown_fields.py` checks those apart."""
     lenient = {kind.__name__ for kind, strict in types_in(msgspec.inspect.type_info(Change), {}).items() if not strict}
     assert lenient == {"WorkflowUsage", "WorkflowBudget", "WorkflowInterrupt", "WorkflowCheckpointMigration"}
 

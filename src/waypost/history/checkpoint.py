@@ -1,6 +1,7 @@
 """The public checkpoint and its JSON form."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -142,6 +143,7 @@ class WorkflowCheckpoint:
 
 def serialize_workflow_checkpoint(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:
     payload = stored_payload(checkpoint)
+    _check_fields(payload)
     for name, node in payload["nodes"].items():
         if node["node_name"] != name:
             raise ValidationError(f"The checkpoint has node {node['node_name']!r} under the name {name!r}.")
@@ -162,6 +164,13 @@ def stored_payload(checkpoint: WorkflowCheckpoint) -> dict[str, Any]:
 
 
 def deserialize_workflow_checkpoint(payload: dict[str, Any]) -> WorkflowCheckpoint:
+    checkpoint = _read(whole := _whole_json(payload))
+    _check_fields(whole)
+    return checkpoint
+
+
+def stored_checkpoint(payload: dict[str, Any]) -> WorkflowCheckpoint:
+    """The reverse of `stored_payload`. In format 1, that may have the extra fields of a subclass."""
     return _read(_whole_json(payload))
 
 
@@ -181,6 +190,24 @@ def _whole_json(value: object) -> dict[str, Any]:
     # The usual limits are for one result. A checkpoint holds many, and wraps each in further levels.
     payload: dict[str, Any] = to_json(value, "checkpoint", max_bytes=2**40, depth=-80)
     return payload
+
+
+def _check_fields(payload: dict[str, Any]) -> None:
+    """msgspec would drop an unknown field, and a mistyped `pending_interrupt` would take a question with it."""
+    interrupts = payload.get("metadata", {}).get(RESERVED, {}).get("later_interrupts", [])
+    parts: dict[type, Iterable[Any]] = {
+        WorkflowCheckpoint: [payload],
+        WorkflowNodeCheckpoint: payload.get("nodes", {}).values(),
+        WorkflowInterrupt: [payload.get("pending_interrupt"), *interrupts],
+        WorkflowTransition: [payload.get("transition")],
+        WorkflowCheckpointMigration: payload.get("migration_history", []),
+    }
+    for kind, given in parts.items():
+        if unknown := set().union(*filter(None, given)) - {each.name for each in fields(kind)}:
+            raise ValidationError(
+                f"A {kind.__name__} has no field {min(unknown)!r}. If the checkpoint is from a newer Waypost, upgrade. "
+                "Data of your own goes in its metadata."
+            )
 
 
 def _read(payload: Any) -> WorkflowCheckpoint:

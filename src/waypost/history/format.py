@@ -9,12 +9,13 @@ otherwise go on from half of what happened.
 import dataclasses
 import hashlib
 import itertools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from waypost.history import unknown_fields
 from waypost.history.attachments import MARK, Source, revive
 from waypost.history.checkpoint import WorkflowCheckpointMigration, WorkflowInterrupt, WorkflowRunStatus
 from waypost.history.failure import WorkflowFailure
@@ -228,31 +229,6 @@ class UnknownFormat(ValueError):
     """It is JSON, but holds something that this release does not know."""
 
 
-def _exactly(public: type) -> Any:
-    """msgspec drops the unknown fields of a dataclass. A struct with the same fields refuses them."""
-    names = [(each.name, Any, None) for each in dataclasses.fields(public)]
-    return msgspec.defstruct(public.__name__, names, forbid_unknown_fields=True) | None
-
-
-_Usage, _Budget, _Interrupt, _Migration = map(
-    _exactly, (WorkflowUsage, WorkflowBudget, WorkflowInterrupt, WorkflowCheckpointMigration)
-)
-
-
-class _Dataclasses(Struct):
-    """Where a change, or anything in it, holds a public dataclass."""
-
-    usage: _Usage = None  # type: ignore[valid-type]
-    step_usage: dict[str, _Usage] = {}  # type: ignore[valid-type]
-    budget: _Budget = None  # type: ignore[valid-type]
-    interrupts: dict[str, _Interrupt] | None = None  # type: ignore[valid-type]
-    migrations: list[_Migration] = []  # type: ignore[valid-type]
-    effect: "_Dataclasses | None" = None
-    base: "_Dataclasses | None" = None
-    run: "_Dataclasses | None" = None
-    last: "_Dataclasses | None" = None
-
-
 def _holds_dataclass(change: Change) -> bool:
     usage = change.usage or (change.effect and change.effect.usage)
     return bool(usage or change.budget or change.interrupts or change.base)
@@ -260,7 +236,6 @@ def _holds_dataclass(change: Change) -> bool:
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[Change]).decode
-_check_dataclasses = msgspec.json.Decoder(list[_Dataclasses]).decode
 
 
 def derived_id(kind: str, run_id: str, of: str) -> str:
@@ -315,7 +290,7 @@ def decode_changes(data: bytes, run_id: str = "", source: Source | None = None) 
     try:
         changes = _decode(data)
         if any(map(_holds_dataclass, changes)):
-            _check_dataclasses(data)
+            unknown_fields.check_json(data)
     except msgspec.ValidationError as error:
         raise UnknownFormat(str(error)) from None
     if MARK in data:

@@ -3,7 +3,7 @@
 from waypost.history import transitions
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
-    deserialize_workflow_checkpoint,
+    stored_checkpoint,
     stored_payload,
 )
 from waypost.history.format import Change, UnknownFormat
@@ -49,7 +49,7 @@ class Replay:
 
     def checkpoint(self) -> WorkflowCheckpoint:
         if self._document is not None:
-            return deserialize_workflow_checkpoint(self._document)
+            return stored_checkpoint(self._document)
         if self._run is None:
             raise LookupError("its first record is missing")
         return to_checkpoint(self._run)

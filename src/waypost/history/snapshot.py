@@ -5,6 +5,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from waypost.errors import ValidationError
+from waypost.history import unknown_fields
 from waypost.history.attachments import to_builtins
 from waypost.history.checkpoint import RESERVED, WorkflowCheckpoint, WorkflowInterrupt, WorkflowNodeCheckpoint
 from waypost.history.failure import WorkflowFailure
@@ -180,6 +181,7 @@ def _from_checkpoint(checkpoint: WorkflowCheckpoint) -> Run:
     metadata = dict(checkpoint.metadata)
     lease = metadata.pop(LEASE, None)
     if RESERVED in metadata:
+        unknown_fields.check_value(metadata[RESERVED])
         reserved = msgspec.convert(metadata.pop(RESERVED), _Reserved)
     else:
         reserved = _adopted(checkpoint, metadata, lease)

@@ -7,7 +7,7 @@ from waypost.definition.shape import Shape
 from waypost.errors import ValidationError, WaypostError, WorkflowConflictError, WorkflowStoreError
 from waypost.history.checkpoint import (
     WorkflowCheckpoint,
-    deserialize_workflow_checkpoint,
+    stored_checkpoint,
     stored_payload,
 )
 from waypost.history.format import decode_changes
@@ -114,4 +114,4 @@ class ForeignJournal:
 
 def _as_run(checkpoint: WorkflowCheckpoint) -> Run:
     """Through a copy, since the store may hand out the very object that it keeps."""
-    return from_checkpoint(deserialize_workflow_checkpoint(stored_payload(checkpoint)))
+    return from_checkpoint(stored_checkpoint(stored_payload(checkpoint)))

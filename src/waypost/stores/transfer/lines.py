@@ -5,11 +5,13 @@ run in the order of creation: any definition and attachment that is new, the run
 """
 
 import re
+from typing import TypeAlias
 
 import msgspec
 from msgspec import Struct
 
 from waypost.definition.shape import Shape
+from waypost.history import unknown_fields
 from waypost.history.format import Change
 
 FORMAT = 2  # Each format only adds to the one before, so all are read alike.
@@ -58,4 +60,12 @@ def encode_line(line: Line) -> bytes:
     return _CONTROLS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(line)) + b"\n"
 
 
-decode_line = msgspec.json.Decoder(HeadingLine | DefinitionLine | ChunkLine | RunLine | EntryLine).decode
+AnyLine: TypeAlias = HeadingLine | DefinitionLine | ChunkLine | RunLine | EntryLine
+_decode = msgspec.json.Decoder(AnyLine).decode
+
+
+def decode_line(text: str) -> AnyLine:
+    line: AnyLine = _decode(text)
+    if isinstance(line, EntryLine):
+        unknown_fields.check_json(text)
+    return line
