@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from waypost.calls.user_code import call, check_callable
 from waypost.errors import ValidationError
-from waypost.history.records import WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.values import check_count
 
 logger = logging.getLogger("waypost")

@@ -96,6 +96,11 @@ def static(path: str) -> str:
     return without_indexes(path).lstrip("/")
 
 
+def step_names(path: str) -> list[str]:
+    """Of the steps that lead to it, and last its own: `["review", "draft"]`. The run and its own laps have none."""
+    return [name for name in static(path).split("/") if name]
+
+
 def with_names(path: str, new_name: Callable[[str], str]) -> str:
     """The path with each step in it renamed. `new_name` is given that step's static path."""
     return _STEP_NAME.sub(lambda name: new_name(static(path[: name.end()])), path)

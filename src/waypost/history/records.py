@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from waypost.history.checkpoint import WorkflowNodeStatus
-from waypost.history.failure import WorkflowFailure as WorkflowFailure
+from waypost.history.failure import WorkflowFailure
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue
 

@@ -11,7 +11,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from waypost.history.records import Record, WorkflowFailure
+from waypost.history.failure import WorkflowFailure
+from waypost.history.records import Record
 from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, fingerprint
 from waypost.inspection.questions import Decision, Verdict

@@ -8,8 +8,9 @@ from msgspec import Struct
 from waypost.definition.shape import Shape
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowInterrupt, WorkflowRunStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.paths import around, edge_name, inside, is_indexed, is_undo, last_name, parent
-from waypost.history.records import PENDING, Answer, Node, WorkflowFailure
+from waypost.history.records import PENDING, Answer, Node
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue

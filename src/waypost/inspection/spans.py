@@ -7,8 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost.history import transitions
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.records import Node, WorkflowFailure
+from waypost.history.records import Node
 from waypost.history.run import Run
 from waypost.inspection.standing import is_backoff_of_call, object_of
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from waypost.history import transitions
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.paths import inside, is_undo
-from waypost.history.records import Node, WorkflowFailure
+from waypost.history.records import Node
 from waypost.scheduler.concurrency import Slots
 from waypost.scheduler.jobs import Execute, Job, JobKey, Orders
 from waypost.scheduler.ledger import Ledger

@@ -14,9 +14,10 @@ from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history import transitions
 from waypost.history.checkpoint import WorkflowRunStatus
+from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.paths import is_undo
-from waypost.history.records import PENDING, Node, WorkflowFailure
+from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
 from waypost.history.undos import Ending, each_undo
 from waypost.history.values import JsonObject

@@ -13,7 +13,7 @@ from waypost.history.paths import (
     is_undo,
     made_in,
     split_edge,
-    static,
+    step_names,
     undo_path,
     undone_step,
 )
@@ -156,7 +156,7 @@ def with_undos_of(plan: Plan, upgraded: Run) -> Run:
 def _vertex(plan: Plan, path: str) -> Vertex | None:
     vertex: Vertex | None = None
     inner: Plan | None = plan
-    for name in static(path).split("/"):
+    for name in step_names(path):
         if (vertex := inner.vertices.get(name) if inner else None) is None:
             return None
         inner = vertex.plan

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from waypost.definition.plan import Plan
 from waypost.history.format import Change
-from waypost.history.paths import indexed, indexed_around, is_indexed, prefix_of, static
+from waypost.history.paths import indexed, indexed_around, is_indexed, prefix_of, step_names
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.shedding import at_hand
@@ -56,7 +56,7 @@ def _in_use(run: Run, uncommitted: list[Change]) -> Iterator[str]:
 
 def _spent_laps(run: Run, plan: Plan | None, path: str) -> Iterable[int]:
     """One in which a step did not complete stays, since it decides how the loop ends."""
-    for name in filter(None, static(path).split("/")):
+    for name in step_names(path):
         plan = plan.vertices[name].plan if plan and name in plan.vertices else None
     if plan is None:  # An upgrade has removed it.
         return

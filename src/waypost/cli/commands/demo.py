@@ -18,6 +18,7 @@ from waypost.errors import ValidationError
 from waypost.history.checkpoint import FINISHED
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, fingerprint, to_json
+from waypost.stores.commit import retry_key
 from waypost.workflows.actions import resume_workflow, retry_workflow
 
 
@@ -62,7 +63,7 @@ async def _latest(session: Session, series: str) -> tuple[Run | None, int]:
     """The last run of this same command, or its last retry; and how many it has started."""
     for summary in await session.client.runs(search=series, limit=1):
         run_id = summary.run_id
-        while retried := await session.client.store.journal.find(f"waypost-retry:{run_id}"):
+        while retried := await session.client.store.journal.find(retry_key(run_id)):
             run_id = retried
         return await session.load(run_id), int((summary.idempotency_key or "").removeprefix(series))
     return None, 0
