@@ -18,7 +18,7 @@ from waypost import (
     upgrade_workflow,
 )
 from waypost.errors import WorkflowEngineError
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 
 
 async def where(ctx):

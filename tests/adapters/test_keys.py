@@ -15,7 +15,7 @@ from waypost import (
     upgrade_workflow,
 )
 from waypost.engines.calling import _key_of
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 
 
 def keys(requests):

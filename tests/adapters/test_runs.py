@@ -28,7 +28,7 @@ from waypost import (
 )
 from waypost.errors import WorkflowEngineError
 from waypost.history.checkpoint import RESERVED
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 
 THRICE = WorkflowRetryPolicy(max_attempts=3, backoff_ms=1)
 answer = WorkflowStepOutcome.for_request

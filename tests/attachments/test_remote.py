@@ -16,7 +16,7 @@ from waypost import (
     WorkflowStepRequest,
     resume_workflow,
 )
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 
 
 class Line:

@@ -12,7 +12,7 @@ from waypost import (
     WorkflowStep,
     resume_workflow,
 )
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 from waypost.testing import crash_at_every_commit, note_effect
 
 NO = {"approved": False, "reason": "too long", "by": "Ada"}

@@ -20,6 +20,9 @@ from waypost import (
     WorkflowFunctionResult,
     WorkflowRetryPolicy,
     WorkflowStep,
+    current_step,
+    task,
+    workflow,
 )
 
 THRICE = WorkflowRetryPolicy(max_attempts=3, backoff_ms=1)
@@ -207,3 +210,45 @@ define(
 @alone()
 async def reverses(ctx):
     return Attachment((await ctx.input[0].read())[::-1])
+
+
+@task(retry_policy=THRICE)
+def price(item: str) -> tuple[int, str]:
+    ctx = current_step()
+    note(ctx, item, ctx.effect_key)
+    if item == "tea" and ctx.attempt == 1:
+        raise ConnectionError("the till is down")
+    return os.getpid(), ctx.deps
+
+
+@task
+async def confirm() -> str:
+    await price("deposit")
+    return await current_step().interrupt("how")
+
+
+@task
+async def dawdle() -> None:
+    note(current_step(), "lingers")
+    try:
+        await asyncio.Event().wait()
+    finally:
+        note(current_step(), "stopped")
+
+
+@task
+async def sees_it_dawdle() -> None:
+    while not notes(Path(current_step().state["folder"]), "lingers"):
+        await asyncio.sleep(0.02)
+
+
+@workflow
+async def shopping(ctx, folder: str) -> list:
+    prices = await asyncio.gather(price("tea"), price("cake"))
+    loser = asyncio.create_task(dawdle())
+    await sees_it_dawdle()
+    loser.cancel()
+    return [*prices, await confirm()]
+
+
+WORKFLOWS["shopping"] = shopping

@@ -93,6 +93,16 @@ async def test_each_visit_of_a_cycle_is_sent_anew_with_the_refusal_that_led_to_i
     assert (result.status, result.state["redraft"]) == ("completed", [2, ["too long"]])
 
 
+async def test_a_workflow_functions_tasks_are_retried_cancelled_and_resumed_there(engine, flow, state, tmp_path):
+    waiting = await flow("shopping").run(state=state)
+    await until(lambda: notes(tmp_path, "stopped"))
+    [question] = waiting.interrupts
+    done = await resume_workflow(flow("shopping"), waiting.run_id, interrupt_id=question.interrupt_id, resume_value="x")
+    assert done.value == [[engine.worker.pid, "the worker's"]] * 2 + ["x"]
+    assert [len(notes(tmp_path, item)) for item in ("tea", "cake", "deposit", "lingers")] == [2, 1, 1, 1]
+    assert len({note["key"] for note in notes(tmp_path, "tea")}) == 1
+
+
 async def test_an_undo_runs_on_the_engines_worker(flow, state, tmp_path):
     assert (await flow("undone").run(state=state)).status == "failed"
     [released] = notes(tmp_path, "released hold")

@@ -30,7 +30,7 @@ from waypost import (
     upgrade_workflow,
 )
 from waypost.cli import main
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 from waypost.testing import crash_at_every_commit, note_effect, step_context
 
 DAY = dt.date(2030, 1, 31)

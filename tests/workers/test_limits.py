@@ -31,7 +31,7 @@ from waypost import (
 )
 from waypost.clock import now_ms
 from waypost.inspection.standing import awaited_in
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 from waypost.stores.transfer import export_runs, import_runs
 from waypost.testing import SkippingClock, crash_at_every_commit, note_effect, step_context
 

@@ -33,6 +33,12 @@ def dead_end(error: BaseException, journal: Journal, caller: str) -> str | None:
     return next((reasons[name] for key, name in sources if key == journal.key and name in reasons), None)
 
 
+def source_of(error: BaseException, journal: Journal, caller: str) -> str | None:
+    """The call in `caller` that the error, or a cause of it, came from."""
+    sources = (vars(cause).get(_SOURCE, (None, None)) for cause in _causes(error, set()))
+    return next((name for key, name in sources if key == journal.key and name in journal.made_in(caller)), None)
+
+
 def _explained(journal: Journal, failed: str, follower: str) -> str:
     def written(name: str) -> str:
         start = journal.records[name].start

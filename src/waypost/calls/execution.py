@@ -16,6 +16,7 @@ from waypost.threads import settle
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 5
+_STEP = Origin()
 
 
 class State(enum.Enum):
@@ -29,10 +30,20 @@ class State(enum.Enum):
 
 class Execution:
     def __init__(
-        self, host: Host, path: str, key: str, attempt: int, turn: int, records: Records | None, *, orchestrates: bool
+        self,
+        host: Host,
+        path: str,
+        key: str,
+        attempt: int,
+        turn: int,
+        records: Records | None,
+        *,
+        orchestrates: bool,
+        origin: Origin = _STEP,
     ) -> None:
         self.journal = Journal(host, path, key, attempt, turn, records)
-        self.frame: Frame = (WorkflowFrame if orchestrates else StepFrame)(self.journal, self._on_blocked, Origin())
+        self.journal.thread_key = origin.key or key
+        self.frame: Frame = (WorkflowFrame if orchestrates else StepFrame)(self.journal, self._on_blocked, origin)
         self.state = State.RUNNING
         self.asks: list[Ask] = []  # What it waits for, once it has suspended.
         self._body: asyncio.Task[Any] | None = None  # A workflow function's, which can outlive `run`.

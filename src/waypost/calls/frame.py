@@ -67,6 +67,7 @@ class Frame(abc.ABC):
         self.journal = journal
         self.name, self.key, self.depth = origin.name, origin.key or journal.key, origin.depth
         self.stage = Stage.OPEN
+        self.is_given_up = False
         self.strand = Strand()
         self.stopwatch: Stopwatch | None = None
         # The calls that the code has made and has yet to await, each with the count of `upsets` at the time. A failure
@@ -348,6 +349,7 @@ class Frame(abc.ABC):
 
     def give_up(self, *, questions: bool) -> None:
         """Nobody wants its result any more, so its waits are withdrawn."""
+        self.is_given_up = True
         calls, self.stage = self.calls, Stage.CLOSED
         for call in calls:
             self.sequencer.leave(call, questions=questions)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 from waypost.calls.undos import Shield
@@ -78,6 +78,7 @@ class Journal:
         self.host = host
         self.path = path
         self.key = key
+        self.thread_key = key  # What its threads go by. On an engine's worker, each task has its own.
         self.attempt = attempt
         self.turn = turn
         self.loop = asyncio.get_running_loop()
@@ -90,6 +91,7 @@ class Journal:
         self.shield = Shield()
         self.withdrawn_questions = 0
         self.model_limits: Sequence[Limit] = ()  # Of an agent's step, for each of its model requests.
+        self.send_task: Callable[[Any, Any], Awaitable[JsonValue]] | None = None  # Runs a call's function elsewhere.
         self.provisional: dict[str, None] = {}  # See `recording`, as for the next two.
         self.deferred: Effect | None = None
         self.notes: dict[object, Any] = {}
@@ -109,6 +111,11 @@ class Journal:
     def made_in(self, caller: str) -> Records:
         """The records of the calls that one call has made. The step itself is the empty name."""
         return {name: self.records[name] for name in self._by_caller.get(caller, ())}
+
+    def made_within(self, caller: str) -> Records:
+        """The same at any depth."""
+        found = self.made_in(caller)
+        return found | {name: record for inner in found for name, record in self.made_within(inner).items()}
 
     def waits_in(self, caller: str) -> Iterator[tuple[str, Record]]:
         """The records of the waits inside a call, at any depth, but for those in calls that have ended."""

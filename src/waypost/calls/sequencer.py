@@ -156,6 +156,7 @@ class Sequencer:
     def _withdraw_inside(self, call: Call, *, questions: bool) -> None:
         """A call may be given up before its function has got back to the waits that it opened in an earlier pass."""
         for name, record in self.journal.waits_in(call.name):
+            self.journal.close_wait(name)
             is_question = record_kind(name) == "ask"
             if (record.open or record.abandoned) and (questions or not is_question):
                 self.journal.withdrawn_questions += is_question

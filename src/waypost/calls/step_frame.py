@@ -16,6 +16,7 @@ from waypost.calls.frame import Frame, Origin, Stage, current_frame
 from waypost.calls.journal import Journal
 from waypost.calls.strands import newest_serial
 from waypost.calls.user_code import is_async, on_thread
+from waypost.history.calls import Ask
 from waypost.history.records import Record
 from waypost.threads import settle
 
@@ -89,7 +90,7 @@ class StepFrame(Frame):
         return await result
 
     async def on_thread(self, function: Callable[[], T]) -> T:
-        thread = on_thread(function, key=self.journal.key)
+        thread = on_thread(function, key=self.journal.thread_key)
         self.threads.add(thread)
         try:
             result: T = await asyncio.shield(thread)
@@ -107,6 +108,24 @@ class StepFrame(Frame):
     async def make(self, call: Call) -> Any:
         guard, making = call_guard.get(), super().make(call)
         return await (guard.around(self, call, making) if guard else making)
+
+    async def stand_by(self, asks: list[Ask]) -> None:
+        """For a function that runs elsewhere, and has come to these waits. Return when the first of them has ended."""
+        over = self.loop.create_future()
+
+        def go_on(_: Record) -> None:
+            self._set_blocked(False)
+            settle(over, None, None)
+
+        for ask in asks:
+            self.journal.open_wait(ask, go_on)
+        self.can_park = all(ask.wait.kind != "changed" for ask in asks)
+        self._set_blocked(True)
+        try:
+            await over
+        finally:
+            for ask in asks:
+                self.journal.close_wait(ask.wait.name)
 
     def begin(self, call: Call) -> None:
         call.began_at = self.loop.time()

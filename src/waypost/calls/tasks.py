@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
-from waypost.calls import undo_functions
+from waypost.calls import registry, undo_functions
 from waypost.calls.context import WorkflowFunctionContext, running_step
 from waypost.calls.pending import check_awaited
 from waypost.calls.retries import WorkflowRetryPolicy
@@ -52,6 +52,7 @@ class Task(Generic[P, R]):
         self.retry_policy, self.timeout_ms, self.per_attempt = retry_policy, timeout_ms, per_attempt
         self.signature = Signature(function, self.name, names=local_types(function))
         self.undo_function: Callable[..., Any] | None = None
+        registry.TASKS.add(self)
 
     def undo(self, function: Callable[Concatenate[R, P], U]) -> Callable[Concatenate[R, P], U]:
         """Decorate the function that takes a finished call back. It gets the result, then the call's arguments."""
@@ -61,7 +62,7 @@ class Task(Generic[P, R]):
             raise ValidationError(f"Task {self.name!r} is per_attempt, so it does nothing lasting to undo.")
         undo_functions.check_task_undo(function, self.signature)
         self.undo_function = function
-        undo_functions.register(self)
+        registry.WITH_UNDO.add(self)
         return function
 
     def __repr__(self) -> str:
@@ -88,7 +89,7 @@ class Task(Generic[P, R]):
         call = kind("task", context, self.function, self.signature, arguments, per_attempt=self.per_attempt)
         call.retry_policy, call.timeout_ms, call.limits = self.retry_policy, self.timeout_ms, self.limits
         if isinstance(call, UndoableCall):
-            call.task, call.undoable = self, Undoable(self.name, undo_functions.origin_of(self), arguments)
+            call.task, call.undoable = self, Undoable(self.name, registry.place_of(self.function), arguments)
         return call
 
 

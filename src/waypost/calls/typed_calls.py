@@ -65,12 +65,13 @@ class TaskCall(TypedCall):
 
     async def _perform(self, frame: StepFrame) -> JsonValue:
         await check_budget_if_spender(frame, self.label)
+        send = frame.journal.send_task
         if not self.limits:
-            return await self._run_function(frame)
+            return await (send(self, frame) if send else self.run_here(frame))
         async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
-            return await self._run_function(frame)
+            return await (send(self, frame) if send else self.run_here(frame))
 
-    async def _run_function(self, frame: StepFrame) -> JsonValue:
+    async def run_here(self, frame: StepFrame) -> JsonValue:
         self.context._inside(frame, self.attempt)
         args, kwargs = self.signature.load(self.arguments)
         result = await frame.call(self.function, *args, **kwargs)

@@ -1,28 +1,13 @@
-"""The functions that undo: checking one when it is defined, and finding a task's again from a stored call."""
+"""The functions that undo: checking one when it is defined."""
 
-import contextlib
 import inspect
-import itertools
-import types
-import weakref
-from collections.abc import Callable, Iterable
 from inspect import Parameter
-from typing import Any, Protocol
+from typing import Any
 
 from waypost.errors import ValidationError
 from waypost.history.codecs import Signature
-from waypost.history.records import Undoable
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-
-
-class UndoableTask(Protocol):
-    name: str
-    function: Callable[..., Any]
-
-
-_serials = itertools.count()
-_tasks: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def check_step_undo(function: object) -> None:
@@ -53,50 +38,3 @@ def _check(function: object, what: str, args: list[Any], kwargs: dict[str, Any],
     except TypeError:
         raise ValidationError(f"{what} must take {wanted}. It takes ({', '.join(signature.parameters)}).") from None
     return list(signature.parameters.values())
-
-
-def register(task: UndoableTask) -> None:
-    _tasks[task] = next(_serials)
-
-
-def origin_of(task: UndoableTask) -> str:
-    return f"{getattr(task.function, '__module__', '')}:{getattr(task.function, '__qualname__', '')}"
-
-
-def find_task(stored: Undoable, caller: object) -> Any:
-    """Among the tasks that this process has defined. Nothing is imported for it.
-
-    The name decides, so that a task may move to another module. Of several, it is the one that `caller`, the step's
-    function, refers to; or else the one from the same place, which a process may have defined more than once.
-    """
-    named = [task for task in sorted(_tasks, key=_tasks.__getitem__) if task.name == stored.name]
-    same = [task for task in named if origin_of(task) == stored.origin]
-    if len(named) > 1:
-        at_hand = list(_referred_to(caller))
-        named = [task for task in same or named if any(task is each for each in at_hand)] or same
-    if not named:
-        raise ValidationError(
-            f"This process has no task {stored.name!r} with an undo, as {stored.origin} was. "
-            f"Import it, or give its successor @task(name={stored.name!r})."
-        )
-    return named[-1]
-
-
-def names_undoable_task(function: object) -> bool:
-    """Whether the function's own code names a task that has an undo."""
-    return bool(_tasks) and any(task is each for each in _referred_to(function) for task in _tasks)
-
-
-def _referred_to(function: object) -> Iterable[object]:
-    if inspect.isfunction(function):
-        yield from map(function.__globals__.get, _names_in(function.__code__))
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                yield cell.cell_contents
-
-
-def _names_in(code: types.CodeType) -> Iterable[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)

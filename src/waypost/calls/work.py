@@ -18,6 +18,7 @@ from waypost.calls import failures, retries
 from waypost.calls.call import Call, Progress
 from waypost.calls.dead_ends import dead_end
 from waypost.calls.frame import Frame, Origin, Timeout
+from waypost.calls.journal import Journal
 from waypost.calls.retries import WorkflowRetryPolicy
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.undos import has_lost_result
@@ -146,14 +147,10 @@ class Work(Call):
         self.caller.finish(self, effect, defer=defer)
 
     async def _failed(self, error: Exception, frame: Frame) -> bool:
-        journal, record = self.journal, failures.record_of(error, self.digest)
+        journal, record = self.journal, record_of_error(self.journal, error, self.name, self.digest)
         failure = record.failure
         assert failure is not None
-        if journal.is_refusal(error):
-            record = _as_refusal(record, error)
-        else:
-            failure = replace(failures.with_pushback(failure, error), dead_end=dead_end(error, journal, self.name))
-            record = replace(record, failure=replace(failure, in_doubt=has_lost_result(error)))
+        if not record.refusal:
             what = f"the call {self.label!r}"
             if not self.abandoned and await retries.should_retry(self.retry_policy, self.attempt, error, failure, what):
                 logger.warning("The call %r failed on attempt %d.", self.label, self.attempt, exc_info=error)
@@ -199,11 +196,7 @@ class Work(Call):
     def result(self, record: Record) -> Any:
         if record.failure is None:
             return self.load(record.value)
-        error = self.error or failures.error_of(record)
-        if record.refusal and not self.error:
-            vars(error).update(reason=record.reason, by=record.by)
-            self.journal.as_refusal(error)
-        raise error
+        raise self.error or error_from(self.journal, record)
 
     def load(self, value: JsonValue) -> Any:
         return copy(value)
@@ -255,6 +248,24 @@ class Work(Call):
             ended.add_done_callback(lambda _: self.journal.loop.call_later(_LAST_STRETCH_SECONDS, task.cancel))
         elif task:
             task.cancel()
+
+
+def record_of_error(journal: Journal, error: Exception, call: str, digest: str) -> Record:
+    record = failures.record_of(error, digest)
+    assert record.failure is not None
+    if journal.is_refusal(error):
+        return _as_refusal(record, error)
+    failure = failures.with_pushback(record.failure, error)
+    failure = replace(failure, dead_end=dead_end(error, journal, call), in_doubt=has_lost_result(error))
+    return replace(record, failure=failure)
+
+
+def error_from(journal: Journal, record: Record) -> BaseException:
+    error = failures.error_of(record)
+    if record.refusal:
+        vars(error).update(reason=record.reason, by=record.by)
+        journal.as_refusal(error)
+    return error
 
 
 def _as_refusal(record: Record, error: BaseException) -> Record:

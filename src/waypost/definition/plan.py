@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from waypost.calls.bodies import Body
-from waypost.calls.undo_functions import names_undoable_task
+from waypost.calls.registry import WITH_UNDO
 from waypost.calls.user_code import check_callable
 from waypost.definition.routes import WorkflowRoute
 from waypost.definition.shape import EdgeShape, Shape, StepShape
@@ -76,7 +76,7 @@ class Vertex:
     def may_hide_undoable_calls(self) -> bool:
         """On an engine, a step tells of its calls only as it ends. So such a step must not be cut off there."""
         if self._names_undoable is None:
-            self._names_undoable = not self.undoes and names_undoable_task(self.function)
+            self._names_undoable = not self.undoes and WITH_UNDO.has_one_named_in(self.function)
         return self._names_undoable
 
     @property

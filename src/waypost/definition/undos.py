@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from waypost.calls.context import WorkflowFunctionContext
+from waypost.calls.registry import WITH_UNDO
 from waypost.calls.tasks import Task
-from waypost.calls.undo_functions import find_task
 from waypost.calls.user_code import is_async
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import WorkflowStep
@@ -21,8 +21,14 @@ _Arguments = Callable[[WorkflowFunctionContext[Any, Any]], tuple[list[Any], dict
 
 def task_of(vertex: Vertex, stored: Undoable) -> Task[Any, Any]:
     """The task that a step has called."""
-    task: Task[Any, Any] | None = vertex.undoable_tasks.get(stored.name)
-    return task or find_task(stored, vertex.body.function if vertex.body else vertex.function)
+    seen, caller = vertex.undoable_tasks.get(stored.name), vertex.body.function if vertex.body else vertex.function
+    found: list[Task[Any, Any]] = [seen] if seen else WITH_UNDO.find(stored.name, stored.origin, caller)
+    if not found:
+        raise ValidationError(
+            f"This process has no task {stored.name!r} with an undo, as {stored.origin} was. "
+            f"Import it, or give its successor @task(name={stored.name!r})."
+        )
+    return found[-1]
 
 
 def undo_vertex(work: Vertex, types: StepTypes | None, undo: Undo, key: str) -> Vertex:

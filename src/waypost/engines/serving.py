@@ -9,7 +9,7 @@ from waypost.adapters import WorkflowStepRequest
 from waypost.engines.loops import run_on
 from waypost.engines.wire import Wire
 from waypost.errors import ValidationError
-from waypost.runtime.jobs.remote import StepHost
+from waypost.runtime.jobs.step_host import StepHost
 
 HEARTBEAT_S = 1.0
 

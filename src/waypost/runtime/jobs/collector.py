@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from waypost.calls.execution import Execution
+from waypost.calls.frame import Origin
 from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
 from waypost.errors import ValidationError
@@ -14,7 +15,8 @@ from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
 from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
-from waypost.scheduler.jobs import Outcome
+
+T = TypeVar("T")
 
 
 class Collector:
@@ -31,20 +33,20 @@ class Collector:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._caller = asyncio.current_task()
 
-    def execution(self, path: str, key: str, attempt: int, turn: int) -> Execution:
-        self._execution = Execution(self, path, key, attempt, turn, self._given, orchestrates=False)
+    def execution(self, path: str, key: str, attempt: int, turn: int, origin: Origin) -> Execution:
+        self._execution = Execution(self, path, key, attempt, turn, self._given, orchestrates=False, origin=origin)
         return self._execution
 
-    async def run(self, attempt: Coroutine[Any, Any, tuple[Outcome, Exception | None]]) -> Outcome:
+    async def run(self, attempt: Coroutine[Any, Any, T]) -> T:
         """It ends, even if it is cancelled, only after the step's threads."""
         journal = self._execution.journal
         try:
             # In a task of its own, so that the engine's cancellation can be told from one that the step makes.
-            outcome, _ = await asyncio.create_task(attempt)
+            outcome = await asyncio.create_task(attempt)
         finally:
             for timer in self._timers.values():
                 timer.cancel()
-            await outlast_threads(journal.key)
+            await outlast_threads(journal.thread_key)
         if journal.late:
             await asyncio.wait(journal.late)
         return outcome

@@ -16,6 +16,7 @@ from waypost.history.failure import WorkflowFailure
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, copy, to_json
 from waypost.runtime.jobs import attempts, remote
+from waypost.runtime.jobs.remote_tasks import TaskSender
 from waypost.runtime.jobs.spans import Spans
 from waypost.runtime.jobs.undos import prepare_shield
 from waypost.runtime.results import Exceptions, ResultSoFar
@@ -69,7 +70,10 @@ class JobRunner:
         place, context = job.place, self._context(run, job, execution)
         dispatch = None
         if self._adapter and remote.goes_to(self._adapter, place.vertex):
-            dispatch = remote.Dispatch(self._adapter, run, job, context, execution.journal)
+            if place.vertex.body:
+                execution.journal.send_task = TaskSender(self._adapter, run, job, context, execution)
+            else:
+                dispatch = remote.Dispatch(self._adapter, run, job, context, execution.journal)
         prepare_shield(run, job, execution, context, is_remote=dispatch is not None)
         span = self.spans.start_attempt(place.path, job.node.attempt) if self.spans else None
         outcome: Outcome | None = None
