@@ -7,7 +7,7 @@ import pytest
 
 from tests.workers.kit import chain, draft
 from waypost import Limit, open_store, start_workflow
-from waypost.stores.limits import desk
+from waypost.stores.limits import desk, tickets
 from waypost.stores.limits.desk import Release, Settle, Take
 from waypost.stores.limits.meter import Meter, Rate, Share
 from waypost.stores.limits.tickets import Ticket
@@ -101,22 +101,36 @@ async def test_a_place_comes_free_with_its_lease_and_room_that_nobody_comes_for_
     assert list(await counter()) == ["next"]
 
 
-async def test_postgres_reads_few_rows_to_call_one_of_a_long_line(postgres):
+async def test_calling_one_of_a_long_line_takes_little_work(store_url):
+    ticks = []
+    if on_postgres := store_url.startswith("postgres"):
+        store_url += f"&table_prefix=t{uuid.uuid4().hex[:16]}"
+
+    async def work_done(tx):
+        """Rows that were read, or hundreds of SQLite's instructions."""
+        if on_postgres:
+            sql = "SELECT sum(seq_tup_read + COALESCE(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
+            return (await tx.rows(sql))[0][0]
+        tx.raw.set_progress_handler(lambda: ticks.append(1), 100)
+        return len(ticks)
+
     async def serve(tx, number):
-        sql = "SELECT sum(seq_tup_read + COALESCE(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
-        [(before,)] = await tx.rows(sql)
+        before = await work_done(tx)
         assert (await desk.hold(tx, store.namespace, [counter.take(f"new {number}", A, tenant=str(number))])).held == {}
         [name] = (await desk.hold(tx, store.namespace, [Release(holder[0])])).called
         await desk.hold(tx, store.namespace, [counter.takes[name]])
         holder[0] = name
-        return (await tx.rows(sql))[0][0] - before
+        await tickets.called(tx, store.namespace)
+        await tickets.remove_waiting_of(tx, store.namespace, "another run")
+        return await work_done(tx) - before
 
-    async with open_store(f"{postgres.dsn}?table_prefix=t{uuid.uuid4().hex[:16]}") as store:
+    async with open_store(store_url) as store:
         counter = await Counter().open(store)
         holder = list(await counter(counter.take("holder", A), *(counter.take(str(n), A) for n in range(20))))
-        sql = """INSERT INTO waypost_tickets SELECT namespace, id || '-' || n, run_id, line, priority, tenant,
+        sql = """WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < 500)
+                 INSERT INTO waypost_tickets SELECT namespace, id || '-' || n, run_id, line, priority, tenant,
                      turn + 100 * n, asked_at_ms, state, lease_token, data
-                 FROM waypost_tickets, generate_series(1, 500) n WHERE state = 'waiting'"""
+                 FROM waypost_tickets, copies WHERE state = 'waiting'"""
         await store.database.write(lambda tx: tx.execute(sql))
         reads = []
         for number in range(16):
