@@ -128,7 +128,7 @@ async def test_calling_one_of_a_long_line_takes_little_work(store_url):
         counter = await Counter().open(store)
         holder = list(await counter(counter.take("holder", A), *(counter.take(str(n), A) for n in range(20))))
         sql = """WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < 500)
-                 INSERT INTO waypost_tickets SELECT namespace, id || '-' || n, run_id, line, priority, tenant,
+                 INSERT INTO waypost_tickets SELECT namespace, id || '-' || n, id || n, line, priority, tenant,
                      turn + 100 * n, asked_at_ms, state, lease_token, data
                  FROM waypost_tickets, copies WHERE state = 'waiting'"""
         await store.database.write(lambda tx: tx.execute(sql))
