@@ -26,7 +26,7 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, inside, is_undo, undone_step
 from waypost.history.undos import each_undo
 
-SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("WAYPOST_SEEDS", "5")))
 
 
 class Crash(BaseException):

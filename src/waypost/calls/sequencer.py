@@ -149,8 +149,8 @@ class Sequencer:
         self.move(call, Progress.OVER)
 
     def disown(self, call: Call) -> None:
-        """Its function has returned without its result."""
-        if call.progress not in (Progress.HELD, Progress.WITHHELD):
+        """Its function has returned without its result. One that is held may have begun in an earlier pass."""
+        if call.progress is not Progress.WITHHELD:
             self._tentative += self.journal.disowning(call.name)
 
     def _withdraw_inside(self, call: Call, *, questions: bool) -> None:

@@ -4,6 +4,7 @@ from waypost.cli.session import Session
 from waypost.cli.terminal import Exit, Part, consumed, moment, relative, short, status
 from waypost.history.checkpoint import FINISHED
 from waypost.history.failure import WorkflowFailure
+from waypost.history.paths import is_undo
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
 from waypost.inspection.standing import awaited_in, ending_of, shown_status
@@ -103,7 +104,9 @@ async def say_what_continues(session: Session, run: Run) -> None:
     def suggest(what: str, *words: str) -> None:
         say(f"{what}: ", (session.command(*words), "cyan"))
 
-    if run.status == "failed":
+    if run.status == "failed" and any(map(is_undo, run.nodes)):
+        suggest("Its work was undone. To do that again, fork it", "fork", run_id, *session.code_of(run))
+    elif run.status == "failed":
         suggest("Once the cause is mended, retry it", "retry", run_id, *session.code_of(run))
     if run.status in FINISHED:
         return
