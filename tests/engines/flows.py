@@ -213,12 +213,12 @@ async def reverses(ctx):
 
 
 @task(retry_policy=THRICE)
-def price(item: str) -> tuple[int, str]:
+def price(item: str) -> list:
     ctx = current_step()
     note(ctx, item, ctx.effect_key)
     if item == "tea" and ctx.attempt == 1:
         raise ConnectionError("the till is down")
-    return os.getpid(), ctx.deps
+    return [os.getpid(), ctx.deps]
 
 
 @task
