@@ -24,10 +24,12 @@ REPLY_SECONDS = 5  # For a statement outside a transaction, which has no reason 
 OUTAGE_SECONDS = 60  # For how long a server that has answered before is tried again.
 STALL_SECONDS = 10  # For how long a client may leave its transaction waiting, with rows locked.
 
-_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {hold_format} SELECT pg_advisory_xact_lock({0}, {1})"
+# The planner overrates a claim, and would spend far longer compiling it than running it.
+_READ = """BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off;
+    {hold_format} SELECT pg_advisory_xact_lock({0}, {1})"""
 # It must come before the first query, or the view could be older than a migration that this waited for.
 _HOLD_FORMAT = "LOCK TABLE {prefix}_format IN ACCESS SHARE MODE;"
-_WRITE = """BEGIN ISOLATION LEVEL READ COMMITTED;
+_WRITE = """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off;
     SET LOCAL idle_in_transaction_session_timeout = {idle_ms}; SET LOCAL lock_timeout = {lock_ms};
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
     SELECT pg_advisory_xact_lock({0}, {1})"""
