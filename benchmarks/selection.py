@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 CHOICES = {
     "chain": Choice([100, 1_000], BOTH, shows=[DISK]),
-    "plain-chain": Choice([1_000], BOTH),
+    "plain-chain": Choice([1_000], BOTH, without=["langgraph"]),  # DBOS is the quicker peer here.
     "typed-chain": Choice([1_000]),
     # Without deltas, LangGraph writes a gigabyte here, and takes seconds for the large state.
     "conversation": Choice([1_000], without=["langgraph"], shows=[DISK]),
@@ -45,6 +45,7 @@ CHOICES = {
     "overtake": Choice(stores=POSTGRES),
     "shares": Choice(stores=POSTGRES),
     **{f"tool-calls-{library}": Choice(repeats=2) for library in ("pydantic-ai", "openai-agents", "langchain")},
+    **{name: Choice(without=["waypost-encrypted"]) for name in ("prose", "prose-thread")},
     "framework-passed": Choice(shows=[DISK]),
     "inspect-runs": Choice(repeats=1),
     "inspect-calls": Choice([10_000], repeats=1),
@@ -53,7 +54,7 @@ CHOICES = {
 # There is no time for these. They are published only when they are named.
 LEFT_OUT = {
     *("whole-list", "out-of-phase", "for-each", "framework-state", "inspect-chain", "inspect-map"),
-    *("tokens", "overtake-limit", "partitioned", "prune"),
+    *("tokens", "overtake-limit", "partitioned", "prune", "chat-openai-agents", "chat-langchain"),
 }
 
 
