@@ -21,8 +21,9 @@ from waypost.history.paths import numbered, record_base, record_kind
 from waypost.history.records import Effect, Mark, Record
 
 _CATCH_UP_SECONDS = 1
-_AT_WORK = frozenset({Progress.RUNNING, Progress.SAVING, Progress.ARRIVED})
-_STALLED = frozenset({Progress.REPLAYING, Progress.HELD, Progress.WITHHELD})
+# Tuples, since an enum is slow to hash.
+_AT_WORK = (Progress.RUNNING, Progress.SAVING, Progress.ARRIVED)
+_STALLED = (Progress.REPLAYING, Progress.HELD, Progress.WITHHELD)
 
 
 class Code(Protocol):

@@ -1,6 +1,6 @@
 """The calls whose arguments and results have declared types: those of tasks and of workflow functions."""
 
-import inspect
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,7 +33,11 @@ class TypedCall(Work):
     ) -> None:
         super().__init__(kind, signature.name, fingerprint(arguments), self._perform, per_attempt=per_attempt)
         self.context, self.function, self.signature, self.arguments = context, function, signature, arguments
-        self.preview = preview((), arguments)
+
+    @functools.cached_property
+    def preview(self) -> str:  # type: ignore[override]
+        """A call that is replayed needs none."""
+        return preview((), self.arguments)
 
     async def _perform(self, frame: Any) -> JsonValue:
         raise NotImplementedError
@@ -51,7 +55,7 @@ class TypedCall(Work):
 
     def dispatch(self) -> Any:
         site = self.context._site()
-        code = getattr(inspect.unwrap(self.function), "__code__", self.function)
+        code = self.signature.code
         if (other := site.frame.journal.functions.setdefault((self.kind, self.label), code)) != code:
             raise site.frame.journal.refuse(
                 f"Two functions are both named {self.label!r}, at {_where(other)} and at {_where(code)}, so their "
