@@ -1,8 +1,10 @@
 import asyncio
 
+import pytest
+
 from tests.attachments.test_remote import Line
 from tests.undo.shop import chain, inner
-from waypost import WorkflowClient, WorkflowStep
+from waypost import WorkflowClient, WorkflowStep, resume_workflow, workflow
 
 
 class Recorded(Line):
@@ -52,3 +54,26 @@ async def test_a_remote_step_may_not_make_a_call_that_a_cancel_could_lose(memory
 async def test_a_result_that_an_engine_could_not_return_is_asked_about(memory):
     flow = chain(memory, WorkflowStep("charge", lambda ctx: object(), undo=lambda ctx, output: None))
     assert (await flow.with_adapter(Line(flow)).run()).interrupts[0].kind == "undo"
+
+
+@pytest.mark.parametrize("crash", [False, True])
+async def test_a_cancel_lets_a_workflow_functions_task_finish_on_the_engine(memory, shop, crash):
+    charge, (begun, go) = shop.task("charge"), shop.hold("charge")
+
+    @workflow(checkpoint_store=memory)
+    async def checkout(ctx):
+        await charge()
+
+    line, client = Recorded(checkout), WorkflowClient(memory)
+    flow = checkout.with_adapter(line)
+    running = asyncio.create_task(flow.run())
+    await begun.wait()
+    if crash:
+        running.cancel()
+        await asyncio.wait([running])
+    run_id = (await client.cancel((await client.runs())[0].run_id)).run_id
+    running = asyncio.create_task(resume_workflow(flow, run_id)) if crash else running
+    await asyncio.sleep(0.25)
+    go.set()
+    assert ((await running).status, shop.log) == ("cancelled", ["charge", "-charge"])
+    assert (len(line.sent), len(set(shop.keys["charge"]))) == (2 + crash, 1)

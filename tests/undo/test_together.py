@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -216,7 +217,9 @@ async def test_a_task_that_the_process_lacks_is_asked_about(memory, shop):
         await tasks[0]()
 
     run_id = (await chain(memory, pay, ask).run()).run_id
-    tasks[0].name = "another"
+    tasks.clear()
+    await asyncio.sleep(0)
+    gc.collect()
     stuck = await cancel_workflow(chain(memory, pay, ask), run_id)
     assert "This process has no task 'vanishing' with an undo" in stuck.interrupts[0].reason
 
