@@ -24,8 +24,11 @@ _REFUSAL = "_waypost_refusal"
 class Turnstile(Protocol):
     """A run's way through limits. `holder` names a call in the step at `path`, and is empty for the step itself."""
 
-    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> object | None:
+    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int) -> object | None:
         """A receipt, or None if it must wait. It then stands in line, and keeps its place when it asks again."""
+
+    async def wait(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> object:
+        """A receipt, before all who `take`. Without an estimate it makes no request, and only wants its place back."""
 
     def release(self, path: str, holder: str) -> None:
         """Give up a place, or a place in line."""

@@ -10,7 +10,7 @@ suspended the step, that function would have to run again, and would use up the 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
 import msgspec
 
@@ -67,14 +67,9 @@ class _InLine(Pause):
         return super().give_up(questions=questions)
 
 
-class PatientTurnstile(Turnstile, Protocol):
-    async def wait(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> object:
-        """A receipt, before all who `take`. Without an estimate it makes no request, and only wants its place back."""
-
-
-def _turnstile(journal: Journal) -> PatientTurnstile:
+def _turnstile(journal: Journal) -> Turnstile:
     """It is looked up each time, since a parked function gets another host when it wakes."""
-    return cast(PatientTurnstile, journal.host.turnstile)
+    return journal.host.turnstile
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ class RunTurnstile:
 
     # For the steps
 
-    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> Ticket | None:
+    async def take(self, path: str, holder: str, limits: Sequence[Limit], estimate: int) -> Ticket | None:
         key = ticket_id(self._tenure.lease.run_id, path, holder)
         # If it is in line already, its step runs again for another reason.
         return None if key in self._in_line else await self._ask(key, limits, estimate, 0)
