@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from waypost import clock
 from waypost.errors import WaypostError, WorkflowRunNotFoundError
+from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change, encode_changes
 from waypost.history.records import Owner
 from waypost.history.replay import Replay
@@ -85,7 +86,7 @@ class Tenure:
         """Store the ledger's changes, and return them."""
         storage, plan, run, changes = self._storage, self._setup.plan, self.ledger.run, self.ledger.take()
         commit = Commit.of(run, changes)
-        if run.sequence >= WHOLE_TRANSITIONS:
+        if run.sequence >= WHOLE_TRANSITIONS and run.status not in FINISHED:
             self._shed(run, commit)
         if commit.previous < 0:
             commit.definition = plan.digest, plan.shape
