@@ -7,6 +7,7 @@ import pytest
 
 from tests.functions.kit import World, answer
 from waypost import ValidationError, WorkflowConflictError, WorkflowRetryPolicy, retry_workflow, task, workflow
+from waypost.calls import strands
 
 
 def ordering(world, ship=None, then=None):
@@ -192,3 +193,30 @@ async def test_a_cancellation_that_waypost_did_not_cause_is_a_failure_and_is_ret
         return await (task(flaky) if inside_a_task else flaky)()
 
     assert (await define(code, retry_policy=WorkflowRetryPolicy(2, 0)).run()).value == "fine"
+
+
+@pytest.mark.parametrize("shape", ["siblings", "polling", "called workflows"])
+async def test_caught_failures_are_each_looked_at_a_few_times(memory, monkeypatch, shape):
+    world, looks, count = World("broken"), [], 60
+    look = strands._Setback.is_followed_in
+    monkeypatch.setattr(strands._Setback, "is_followed_in", lambda *args: looks.append(1) or look(*args))
+
+    @workflow
+    async def called(ctx, number: int) -> None:
+        await world.act("broken")
+
+    async def attempt(ctx, number):
+        with contextlib.suppress(ConnectionError):
+            await (called(number) if shape == "called workflows" else world.act("broken"))
+        await (world.act("broken") if shape == "siblings" else ctx.sleep("pause", 0))
+
+    @workflow(checkpoint_store=memory)
+    async def flow(ctx) -> None:
+        if shape == "siblings":
+            await asyncio.gather(*(attempt(ctx, number) for number in range(count)), return_exceptions=True)
+        for number in range(0 if shape == "siblings" else count):
+            await attempt(ctx, number)
+        await world.act("last")
+
+    assert (await flow.run()).status == "completed"
+    assert 0 < len(looks) <= 3 * count

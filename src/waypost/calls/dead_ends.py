@@ -24,7 +24,7 @@ def dead_end(error: BaseException, journal: Journal, caller: str) -> str | None:
     failed = {name: record for name, record in records.items() if is_setback(name, record) and not record.abandoned}
     if not failed:
         return None
-    followed_by = followers(journal.records)
+    followed_by = followers(journal.made_within(caller) if caller else journal.records)
     reasons = {name: record.failure.dead_end if record.failure else None for name, record in failed.items()}
     reasons |= {name: _explained(journal, name, followed_by[name]) for name in failed if name in followed_by}
     if not all(reasons.values()):

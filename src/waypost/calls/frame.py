@@ -84,7 +84,7 @@ class Frame(abc.ABC):
     def sequencer(self) -> Sequencer:
         if self._sequencer is None:
             self._sequencer = Sequencer(self.journal, self)
-            self._setbacks = Setbacks(self._follows)
+            self._setbacks = Setbacks(self._follows, self.journal.followed)
             self._refusals: list[str] = []  # Those that the code has been given.
             self._ending: asyncio.Future[None] | None = None
         return self._sequencer
@@ -239,7 +239,8 @@ class Frame(abc.ABC):
         sequencer = self.sequencer
         call.future, call.strand = self.loop.create_future(), call.strand or self.strand.current()
         sequencer.begin(call)
-        call.follows = self._setbacks.followed_by(call.strand, (call.base, call.digest), lasting=call.lasting)
+        if call.lasting or (call.kind not in WAIT_KINDS and call.progress is not Progress.REPLAYING):
+            call.follows = self._setbacks.followed_by(call.strand, (call.base, call.digest), lasting=call.lasting)
         sequencer.start_if_free(call)
 
     def abandon(self, call: Call, waited_ms: int | None = None) -> None:

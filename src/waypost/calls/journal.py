@@ -92,6 +92,7 @@ class Journal:
         self.late: set[asyncio.Task[None]] = set()  # Those of them whose threads have outlived their callers.
         self.functions: dict[tuple[str, str], object] = {}  # By kind and name, the code of those that were called.
         self.shield = Shield()
+        self.followed: set[str] = set()  # The failures that this pass has saved a call as following.
         self.withdrawn_questions = 0
         self.model_limits: Sequence[Limit] = ()  # Of an agent's step, for each of its model requests.
         self.send_task: Callable[[Any, Any], Awaitable[JsonValue]] | None = None  # Runs a call's function elsewhere.
@@ -164,6 +165,8 @@ class Journal:
         if isinstance(entry, Mark):
             calls.amend(self.records, entry)
             return
+        if entry.record.start:
+            self.followed.update(entry.record.start.follows)
         if entry.name not in self.records:
             self._index(entry.name)
         calls.write(self.records, entry)

@@ -16,10 +16,11 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 _current: "contextvars.ContextVar[Strand]" = contextvars.ContextVar("waypost_strand")
 _ticks = itertools.count()
+_Identity: TypeAlias = tuple[str, str]  # A call's name and arguments.
 
 
 def _running() -> object:
@@ -74,7 +75,7 @@ class Strand:
 class _Setback(NamedTuple):
     """A call that failed or was given up, at the moment that the code learnt of it."""
 
-    identity: tuple[str, str]  # The call's name and arguments.
+    identity: _Identity
     strand: Strand
     newest: float  # The serial of the newest task.
     tick: int
@@ -86,23 +87,45 @@ class _Setback(NamedTuple):
 
 
 class Setbacks:
-    """Those of one function that no lasting call has followed yet."""
+    """Those of one function that no lasting call has followed yet. A call looks only at those that it may follow."""
 
-    def __init__(self, inherited: tuple[str, ...]) -> None:
+    def __init__(self, inherited: tuple[str, ...], on_record: set[str]) -> None:
         self._inherited = inherited
-        self._own: dict[str, _Setback] = {}
+        self._on_record = on_record  # Those that a call has been saved as following, in any function of the step.
+        self._own: dict[str, _Setback] = {}  # Oldest first.
+        self._below: dict[Strand, dict[_Identity, dict[str, None]]] = {}  # In a strand, or one that stems from it.
 
-    def add(self, record_name: str, identity: tuple[str, str], strand: Strand, newest: float) -> None:
+    def add(self, record_name: str, identity: _Identity, strand: Strand, newest: float) -> None:
+        self._remove(record_name)
+        self._on_record.discard(record_name)
         self._own[record_name] = _Setback(identity, strand, newest, next(_ticks))
+        for each in strand.lineage():
+            self._below.setdefault(each, {}).setdefault(identity, {})[record_name] = None
 
-    def followed_by(self, strand: Strand, identity: tuple[str, str], *, lasting: bool) -> tuple[str, ...]:
+    def _remove(self, name: str) -> None:
+        if setback := self._own.pop(name, None):
+            for each in setback.strand.lineage():
+                equals = self._below[each][setback.identity]
+                del equals[name]
+                if not equals:
+                    del self._below[each][setback.identity]
+
+    def followed_by(self, strand: Strand, identity: _Identity, *, lasting: bool) -> tuple[str, ...]:
         """The names of those that a call follows, which begins now. A repeat of the same call does not count."""
         if not self._own and not self._inherited:
             return ()
-        own = [name for name, each in self._own.items() if each.identity != identity and each.is_followed_in(strand)]
+        known_since = math.inf if strand.serial == math.inf else strand.known_since
+        older = itertools.takewhile(lambda name: self._own[name].tick < known_since, self._own)
+        below = (name for other, names in self._below.get(strand, {}).items() if other != identity for name in names)
+        own = []
+        for name in dict.fromkeys((*older, *below)):
+            if name in self._on_record:
+                self._remove(name)
+            elif self._own[name].identity != identity and self._own[name].is_followed_in(strand):
+                own.append(name)
         followed = (*self._inherited, *own)
         if lasting:
             self._inherited = ()
             for name in own:
-                del self._own[name]
+                self._remove(name)
         return followed
