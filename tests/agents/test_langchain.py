@@ -109,6 +109,17 @@ async def test_a_model_that_a_tool_asks_is_counted(server):
     assert (await alone(library.agent(server.url, [translate])).run(prompt="Go.")).usage.requests == 3
 
 
+async def test_plain_calls_in_an_async_tool_do_not_wait_for_the_loop_that_they_hold(server):
+    inner = library.agent(server.url, [Desk().look_up], instructions="Inner.")
+
+    async def delegate() -> str:
+        library.model(server.url).batch(["a", "b"])
+        return inner.invoke({"messages": ["Go."]})["messages"][-1].text
+
+    server.script = one_by_one(calls(delegate={}), "A.", "B.", calls(look_up={"order": 1}), "Sent.", "Done.")
+    assert (await alone(library.agent(server.url, [delegate])).run(prompt="Go.")).usage.requests == 6
+
+
 async def test_an_image_that_the_model_draws_is_the_output():
     drawn = AIMessage([{"type": "image", "base64": "UE5H", "mime_type": "image/png"}])
     agent = create_agent(GenericFakeChatModel(messages=iter([drawn])))

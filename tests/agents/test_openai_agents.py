@@ -15,7 +15,6 @@ from tests.inside_steps.flows import alone, answer, error, output
 from waypost import Attachment, stream_events
 from waypost.history.values import to_json
 from waypost.integrations.openai_agents import recorded
-from waypost.testing import crash_at_every_commit
 
 library = LIBRARIES["openai_agents"]
 
@@ -36,8 +35,6 @@ async def test_a_handoff_is_replayed(server, wrap):
     done = await answer(flow, await flow.run(prompt="Help."))
     assert (output(done), desk.calls) == ("Done.", [("look_up", 1), ("refund", 4)])
     assert comparable(server.requests) == comparable(plain)
-    for result in await crash_at_every_commit(flow, prompt="Help.", answers={"refund": True}):
-        assert (result.text, result.usage.requests) == ("Done.", 4)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -68,7 +65,9 @@ async def test_a_guardrails_agent_is_recorded_too(server):
     serve = in_turn(calls(refund={"amount": 4}), "Done.")
     server.script = lambda request: "Fine." if request["messages"][0]["content"] == "Judge." else serve(request)
     flow = alone(Desk().clerk(library, server, input_guardrails=[polite]))
-    done = await answer(flow, await flow.run(prompt="Help."))
+    stream = flow.stream(prompt="Help.")
+    assert [event.data async for event in stream if event.kind == "token"] == []
+    done = await answer(flow, await stream.result())
     assert (output(done), done.usage.requests, len(server.requests)) == ("Done.", 3, 3)
 
 

@@ -82,7 +82,11 @@ def _unsaved(turn: Run, key: str, steps: dict[str, WorkflowStep]) -> list[JsonVa
 
 def _messages(step: WorkflowStep, given: JsonValue, turn: Run, path: str) -> list[JsonValue]:
     if library := library_of(step.agent):
-        return list(importlib.import_module(library.integration).stopped_turn(given, turn.records.get(path, {})))
+        stopped_turn = importlib.import_module(library.integration).stopped_turn
+        try:
+            return list(stopped_turn(given, turn.records.get(path, {})))
+        except LookupError:  # The step was another library's agent then. That must not stop the thread for good.
+            return list(stopped_turn(given, {}))
     return [] if given is None else [{"role": "user", "content": given}]
 
 

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from tests.agents.every_library.desk import Desk, heard
@@ -9,12 +11,14 @@ from waypost import (
     WorkflowClient,
     WorkflowConflictError,
     WorkflowStep,
+    open_store,
     retry_workflow,
     start_workflow,
     task,
 )
 from waypost.inspection.conversations import conversations_in
 from waypost.inspection.story import Story
+from waypost.testing import SkippingClock
 
 STOPPED = "[This turn was stopped before it was finished.]"
 
@@ -71,6 +75,28 @@ async def test_a_turn_that_fails_after_its_agent_keeps_the_reply_and_no_other_st
     assert (await flow.run(prompt="a", thread_id="t")).status == "failed"
     await flow.run(prompt="b", thread_id="t")
     assert heard(server.requests[-1]) == ["a", "You said: a", "b"]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "timed out"])
+async def test_a_turn_that_is_cut_off_in_a_tool_keeps_the_calls_that_finished(library, server, how):
+    desk, stuck = Desk(), asyncio.Event()
+
+    async def hang() -> str:
+        stuck.set()
+        await asyncio.Event().wait()
+
+    server.script = one_by_one(calls(refund={"amount": 4}), calls(hang={}), "Sorry.")
+    agent, store = library.agent(server.url, [desk.refund, hang]), open_store("memory://")
+    flow = alone(agent, store, history_key="messages", timeout_ms=60_000)
+    with SkippingClock(auto=False) as clock:
+        running = asyncio.create_task(flow.run(prompt="Refund.", thread_id="t", timeout_ms=30_000))
+        await stuck.wait()
+        [turn] = await WorkflowClient(store).runs()
+        await WorkflowClient(store).cancel(turn.run_id) if how == "cancelled" else clock.advance(40_000)
+        assert (await running).status == "cancelled"
+    output(await flow.run(prompt="Well?", thread_id="t"))
+    refunded, unknown = tool_results(server.requests[-1])
+    assert (refunded, "may or may not" in unknown, len(server.requests)) == ("Refunded 4.", True, 3)
 
 
 async def test_the_next_turn_is_told_that_calls_were_undone(library, server):

@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+from pydantic import BaseModel
 
 from tests.agents.libraries import data_url
 from tests.agents.model_server import calls, in_turn
@@ -36,12 +37,18 @@ async def test_the_model_gets_an_items_picture(library, server, picture):
     assert [pictures(request) for request in server.requests] == [[data_url(PICTURE)]] * 2
 
 
-async def test_a_tools_picture_reaches_the_model_on_a_replay_too(library, server):
+class Finding(BaseModel):
+    note: str
+    photo: Attachment
+
+
+@pytest.mark.parametrize("holding", [lambda photo: photo, lambda photo: Finding(note="Dented.", photo=photo)])
+async def test_a_tools_picture_reaches_the_model_on_a_replay_too(library, server, holding):
     taken = []
 
-    def photograph() -> Attachment:
+    def photograph():
         taken.append(1)
-        return Attachment(PICTURE, "image/png")
+        return holding(Attachment(PICTURE, "image/png"))
 
     # Chat completions take no picture from a tool, and only Pydantic AI works around that.
     server.script = lambda request: "A kettle." if taken else calls(photograph={})

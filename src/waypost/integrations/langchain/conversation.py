@@ -12,6 +12,7 @@ class Conversation(Dialogue):
     def __init__(self, tools: dict[str, BaseTool]) -> None:
         super().__init__()
         self.tools = tools
+        self.is_on_threads = False  # Its graph is run by `invoke`.
         self.instructions: str | None = None  # Those of the last request.
         self.calls: list[ToolCall] = []  # Those of the last response that had any.
 

@@ -15,8 +15,10 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from waypost.calls.recording import Recording
+from waypost.errors import ValidationError
 from waypost.integrations.langchain import models, runs, tools
-from waypost.integrations.recorder.dialogue import current_scope
+from waypost.integrations.langchain.conversation import current_conversation
+from waypost.integrations.recorder.dialogue import Scope, current_scope
 
 # Given the object, the original as an async function, and its arguments.
 Hook = Callable[..., Awaitable[Any]]
@@ -48,11 +50,23 @@ def _async(original: Callable[..., Awaitable[Any]], hook: Hook) -> Callable[...,
 def _plain(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
     @functools.wraps(original)
     def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if current_scope() is None:
+        if (scope := current_scope()) is None:
             return original(self, *args, **kwargs)
-        if asyncio._get_running_loop():  # It blocks the loop, so it cannot wait for a record.
-            runs.check_unrecorded(self)
+        if not _can_wait(self, scope):
             return models.counted(self, original(self, *args, **kwargs))
-        return Recording().wait_for(hook(self, runs.on_thread(original), *args, **kwargs))
+        return Recording().wait_for(hook(self, runs.OnThread(original), *args, **kwargs))
 
     return hooked
+
+
+def _can_wait(called: object, scope: Scope) -> bool:
+    """Whether a plain call can wait for its record. Async code that makes one holds up the loop which would write it,
+    and may do so from a pool of threads, as `batch` does.
+    """
+    in_tool = scope.dialogue is not None and not scope.dialogue.is_here
+    if not runs.is_agent(called):
+        conversation = current_conversation(in_graph=isinstance(called, ToolNode))
+        return conversation is not None and conversation.is_on_threads
+    if asyncio._get_running_loop() and not in_tool:
+        raise ValidationError("In async code, use `await agent.ainvoke(...)`. invoke would hold up the whole run.")
+    return not asyncio._get_running_loop()

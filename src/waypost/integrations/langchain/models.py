@@ -9,7 +9,6 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.outputs import ChatGeneration, LLMResult
 
 from waypost.calls.context import current_step
-from waypost.calls.recording import Recording
 from waypost.calls.spending import priced
 from waypost.history.usage import WorkflowUsage
 from waypost.integrations.langchain import messages as stored_messages
@@ -33,7 +32,7 @@ async def generate(
     new_instructions = None if instructions == conversation.instructions else instructions
 
     async def perform() -> Reply:
-        more = _for_tokens(model, options.get("callbacks")) if is_main and Recording().is_streamed else {}
+        more = _for_tokens(model, options.get("callbacks")) if is_main and conversation.emits_tokens else {}
         generation = (await original(model, messages, *args, **options | more)).generations[0][0]
         assert isinstance(generation, ChatGeneration) and isinstance(generation.message, AIMessage)
         if is_main and (agent_name := metadata.get("lc_agent_name")):

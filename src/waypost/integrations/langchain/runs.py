@@ -4,19 +4,20 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from langchain.agents.structured_output import StructuredOutputError
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from waypost.calls.context import current_step
 from waypost.calls.recording import Recording
-from waypost.errors import ValidationError
 from waypost.integrations.langchain import approvals
 from waypost.integrations.langchain.conversation import Conversation
 from waypost.integrations.recorder.dialogue import Scope, current_scope, within
@@ -24,6 +25,8 @@ from waypost.integrations.recorder.dialogue import Scope, current_scope, within
 Invoke = Callable[..., Awaitable[Any]]
 
 _RUNTIME = "__pregel_runtime"
+# Such a checkpoint is never stored, and only this pass reads it. So the graph's state may hold objects of any class.
+_IN_MEMORY = JsonPlusSerializer(pickle_fallback=True, allowed_msgpack_modules=True)
 
 
 def is_agent(graph: object) -> bool:
@@ -31,20 +34,14 @@ def is_agent(graph: object) -> bool:
     return isinstance(graph, Pregel) and "model" in graph.nodes and "structured_response" in graph.channels
 
 
-def on_thread(function: Callable[..., Any]) -> Invoke:
-    return lambda *args, **kwargs: asyncio.wrap_future(
-        Recording().in_thread(functools.partial(function, *args, **kwargs))
-    )
+@dataclass(frozen=True)
+class OnThread:
+    """A plain function as an async one."""
 
+    function: Callable[..., Any]
 
-async def _on_a_thread(*args: Any, **options: Any) -> Any:
-    return await on_thread(inspect.unwrap(Pregel.invoke))(*args, **options)
-
-
-def check_unrecorded(called: object) -> None:
-    scope = current_scope()
-    if is_agent(called) and scope and scope.dialogue is None:
-        raise ValidationError("In async code, use `await agent.ainvoke(...)`. invoke would hold up the whole run.")
+    def __call__(self, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        return asyncio.wrap_future(Recording().in_thread(functools.partial(self.function, *args, **kwargs)))
 
 
 async def invoke(agent: Pregel[Any], original: Invoke, input: Any, config: Any = None, **options: Any) -> Any:
@@ -53,18 +50,20 @@ async def invoke(agent: Pregel[Any], original: Invoke, input: Any, config: Any =
         return await original(agent, input, config, **options)
     node = agent.nodes["tools"].bound if "tools" in agent.nodes else None
     conversation = Conversation(node.tools_by_name if isinstance(node, ToolNode) else {})
-    own, config = agent.copy({"checkpointer": InMemorySaver()}), _on_its_own(config)
+    own, config = agent.copy({"checkpointer": InMemorySaver(serde=_IN_MEMORY)}), _on_its_own(config)
     options["durability"] = "exit"
     outer = var_child_runnable_config.set(None)
     try:
         with conversation.begun(scope.name, agent.name or "agent"), within(Scope(None, conversation)):
             while True:
+                conversation.is_on_threads = isinstance(original, OnThread)
                 try:
                     result = await original(own, input, config, **options)
                 except NotImplementedError as error:
-                    if original is _on_a_thread or not str(error).startswith("Asynchronous implementation of"):
+                    if conversation.is_on_threads or not str(error).startswith("Asynchronous implementation of"):
                         raise
-                    original, input = _on_a_thread, None  # Some middleware is only plain. The graph goes on from there.
+                    # Some middleware is only plain. The graph goes on from where it stopped.
+                    original, input = OnThread(inspect.unwrap(Pregel.invoke)), None
                     continue
                 except StructuredOutputError:
                     await conversation.discard_fruitless()

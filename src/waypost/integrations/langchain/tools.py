@@ -43,7 +43,8 @@ def _giving_files(tool: BaseTool) -> BaseTool:
     """LangChain would turn an attachment that a tool returns into the text of its reference."""
 
     def as_content(result: object) -> object:
-        return messages.content_of(to_json(result)) if files.holds_file(result) else result
+        is_plain = not isinstance(result, Command | ToolMessage)
+        return messages.content_of(to_json(result)) if is_plain and files.holds_file(result) else result
 
     def converted(result: Any) -> object:
         if tool.response_format == "content_and_artifact" and isinstance(result, tuple) and len(result) == 2:

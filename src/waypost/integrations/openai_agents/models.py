@@ -10,7 +10,6 @@ from agents import FunctionTool, Model, ModelBehaviorError, ModelProvider, Model
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from waypost.calls.context import current_step
-from waypost.calls.recording import Recording
 from waypost.calls.spending import priced
 from waypost.history.values import JsonObject
 from waypost.integrations.recorder import summaries
@@ -56,7 +55,7 @@ class _RecordedModel:
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
         given = _REQUEST.bind_partial(self, *args, **kwargs)
-        stored = await self._ask(given, _emit_token if Recording().is_streamed else None)
+        stored = await self._ask(given, _emit_token if self._conversation.emits_tokens else None)
         response = await _response_of(stored)
         usage = Usage(requests=1, **({} if response.usage is None else _counts(response.usage)))
         decided = {key: stored[key] for key in ("checkpoint_reason", "end_turn") if key in stored}
@@ -67,7 +66,8 @@ class _RecordedModel:
         events: asyncio.Queue[Any] = asyncio.Queue()
 
         def pass_on(event: Any) -> None:
-            _emit_token(event)
+            if self._conversation.emits_tokens:
+                _emit_token(event)
             events.put_nowait(event)
 
         asking = asyncio.ensure_future(self._ask(_REQUEST.bind_partial(self, *args, **kwargs), pass_on))

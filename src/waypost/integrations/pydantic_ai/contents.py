@@ -10,7 +10,7 @@ from pydantic_ai import BinaryContent, ToolReturn, UserContent
 
 from waypost.errors import ValidationError
 from waypost.history.attachments import Attachment
-from waypost.history.values import JsonObject, JsonValue
+from waypost.history.values import JsonObject, JsonValue, to_json
 from waypost.integrations.recorder import files
 
 _PARTS = frozenset(
@@ -22,8 +22,12 @@ _adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.
 
 def content_of(given: JsonValue) -> JsonValue:
     """A prompt's content, in its stored form."""
-    parts = files.as_parts(given, lambda part: isinstance(part.get("kind"), str) and part["kind"] in _PARTS)
+    parts = files.as_parts(given, _is_part)
     return parts if isinstance(parts, str) else [_part(each) for each in parts]
+
+
+def _is_part(part: JsonObject) -> bool:
+    return isinstance(part.get("kind"), str) and part["kind"] in _PARTS
 
 
 def _part(part: str | Attachment | JsonObject) -> JsonValue:
@@ -55,9 +59,8 @@ async def _with_files(value: Any) -> Any:
         return dataclasses.replace(value, **inner)
     if not files.holds_file(value):
         return value
-    if isinstance(value, dict):
-        return {key: await _with_files(member) for key, member in value.items()}
-    return [await _with_files(each) for each in value]
+    # Pydantic AI looks for files only in a list, and would spell any other in JSON.
+    return [await _loaded(part) for part in content_of(to_json(value, "A tool's result"))]
 
 
 async def stored_result(outcome: Any) -> JsonValue:

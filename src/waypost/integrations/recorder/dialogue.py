@@ -68,6 +68,8 @@ class Dialogue(Recorder):
         super().__init__()
         self.turn = 0  # How many responses it has had.
         self._caller = Recording().caller
+        # What an agent in a tool or a guardrail says is not meant for whoever reads the run's tokens.
+        self.emits_tokens = Recording().is_streamed and not ((scope := current_scope()) and scope.dialogue)
 
     @property
     def is_here(self) -> bool:

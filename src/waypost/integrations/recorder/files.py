@@ -113,12 +113,15 @@ def _is_media(value: JsonValue, is_part: Callable[[JsonObject], bool]) -> bool:
 
 
 def holds_file(result: object) -> bool:
-    """Whether a tool's result is an attachment, or lists or dicts with one inside."""
+    """Whether a tool's result is an attachment, or has one inside."""
     if isinstance(result, Attachment):
         return True
-    if type(result) is dict:
+    if isinstance(result, dict):
         return any(map(holds_file, result.values()))
-    return isinstance(result, list | tuple) and any(map(holds_file, result))
+    if isinstance(result, list | tuple):
+        return any(map(holds_file, result))
+    fields = getattr(type(result), "__dataclass_fields__", None) or getattr(type(result), "__pydantic_fields__", ())
+    return any(holds_file(getattr(result, name, None)) for name in fields)
 
 
 def with_text(text: str, files: list[Attachment]) -> object:
