@@ -112,8 +112,10 @@ def _raise(journal: Journal, failure: WorkflowFailure, returned: Returned) -> No
     if returned.raised_by:
         trace_to(error, journal, returned.raised_by)
     # A failure that the engine reports does not say whether the task has taken effect.
-    with storing_result(has_undo=returned.in_doubt or record is None):
-        raise error
+    if returned.in_doubt or record is None:
+        with storing_result():
+            raise error
+    raise error
 
 
 async def run_task(
