@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from tests.functions.kit import signal
-from waypost import WorkflowRetryPolicy, open_store, task, workflow
+from tests.ui.showcase import triage
+from waypost import SequentialAgent, WorkflowRetryPolicy, WorkflowStep, open_store, task, workflow
 from waypost.inspection.call_tree import call_rows
 from waypost.inspection.story import Story
 from waypost.testing import SkippingClock
@@ -87,3 +88,11 @@ async def test_each_generation_has_its_own_calls(store):
     waiting = await signal(count, await count.run(), "add", 5)
     rows = call_rows(await told(store, waiting.run_id))
     assert [(row.generation, row.status, row.outcome) for row in rows] == [(0, "completed", "5"), (1, "suspended", "")]
+
+
+async def test_an_agents_calls_follow_one_another_from_the_start_of_their_step(store):
+    flow = SequentialAgent(name="agent", steps=[WorkflowStep("triage", triage, prompt="Help.")], checkpoint_store=store)
+    story = await told(store, (await flow.run()).run_id)
+    spans = [span for call in story.calls.by_step["triage"] for span in call.spans]
+    assert [row.kind for row in call_rows(story)] == ["model", "tool", "model"]
+    assert [span.start_ms for span in spans] == [story.spans.all[0].start_ms, spans[0].end_ms, spans[1].end_ms]

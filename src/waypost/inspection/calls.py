@@ -53,6 +53,8 @@ class Calls:
         self._named: dict[tuple[str, str], tuple[str, Call]] = {}  # By step and record: the hash, and the call.
         self._unfinished: dict[str, dict[int, Call]] = defaultdict(dict)
         self._passed_ms: dict[str, int] = {}  # When each step's latest pass began.
+        self._heard_ms: dict[str, int] = {}  # When each last had an outcome.
+        self._replied_ms: dict[tuple[str, str], int] = {}  # By step and an agent's turn.
 
     def tree(self, path: str) -> Iterator[tuple[Call, int]]:
         """Each call with its depth, followed by those that were made in it."""
@@ -165,18 +167,32 @@ class Calls:
             return
         is_logged_in_full = (known := run.records.get(path, {}).get(effect.name)) and known.start
         if not _open_span(call) and call.kind not in WAIT_KINDS and is_logged_in_full and call.status != "abandoned":
-            # A call that is taken up again saves no second start. It began when the pass came to it.
             last = call.spans[-1] if call.spans else None
             self._attempt(call, change, is_new=not last or last.status != "paused")
-            call.spans[-1].start_ms = max(self._passed_ms.get(path, change.at_ms), last.end_ms or 0 if last else 0)
+            call.spans[-1].start_ms = self._unsaved_start_ms(call, last, change)
         if span := _open_span(call):
             span.end_ms = change.at_ms
             if span.kind == "work":
                 span.status, span.failure = "failed" if record.failure else "completed", record.failure
+        self._heard_ms[path] = change.at_ms
+        if call.name.endswith("/request"):
+            self._replied_ms[path, _turn_of(call)] = change.at_ms
         if not effect.tries_again:
             call.usage = call.usage + effect.usage if call.usage and effect.usage else call.usage or effect.usage
             self._settle(call, record)
             self._end(call, call.status, change)
+
+    def _unsaved_start_ms(self, call: Call, last: Span | None, change: Change) -> int:
+        """A call that is taken up again saves no second start, and an agent's call saves none, so it is inferred.
+
+        The former began with the step's pass. A tool began with the reply that called it, and a request once the
+        step had heard of all before it.
+        """
+        passed_ms = self._passed_ms.get(call.path, change.at_ms)
+        if last:
+            return max(passed_ms, last.end_ms or 0)
+        replied_ms = None if call.name.endswith("/request") else self._replied_ms.get((call.path, _turn_of(call)))
+        return max(passed_ms, replied_ms or self._heard_ms.get(call.path, 0))
 
     def _attempt(self, call: Call, change: Change, *, is_new: bool) -> None:
         call.attempts += is_new
@@ -198,6 +214,10 @@ class Calls:
         self._unfinished[call.path].pop(call.index, None)
         if span := _open_span(call):
             span.end_ms, span.status = change.at_ms, span.status and "cancelled"
+
+
+def _turn_of(call: Call) -> str:
+    return call.record.rpartition("/")[0]
 
 
 def _open_span(call: Call) -> Span | None:

@@ -95,7 +95,7 @@ class Story:
         path, node = change.path or "", change.node
         status: str | None = node.status if node else change.status
         is_repeat = change.effect is not None and self._is_repeat(path, change.effect)
-        if not is_repeat and (run.records or self.calls.by_step):
+        if not is_repeat:
             self.calls.note(change, run, self.spans.alive_ms)
         self.spans.note(change, run)
         if change.effect and not node:
