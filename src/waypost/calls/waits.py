@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from waypost.calls.call import Call, Progress
+from waypost.calls.journal import Journal
 from waypost.errors import WorkflowRejectedError, WorkflowTimeoutError
 from waypost.history.calls import Ask
 from waypost.history.records import Record, Wait
@@ -27,18 +28,22 @@ class Waiting(Call):
         self.journal.open_wait(replace(self.ask, wait=wait), lambda record: self.caller.arrive(self, record))
 
     def result(self, record: Record) -> Any:
-        what = f"{self.what} of step {self.journal.path!r}"
-        if record.refusal == "expired":
-            raise self.journal.as_refusal(WorkflowTimeoutError(f"{what} passed its deadline."))
         if record.refusal:
-            by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."
-            raise WorkflowRejectedError(f"{what} was refused{by}{why}", reason=record.reason, by=record.by)
+            raise refusal_error(self.journal, self.what, record)
         return copy(record.value)
 
     def give_up(self, *, questions: bool) -> bool:
         self.journal.close_wait(self.name)
         self.journal.withdrawn_questions += questions and self.kind == "ask"
         return True
+
+
+def refusal_error(journal: Journal, what: str, record: Record) -> BaseException:
+    what = f"{what} of step {journal.path!r}"
+    if record.refusal == "expired":
+        return journal.as_refusal(WorkflowTimeoutError(f"{what} passed its deadline."))
+    by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."
+    return WorkflowRejectedError(f"{what} was refused{by}{why}", reason=record.reason, by=record.by)
 
 
 def question(

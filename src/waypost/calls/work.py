@@ -22,6 +22,7 @@ from waypost.calls.journal import Journal
 from waypost.calls.retries import WorkflowRetryPolicy
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.undos import has_lost_result
+from waypost.calls.unmet_questions import passed_over_questions, raise_unmet_refusal
 from waypost.calls.user_code import PassThrough
 from waypost.errors import WorkflowRejectedError
 from waypost.history.calls import Ask
@@ -125,8 +126,15 @@ class Work(Call):
             return await self._failed(error, frame)
         finally:
             self.frame = None
+        await self._await_passed_questions(frame)
         self._succeeded(value)
         return True
+
+    async def _await_passed_questions(self, frame: Frame) -> None:
+        for ask in passed_over_questions(frame):
+            if not (self._is_stopped or self.abandoned):
+                self.frame = None  # Its function has ended, so whoever stops the call must cancel this wait.
+                await self._pause(ask)
 
     def _on_blocked(self, blocked: bool) -> None:
         if self.progress is Progress.OVER:
@@ -160,6 +168,7 @@ class Work(Call):
                 again = Record(self.digest, failure=record.failure, open=True, tries=self.attempt)
                 await journal.saved(Effect(self.name, again, tries_again=True))
                 return False
+            await self._await_passed_questions(frame)
         self.error = error
         self._finish(Effect(self.name, record))
         return True
@@ -194,6 +203,8 @@ class Work(Call):
         return retries.backoff_ms(self.retry_policy, self.key, self.attempt - 1, failure) if self.retry_policy else 0
 
     def result(self, record: Record) -> Any:
+        if not record.refusal:
+            raise_unmet_refusal(self.journal, self.name)
         if record.failure is None:
             return self.load(record.value)
         raise self.error or error_from(self.journal, record)

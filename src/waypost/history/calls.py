@@ -72,6 +72,11 @@ def is_setback(name: str, record: Record) -> bool:
     return not record.open and (record.per_attempt if record.failure else record_kind(name) == "timer")
 
 
+def is_uncaught_refusal(record: Record) -> bool:
+    """Whether it was refused or has expired, and the code has not gone on from that."""
+    return record.refusal is not None and not (record.caught or record.abandoned)
+
+
 def followers(records: Mapping[str, Record]) -> dict[str, str]:
     """From each setback that the code went on from, to the first lasting call that followed it.
 
@@ -150,11 +155,13 @@ def for_fork(records: Records) -> Records:
     """A workflow function's records as a fork takes them over.
 
     Finished calls replay where they still match, and the code is free to pass over any, since the fork may have other
-    arguments. Questions are asked again, as an approval covers one run. What was unfinished starts afresh.
+    arguments. Questions are asked again, as an approval covers one run. What was unfinished starts afresh, and so does
+    a call that a refusal ended.
     """
     forked: Records = {}
+    refused = {made_in(name) for name, record in records.items() if is_uncaught_refusal(record)}
     for name, record in for_next_attempt(records).items():
-        if record_kind(name) == "ask":
+        if record_kind(name) == "ask" or name in refused or (record.refusal and record_kind(name) not in WAIT_KINDS):
             record = Record(record.hash, start=record.start, open=True, order=record.order, abandoned=record.abandoned)
         if record.start and record.start.undo:  # A fork does not undo what it has inherited.
             record = replace(record, start=replace(record.start, undo=None))

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import WorkflowGate
 from waypost.history import transitions
+from waypost.history.calls import is_uncaught_refusal
 from waypost.history.checkpoint import WorkflowInterruptPhase
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
@@ -203,9 +204,9 @@ def uncaught_refusal(run: Run, path: str) -> WorkflowFailure | None:
     """A refusal or a missed deadline that the step has not gone on from. However the step ends, it is cancelled."""
     records = run.records.get(path, {})
     for name, record in records.items():
-        if record.refusal and not (record.caught or record.abandoned):
+        if is_uncaught_refusal(record):
             if any(made_within(name, other) and not outer.open for other, outer in records.items()):
-                continue  # The call that it was made in has dealt with it, or has it as its own outcome.
+                continue  # The call that it was made in raises it to its own caller.
             if record.refusal == "expired":
                 return WorkflowFailure(f"A wait of step {path!r} passed its deadline.", "WorkflowTimeoutError")
             by, why = f" by {record.by}" if record.by else "", f": {record.reason}" if record.reason else "."
