@@ -45,3 +45,9 @@ def test_the_links_on_a_page_lead_somewhere(page):
 def test_the_reference_names_all_that_is_exported():
     named = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text("utf-8")))
     assert set(waypost.__all__) - named == set()
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    files = [path.as_posix() for folder in ("src", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
