@@ -1,6 +1,7 @@
 """A loop or a cycle that has gone round many times costs what a young one does, and still has all its history."""
 
 import asyncio
+import dataclasses
 
 import pytest
 
@@ -18,6 +19,7 @@ from waypost import (
     open_store,
     resume_workflow,
     retry_workflow,
+    upgrade_workflow,
 )
 from waypost.runtime.driving import tenure
 
@@ -183,3 +185,39 @@ async def test_signals_that_come_while_it_runs_are_each_taken_once(store):
         await asyncio.sleep(0)
     assert sum(await sending) == 40
     assert (await resume_workflow(flow, run_id)).state["count"] == 40
+
+
+async def test_an_upgrade_moves_the_laps_that_were_shed_too(store):
+    run_id = (await loop(store, 60).run()).run_id
+    step = dataclasses.replace(ticking(60), name="tock")
+    new = LoopAgent(name="loop", steps=[step], max_iterations=10**6, checkpoint_store=store)
+    await upgrade_workflow(new, run_id, renamed={"tick": "tock"})
+    result = await go(new, run_id)
+    assert [(each.name, each.iteration) for each in result.step_results] == [("tock", lap) for lap in range(1, 63)]
+
+
+async def test_a_crash_at_any_commit_loses_no_lap(monkeypatch):
+    monkeypatch.setattr(tenure, "SHEDDING_BYTES", 0)
+    store = open_store("memory://")
+
+    class Crash(BaseException):
+        pass
+
+    async def tick(ctx):
+        ticks.append(ctx.iteration)
+
+    async def commit_and_crash(commit):
+        await type(store.journal).commit(store.journal, commit)
+        snapshots.append(commit.has_shed)
+        if len(snapshots) == crash_at:
+            raise Crash
+
+    flow = LoopAgent(name="loop", steps=[tick], max_iterations=18, checkpoint_store=store)
+    monkeypatch.setattr(store.journal, "commit", commit_and_crash)
+    for crash_at in range(1, 20):
+        ticks, snapshots = [], []
+        with pytest.raises(Crash):
+            await flow.run(idempotency_key=str(crash_at))
+        result = await flow.run(idempotency_key=str(crash_at))
+        assert any(snapshots)
+        assert ticks == [each.iteration for each in result.step_results] == list(range(1, 19))
