@@ -65,6 +65,8 @@ async def test_a_signal_in_a_new_process_reads_little(store_url, work, make):
         run_id = (await make(store, 150).run()).run_id
     async with open_store(store_url) as store:
         work.clear()
+        await WorkflowClient(store).get(run_id)
+        assert work["changes"] < 12
         result = await go(make(store, 150), run_id)
         assert (result.status, result.state["count"]) == ("suspended", 151)
         assert work["changes"] < 100 < 450 < result.run.sequence

@@ -47,6 +47,7 @@ class Tenure:
         self._setup, self._storage = setup, setup.storage
         self._on_change, self._on_loss = on_change, on_loss
         self._holding: Holding | None = None
+        self._written_bytes = 0
         self._next_look_bytes = 0  # Having found nothing to shed, it looks again when the log has doubled.
 
     def hold(self) -> None:
@@ -115,7 +116,10 @@ class Tenure:
         """Now and then, drop the spent laps and visits, and store what is left for the next load to start from."""
         recall = self._storage.journal.recall
         worth_bytes = run.snapshot_bytes // 2 if run.shed else 0  # A large state is not stored again for a few laps.
-        if recall is None or run.log_bytes < max(SHEDDING_BYTES, worth_bytes, self._next_look_bytes):
+        self._written_bytes += len(commit.data)
+        ends_long_stint = not run.owned and self._written_bytes >= SHEDDING_BYTES  # Then the next owner folds nothing.
+        stride_bytes = 0 if ends_long_stint else SHEDDING_BYTES
+        if recall is None or run.log_bytes < max(stride_bytes, worth_bytes, self._next_look_bytes):
             return
         if found := spent(run, self._setup.plan, commit.changes):
             shed(run, found)
