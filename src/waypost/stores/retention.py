@@ -42,8 +42,9 @@ _TABLES = (
 
 _ROW_BYTES = 100  # The least that an entry takes beside its blob.
 
-# Whether the run `r` is its thread's last completed one, from which the next will start.
-_HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status = 'completed' AND NOT EXISTS (
+# Whether the thread's next turn will start from the run `r`: from the state of its last completed run, and from the
+# messages of those that have failed or been cancelled since.
+_HOLDS_THREAD = """(r.thread_id IS NOT NULL AND r.status || '' IN ('completed', 'failed', 'cancelled') AND NOT EXISTS (
     SELECT 1 FROM waypost_runs later WHERE later.namespace = r.namespace AND later.thread_id = r.thread_id
     AND later.status = 'completed' AND later.position > r.position))"""
 
@@ -80,7 +81,7 @@ class Selection:
 async def in_order_of_removal(tx: Transaction, namespace: str, selection: Selection) -> list[str]:
     """Newest first, and a thread's turns together, so that its state is handed over only once.
 
-    The turn that holds a thread's state goes after the others. Otherwise a new turn could start from an older state.
+    The turns that hold a thread's state go after the others. Otherwise a new turn could start from an older state.
     """
     where, args = selection.where(tx, namespace)
     sql = f"SELECT run_id, thread_id, {_HOLDS_THREAD} FROM waypost_runs r WHERE {where} ORDER BY position + 0 DESC"

@@ -1,0 +1,46 @@
+"""A turn that fails or is cancelled, beside pruning and a thread's queue."""
+
+import pytest
+
+from tests.agents.every_library.desk import Desk, heard
+from tests.agents.libraries import PydanticAI
+from tests.agents.model_server import calls, one_by_one
+from tests.inside_steps.flows import alone, output
+from waypost import WorkflowClient, WorkflowConflictError, resume_workflow, start_workflow
+
+STOPPED = "[This turn was stopped before it was finished.]"
+
+
+@pytest.mark.parametrize("how", ["failed", "cancelled"])
+async def test_pruning_and_compacting_keep_it_until_a_later_turn_completes(server, store, how):
+    last = 400 if how == "failed" else calls(look_up={"order": 1})
+    server.script, desk = one_by_one("One.", "Two.", calls(refund={"amount": 4}), last, "Five."), Desk()
+    agent, client = PydanticAI().agent(server.url, [desk.refund], guarded=[desk.look_up]), WorkflowClient(store)
+    flow = alone(agent, store, history_key="messages")
+    first, second, stopped = [(await flow.run(prompt=text, thread_id="t")).run_id for text in "123"]
+    if how == "cancelled":
+        await client.cancel(stopped)
+    unbegun = await start_workflow(flow, prompt="4", thread_id="t")
+    await client.cancel(unbegun)
+
+    assert (await client.prune(older_than_ms=0)).run_ids == [first]
+    with pytest.raises(WorkflowConflictError, match="holds the state of thread 't'"):
+        await client.delete(stopped)
+    for run_id in (second, stopped, unbegun):
+        await client.compact(run_id)
+    output(await flow.run(prompt="5", thread_id="t"))
+    said = heard(server.requests[-1])
+    assert said[:7] == ["1", "One.", "2", "Two.", "3", None, "Refunded 4."]
+    assert said[-4:] == [STOPPED, "4", STOPPED, "5"]
+    assert (await client.prune(older_than_ms=0)).run_ids == sorted([second, stopped, unbegun])
+
+
+@pytest.mark.parametrize(("reply", "kept"), [("One.", "One."), (400, STOPPED)])
+async def test_one_that_is_cancelled_in_the_queue_is_kept_once_in_its_place(server, store, reply, kept):
+    server.script = one_by_one(reply, "Three.")
+    flow = alone(PydanticAI().agent(server.url), store, history_key="messages")
+    first, second = [await start_workflow(flow, prompt=text, thread_id="t") for text in "12"]
+    await WorkflowClient(store).cancel(second)
+    await resume_workflow(flow, first)
+    output(await flow.run(prompt="3", thread_id="t"))
+    assert [heard(request) for request in server.requests] == [["1"], ["1", kept, "2", STOPPED, "3"]]
