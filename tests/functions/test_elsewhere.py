@@ -1,6 +1,7 @@
 """The tasks of a workflow function, through an adapter. tests/engines has the real engines."""
 
 import asyncio
+import contextlib
 import threading
 
 import httpx
@@ -11,6 +12,7 @@ from tests.functions.programs import generate
 from tests.functions.test_at_random import SEEDS, Trial
 from tests.workers.kit import until
 from waypost import (
+    Limit,
     WorkflowClient,
     WorkflowConflictError,
     WorkflowRejectedError,
@@ -253,6 +255,21 @@ async def test_a_task_that_the_worker_cannot_tell_from_another_fails_the_run_pas
     engine = Engine(flow)
     assert "2 tasks named 'twin'" in str((await engine.flow.run()).error)
     assert engine.sent == ["twin"]
+
+
+async def test_a_limit_that_the_worker_cannot_keep_fails_the_run_past_any_except(memory):
+    limited = task(name="limited", limit=Limit("scarce", concurrency=1))(whose.function)
+
+    @task
+    async def around() -> None:
+        await limited(1)
+
+    @workflow(checkpoint_store=memory)
+    async def flow(ctx) -> None:
+        with contextlib.suppress(Exception):
+            await around()
+
+    assert "Give the limit to the step or task around it" in str((await Engine(flow).flow.run()).error)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

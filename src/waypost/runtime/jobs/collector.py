@@ -9,7 +9,6 @@ from waypost.calls.execution import Execution
 from waypost.calls.frame import Origin
 from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
-from waypost.errors import ValidationError
 from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records, spender_of
 from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
@@ -60,9 +59,9 @@ class Collector:
 
     @property
     def turnstile(self) -> Turnstile:
-        raise ValidationError(
-            "A task with a limit was called in a step that runs on an engine, whose worker has no store to count in. "
-            "Give the limit to the step."
+        raise self._execution.journal.refuse(
+            "A task with a limit was called in work that runs on an engine, whose worker has no store to count in. "
+            "Give the limit to the step or task around it, or call it from a workflow function."
         )
 
     @property
