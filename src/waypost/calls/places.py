@@ -5,6 +5,7 @@ run's driver ends when the call's ticket is called. The call then asks again.
 
 Inside a function that has been given a place, a wait is sat out in memory instead, at the front of the line. If it
 suspended the step, that function would have to run again, and would use up the very room that its call was woken for.
+So is the wait of work with an undo that a crash cut off. It may have taken effect, so no cancel may find it at rest.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from waypost.history.calls import Ask
 from waypost.history.failure import WorkflowFailure
 from waypost.history.limits import Limit
 from waypost.history.paths import made_in, numbered, record_base
-from waypost.history.records import Wait
+from waypost.history.records import Record, Wait
 from waypost.history.usage import WorkflowUsage
 
 _BYTES_A_TOKEN = 3  # Prose has about four, and code and JSON fewer.
@@ -54,10 +55,14 @@ def report_usage(usage: WorkflowUsage | None) -> None:
         place.used_tokens = (place.used_tokens or 0) + usage.total_tokens
 
 
+def _last_wait(frame: StepFrame) -> Record | None:
+    """All of a function's waits at its limits have one name."""
+    return frame.journal.records.get(numbered(record_base("pause", "limit", frame.name or None), 1))
+
+
 class _InLine(Pause):
     def __init__(self, frame: StepFrame, limits: Sequence[Limit]) -> None:
-        # All of a function's waits here have one name. The hash counts them, since a wait ends with its record.
-        last = frame.journal.records.get(numbered(record_base("pause", "limit", frame.name or None), 1))
+        last = _last_wait(frame)  # The hash counts the waits, since one ends with its record.
         names = tuple(limit.name for limit in limits)
         wait = Wait("limit", "", str(int(last.hash) + (not last.open) if last else 1), limits=names)
         super().__init__("limit", "A limit", Ask(wait))
@@ -90,6 +95,7 @@ class Place:
     def __init__(self, frame: StepFrame, limits: Sequence[Limit]) -> None:
         self.used_tokens: int | None = None
         self.failure: WorkflowFailure | None = None
+        self.has_waited = False
         self._frame, self._journal, self._limits = frame, frame.journal, limits
         self._lendable = [limit for limit in limits if limit.concurrency]
         self._borrowers = 0  # The calls that the function awaits.
@@ -97,11 +103,17 @@ class Place:
         self._taking_back = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def held(self, estimate: int) -> AsyncIterator["Place"]:
-        """Use it in the frame's own task, before the function begins."""
+    async def held(self, estimate: int, *, must_finish: bool = False) -> AsyncIterator["Place"]:
+        """Use it in the frame's own task, before the function begins.
+
+        `must_finish` is for work with an undo that an earlier owner had begun.
+        """
         frame = self._frame
         if isinstance(around := call_guard.get(), Place) and around._journal is self._journal:
             with _stopped(frame, around._frame):
+                receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
+        elif must_finish and not ((last := _last_wait(frame)) and last.open):  # Else it had only stood in line.
+            with _stopped(frame):
                 receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
         else:
             receipt = await self._stand_in_line(estimate)
@@ -138,6 +150,7 @@ class Place:
             if receipt is not None:
                 frame.can_park = False
                 return receipt
+            self.has_waited = True
             await frame.make(_InLine(frame, self._limits))
 
     async def around(self, frame: StepFrame, call: Call, making: Awaitable[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from waypost.calls.budgets import check_budget_if_spender
@@ -69,11 +69,15 @@ class TaskCall(TypedCall):
 
     async def _perform(self, frame: StepFrame) -> JsonValue:
         await check_budget_if_spender(frame, self.label)
-        send = frame.journal.send_task
-        if not self.limits:
-            return await (send(self, frame) if send else self.run_here(frame))
+        return await (self._run_in_place(frame) if self.limits else self._run_or_send(frame))
+
+    async def _run_in_place(self, frame: StepFrame) -> JsonValue:
         async with Place(frame, self.limits).held(estimate_tokens(self.arguments)):
-            return await (send(self, frame) if send else self.run_here(frame))
+            return await self._run_or_send(frame)
+
+    def _run_or_send(self, frame: StepFrame) -> Awaitable[JsonValue]:
+        send = frame.journal.send_task
+        return send(self, frame) if send else self.run_here(frame)
 
     async def run_here(self, frame: StepFrame) -> JsonValue:
         self.context._inside(frame, self.attempt)

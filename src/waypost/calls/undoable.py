@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from waypost.calls.call import Call, Progress
 from waypost.calls.frame import Frame
 from waypost.calls.journal import Journal
+from waypost.calls.places import Place, estimate_tokens
+from waypost.calls.step_frame import StepFrame
 from waypost.calls.typed_calls import TaskCall
 from waypost.calls.undos import storing_result
 from waypost.history.failure import WorkflowFailure
@@ -28,7 +30,7 @@ class UndoableCall(TaskCall):
     undoable: Undoable
     task: Any
     is_left = False
-    _is_new = False  # No earlier pass may have had it take effect.
+    _is_new = False  # No earlier pass may have had this attempt take effect.
 
     def describe_start(self) -> Start:
         """Nothing undoes an undo, nor the calls that it makes."""
@@ -61,7 +63,19 @@ class UndoableCall(TaskCall):
         if self.is_left and self.journal.records[self.name].failure:
             self._on_blocked(True)
             raise asyncio.CancelledError
+        if self.journal.records[self.name].failure:
+            self._is_new = True
         await super()._back_off()
+        await self._save_at_work()
+
+    async def _run_in_place(self, frame: StepFrame) -> JsonValue:
+        tokens = estimate_tokens(self.arguments)
+        async with Place(frame, self.limits).held(tokens, must_finish=not self._is_new) as place:
+            if place.has_waited:  # A function that was parked meanwhile goes on with no new start.
+                await self._save_at_work()
+            return await self._run_or_send(frame)
+
+    async def _save_at_work(self) -> None:
         await self.journal.saved(Effect(self.name, replace(self.journal.records[self.name], failure=None)))
 
     def dump(self, result: object) -> JsonValue:

@@ -26,6 +26,7 @@ class Execute(Struct):
     state: JsonObject
     input: JsonValue
     wakes: int | None = None  # If the step was suspended, the turn that it then had.
+    again: bool = False  # It was in flight when the run was loaded.
     halted: bool = False  # It has been cancelled, and only finishes its calls that have an undo.
 
 

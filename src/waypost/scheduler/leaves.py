@@ -35,7 +35,8 @@ class Leaves:
         if node.status == "running":
             if ("step", place.path, node.turn) not in board.jobs:  # It was in flight when the run was loaded.
                 board.slots.occupy(place)
-                self._execute(place, node, self._run.views.get(place.path))
+                if job := self._execute(place, node, self._run.views.get(place.path)):
+                    job.again = True
             if node.waits and ("step", place.path, node.turn) in board.jobs:
                 waits.serve_waits(self._ledger, place.path, node)
                 self._set_timers(place, node)

@@ -56,7 +56,7 @@ class Undoing:
             is_stray = run.ending or any(status not in ("running", "suspended") for status in outer)
             if is_stray and node.status == "running" and path in run.views:
                 place, view = self._places.at(path), run.views[path]
-                job = Execute(("step", path, node.turn), place, node, view, input_of(run, place, view))
+                job = Execute(("step", path, node.turn), place, node, view, input_of(run, place, view), again=True)
                 self._board.open_job(job)
                 self._board.make_stray(job)
 

@@ -34,7 +34,7 @@ from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Reply
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
-from waypost.scheduler.jobs import Completed, Failed, Outcome, Refused, Restarted, Waiting
+from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused, Restarted, Waiting
 from waypost.scheduler.queries import text_of, timed_out
 
 StepCode = Callable[[Any], Awaitable[Outcome]]  # It is given the step's frame.
@@ -75,8 +75,10 @@ async def _failed(step: WorkflowStep, journal: Journal, error: Exception) -> Fai
     )
 
 
-async def within_limits(step: WorkflowStep, given: JsonValue, code: StepCode, frame: StepFrame) -> Outcome:
-    async with Place(frame, step.limits).held(estimate_tokens(given)) as place:
+async def within_limits(job: Execute, code: StepCode, frame: StepFrame) -> Outcome:
+    step = job.place.vertex.step
+    must_finish = job.again and step.undo is not None
+    async with Place(frame, step.limits).held(estimate_tokens(job.input), must_finish=must_finish) as place:
         outcome = await code(frame)
         if isinstance(outcome, Completed):
             report_usage(outcome.usage)

@@ -87,7 +87,7 @@ class JobRunner:
             if library_of(step.agent) and not dispatch:
                 execution.journal.model_limits = step.limits
             else:
-                code = functools.partial(attempts.within_limits, step, job.input, code)
+                code = functools.partial(attempts.within_limits, job, code)
         try:
             outcome, error = await attempts.attempt(place.vertex.step, execution, context, job.node.spent_ms, code)
         finally:

@@ -1,0 +1,83 @@
+"""Work that has an undo and a limit. It is at rest in line, but never once it may have taken effect."""
+
+import asyncio
+
+import pytest
+
+from tests.undo.shop import chain
+from tests.workers.kit import until
+from waypost import Limit, Worker, WorkflowClient, cancel_workflow, resume_workflow, start_workflow, workflow
+
+BANK = Limit("bank", concurrency=1)
+
+
+@pytest.fixture(params=["task", "step"])
+def flow(request, memory, shop):
+    if request.param == "step":
+        return chain(memory, shop.step("charge", limit=BANK))
+    charge = shop.task("charge", limit=BANK)
+
+    @workflow(checkpoint_store=memory)
+    async def order(ctx):
+        await charge()
+
+    return order
+
+
+async def fill_the_bank(memory, shop):
+    """Return the run that has the place, and the event that ends it."""
+    begun, go = shop.hold("other")
+    other = asyncio.create_task(chain(memory, shop.step("other", undo=False, limit=BANK), name="other").run())
+    await begun.wait()
+    return other, go
+
+
+async def someone_is_in_line(client):
+    return any(use.waiting for use in (await client.status()).limits)
+
+
+@pytest.mark.parametrize("cancelled", ["before it is continued", "while it waits for its place"])
+async def test_work_that_was_cut_off_is_finished_and_undone_though_its_limit_is_full(memory, shop, flow, cancelled):
+    client, (begun, go) = WorkflowClient(memory), shop.hold("charge")
+    run_id = await start_workflow(flow)
+    async with Worker([flow], grace_ms=0):
+        await begun.wait()
+    go.set()
+    other, leave = await fill_the_bank(memory, shop)
+    if cancelled == "before it is continued":
+        await client.cancel(run_id)
+    going_on = asyncio.create_task(resume_workflow(flow, run_id))
+    while not (going_on.done() or await someone_is_in_line(client)):
+        await asyncio.sleep(0.01)
+    await client.cancel(run_id)
+    leave.set()
+    await asyncio.gather(other, going_on)
+    assert ((await resume_workflow(flow, run_id)).status, shop.log) == ("cancelled", ["other", "charge", "-charge"])
+
+
+async def test_work_that_has_waited_for_its_place_is_not_cut_off(memory, shop, flow):
+    client, (begun, go) = WorkflowClient(memory), shop.hold("charge")
+    other, leave = await fill_the_bank(memory, shop)
+    run_id = await start_workflow(flow)
+    async with Worker([flow]):
+        while (await client.summary(run_id)).status != "suspended":
+            await asyncio.sleep(0.01)
+        leave.set()
+        await asyncio.gather(other, begun.wait())
+        await client.cancel(run_id)
+        assert (await client.summary(run_id)).status == "running"
+        go.set()
+        await until(lambda: "-charge" in shop.log)
+    assert shop.log == ["other", "charge", "-charge"]
+
+
+async def test_work_that_only_stands_in_line_is_not_begun_after_a_cancel(memory, shop, flow):
+    other, leave = await fill_the_bank(memory, shop)
+    run_id = await start_workflow(flow)
+    async with Worker([flow]):
+        while (await WorkflowClient(memory).summary(run_id)).status != "suspended":
+            await asyncio.sleep(0.01)
+    assert (await cancel_workflow(flow, run_id)).status == "cancelled"
+    leave.set()
+    await other
+    assert shop.log == ["other"]
