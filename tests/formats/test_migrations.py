@@ -52,7 +52,9 @@ async def test_reading_changes_nothing(restore, kind):
         assert len(await export_runs(store, io.BytesIO())) == len(runs)
         assert len(await client.inbox()) == 3
         assert len((await client.prune(status="failed", dry_run=True)).run_ids) == 1
-        assert await store.leases.get((await store.find_by_idempotency_key("finished")).run_id) is None
+        finished = (await store.find_by_idempotency_key("finished")).run_id
+        assert (await client.delete(finished, dry_run=True)).run_ids == [finished]
+        assert await store.leases.get(finished) is None
     assert (format_of(url), dump(url)) == (1, before)
 
 

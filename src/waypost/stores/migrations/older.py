@@ -27,9 +27,9 @@ class Column(NamedTuple):
     default: str | None
 
 
-def as_current(tx: Transaction, version: int) -> Transaction:
-    """For a transaction that only reads a store in that format."""
-    return tx if version == migrations.FORMAT_VERSION else _OlderFormat(tx, version)
+def as_current(tx: Transaction, version: int, collation: str = "") -> Transaction:
+    """For a transaction that only reads a store in that format. Its text columns have the clause `collation`."""
+    return tx if version == migrations.FORMAT_VERSION else _OlderFormat(tx, version, collation)
 
 
 @functools.cache
@@ -45,24 +45,28 @@ def columns_by_table(version: int) -> dict[str, list[Column]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _adapted(sql: str, version: int) -> str:
+def _adapted(sql: str, version: int, collation: str) -> str:
     old, new = columns_by_table(version), columns_by_table(migrations.FORMAT_VERSION)
     changed = sorted({name for name in _TABLE.findall(sql) if old.get(name) != new.get(name)})
     if not changed:
         return sql
     sql = _TABLE.sub(lambda name: f"current_{name[0]}" if name[0] in changed else name[0], sql)
     views = ", ".join(
-        f"current_{name} AS NOT MATERIALIZED ({_view(name, old.get(name, []), new[name])})" for name in changed
+        f"current_{name} AS NOT MATERIALIZED ({_view(name, old.get(name, []), new[name], collation)})"
+        for name in changed
     )
     if own := _WITH.match(sql):
         return f"{own[0]}{views}, {sql[own.end() :]}"
     return f"WITH {views} {sql}"
 
 
-def _view(table: str, old: list[Column], new: list[Column]) -> str:
+def _view(table: str, old: list[Column], new: list[Column], collation: str) -> str:
     """Migrations rename columns and append them, so an old column is found by its place."""
     kept = [f"{was.name} AS {now.name}" for was, now in zip(old, new, strict=False)]
-    added = [f"CAST({column.default or 'NULL'} AS {column.type}) AS {column.name}" for column in new[len(old) :]]
+    added = [
+        f"CAST({default or 'NULL'} AS {kind}) {collation if kind == 'TEXT' else ''} AS {name}"
+        for name, kind, default in new[len(old) :]
+    ]
     return f"SELECT {', '.join(kept + added)} {f'FROM {table}' if old else 'WHERE FALSE'}"
 
 
@@ -70,12 +74,12 @@ class _OlderFormat:
     repeated = False
     sealer: Sealer
 
-    def __init__(self, tx: Transaction, version: int) -> None:
-        self._tx = tx
+    def __init__(self, tx: Transaction, version: int, collation: str) -> None:
+        self._tx, self._collation = tx, collation
         self.format_version = version
 
     async def rows(self, sql: str, *args: object) -> Sequence[Row]:
-        return await self._tx.rows(_adapted(sql, self.format_version), *args)
+        return await self._tx.rows(_adapted(sql, self.format_version, self._collation), *args)
 
     async def execute(self, sql: str, *args: object) -> int:
         raise RuntimeError("A store is migrated before it is written.")

@@ -80,7 +80,7 @@ class Pool:
             tx = PostgresTransaction(connection, server.prefix, read_only=True)
             version = await tables.stored_format(tx, server.label) if older else FORMAT_VERSION
             server.format_version = max(server.format_version, version)
-            result = await operation(as_current(tx, version))
+            result = await operation(as_current(tx, version, tables.COLLATION))
             await tx.commit()
             return result
 

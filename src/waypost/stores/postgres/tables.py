@@ -13,6 +13,8 @@ from waypost.stores.migrations.older import columns_by_table
 from waypost.stores.postgres import commits
 from waypost.stores.postgres.transaction import PostgresTransaction
 
+COLLATION = 'COLLATE "C"'  # It orders text as SQLite and Python do, whatever the database's locale.
+
 logger = logging.getLogger("waypost")
 
 _COMMAND = "waypost migrate --store URL"
@@ -72,8 +74,7 @@ async def prepare_for_writing(tx: PostgresTransaction, label: str) -> bool:
 
 async def _migrate(tx: Transaction, *, after: int) -> None:
     script = ";\n".join(migrations.statements("postgres", after=after))
-    # "C" orders text as SQLite and Python do, whatever the database's locale.
-    await tx.execute(re.sub(r"(?<!AS) TEXT\b", ' TEXT COLLATE "C"', script))
+    await tx.execute(re.sub(r"(?<!AS) TEXT\b", f" TEXT {COLLATION}", script))
     await tx.execute(f"DELETE FROM waypost_format; INSERT INTO waypost_format VALUES ({FORMAT_VERSION})")
 
 
