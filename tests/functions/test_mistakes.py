@@ -36,7 +36,8 @@ async def forgotten(ctx):
 
 
 async def used_too_soon(ctx):
-    return double(1).real
+    with contextlib.closing(double(1)) as call:  # Else Python adds its own warning, whenever it collects the call.
+        return call.real
 
 
 async def passed_on(ctx):
