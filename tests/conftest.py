@@ -1,9 +1,14 @@
+import os
 import uuid
 
 import pytest
 
 from tests.servers.postgres import Postgres
 from waypost import open_store
+
+
+def pytest_configure():
+    os.environ.pop("WAYPOST_KEY", None)  # Before any module or wider fixture opens a store.
 
 
 @pytest.fixture(autouse=True)
