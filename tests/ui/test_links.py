@@ -45,7 +45,8 @@ async def test_it_shows_its_question_and_nothing_else_and_reading_changes_nothin
         response = await phone.get(path)
         assert response.status_code == (405 if "answer" in path else 200)
         assert "private" not in response.text and "default-src 'none'" in response.headers["content-security-policy"]
-    assert (await phone.get("api/question")).json()["question"]["title"] == "Send it?"
+    shown = (await phone.get("api/question")).json()["question"]
+    assert (shown["title"], shown["metadata"]) == ("Send it?", {"kind": "gate", "deadline_ms": None})
     assert (await WorkflowClient(store).summary(run.run_id)).sequence == run.checkpoint.sequence
 
     # Neither token opens the other's door, and alone it has no other door.
@@ -54,6 +55,15 @@ async def test_it_shows_its_question_and_nothing_else_and_reading_changes_nothin
     alone = await holder(store, run)
     for path in "/", "/index.html", "/api/runs", "/docs", "/openapi.json", "/question/index.html", "/question/docs":
         assert (await alone.get(f"http://localhost{path}")).status_code == 404
+
+
+async def test_the_gate_of_an_entry_step_shows_the_prompt_and_the_state_only_in_the_inspector(store):
+    run = await gated(store, send).run(prompt="private", state={"card": "private"})
+    app = create_app(store, token=TOKEN)
+    assert "private" in (await caller(app).get("http://localhost/api/inbox")).text
+    phone = await holder(store, run, app=app)
+    for response in await phone.get("api/question"), await phone.post("api/answer", json=approval(run)):
+        assert response.status_code == 200 and "private" not in response.text
 
 
 async def test_it_answers_its_own_question_once_under_its_own_name(store):

@@ -42,7 +42,7 @@ class Shown(Struct):
 
     @classmethod
     def of(cls, question: Question) -> "Shown":
-        about = {"deadline_ms": question.deadline_ms}
+        about: JsonObject = {"kind": question.kind, "deadline_ms": question.deadline_ms}
         return cls(question.interrupt_id, question.title, question.wants, question.form, question.payload, about)
 
 
