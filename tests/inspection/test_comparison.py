@@ -1,8 +1,8 @@
 import pytest
 
-from waypost import WorkflowBuilder
+from waypost import WorkflowBuilder, WorkflowClient, WorkflowFunctionResult, fork_workflow
 from waypost.inspection.changes import MarkedDifference as Difference
-from waypost.inspection.comparison import StepPair, compare
+from waypost.inspection.comparison import StepPair, compare, lineage
 
 
 async def greet(ctx):
@@ -25,9 +25,7 @@ def compared(store):
     workflow = builder.build(checkpoint_store=store)
 
     async def run_both(*states):
-        return compare(
-            *[await store.journal.log((await workflow.run(state=each)).run_id, whole=True) for each in states]
-        )
+        return compare(*[await lineage(store.journal, (await workflow.run(state=each)).run_id) for each in states])
 
     return run_both
 
@@ -53,3 +51,23 @@ async def test_a_failure_shows_with_the_steps_that_it_kept_from_running(compared
     assert (found.left.status, found.right.status) == ("failed", "completed")
     assert {pair.path: pair.left for pair in found.steps} == {"price": "failed", "send": "pending"}
     assert found.steps[0].differences[0] == Difference("error", "removed", "no amount")
+
+
+async def test_what_a_step_wrote_is_compared_also_where_a_fork_took_it_over(store):
+    rates = iter([1, 2])
+
+    async def rate(ctx):
+        return WorkflowFunctionResult("rated", state_patch={"rate_used": next(rates)})
+
+    workflow = WorkflowBuilder("order").add_step(rate).add_step(send, after="rate").build(checkpoint_store=store)
+    source, other = await workflow.run(), await workflow.run()
+    fork = await fork_workflow(workflow, (await fork_workflow(workflow, source.run_id)).run_id)
+
+    async def steps(*runs):
+        return compare(*[await lineage(store.journal, each.run_id) for each in runs]).steps
+
+    wrote = Difference("wrote.rate_used", "changed", 1, 2)
+    assert await steps(fork, other) == [StepPair("rate", "completed", "completed", [wrote])]
+    assert await steps(fork, source) == []
+    await WorkflowClient(store).delete(source.run_id)
+    assert await steps(fork, other) == []

@@ -1,17 +1,24 @@
 """Two runs side by side, such as a fork and its source."""
 
+import contextlib
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from waypost.errors import WorkflowRunNotFoundError, WorkflowStoreError
 from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.history.patch import Edit, Keep, Pieces, Put, Splice
-from waypost.history.records import PENDING
+from waypost.history.records import PENDING, Node
 from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage
 from waypost.history.values import JsonObject, JsonValue, same
 from waypost.inspection.changes import Difference, MarkedDifference, differences, marked
 from waypost.stores.log import Log
+from waypost.stores.runs import SqlJournal
 
 _MOST_KEPT = 500  # Items, keys or characters. Keeping each form of a value that grows would take quadratic memory.
+
+_Completion = tuple[str, int, int | None]
 
 
 class Side(Struct):
@@ -42,13 +49,24 @@ class Comparison(Struct):
     steps_alike: int
 
 
-def compare(left_log: Log, right_log: Log) -> Comparison:
-    """Both logs must be whole ones."""
-    (left, left_writes), (right, right_writes) = _with_writes(left_log), _with_writes(right_log)
+async def lineage(journal: SqlJournal, run_id: str) -> list[Log]:
+    """The run's whole log, and then those of the runs that it was forked from, as far as they can be read."""
+    logs = {run_id: await journal.log(run_id, whole=True)}
+    source = (await journal.load_working(run_id)).header.forked_from_run_id
+    with contextlib.suppress(WorkflowRunNotFoundError, WorkflowStoreError):
+        while source is not None and source not in logs:
+            header = (await journal.load_working(source)).header
+            logs[source] = await journal.log(source, whole=True)
+            source = header.forked_from_run_id
+    return list(logs.values())
+
+
+def compare(left_lineage: Sequence[Log], right_lineage: Sequence[Log]) -> Comparison:
+    (left, left_writes), (right, right_writes) = _with_writes(left_lineage), _with_writes(right_lineage)
     paths, unlike = left.nodes | right.nodes, []
     for path in paths:
         before, after = _outcome(left, path), _outcome(right, path)
-        if path in left_writes and path in right_writes:  # Not so for a step that a fork took over finished.
+        if path in left_writes and path in right_writes:  # Not so if the log that had them is deleted or compacted.
             before["wrote"], after["wrote"] = left_writes[path], right_writes[path]
         statuses = left.nodes.get(path, PENDING).status, right.nodes.get(path, PENDING).status
         found = [] if same(before, after) else _of_substance(before, after)
@@ -63,12 +81,27 @@ def _of_substance(before: JsonValue, after: JsonValue) -> list[Difference]:
     return [each for each in differences(before, after) if each.kind != "reordered"]
 
 
-def _with_writes(log: Log) -> tuple[Run, dict[str, JsonObject]]:
-    """The run, and what each step that completed in it wrote beside its output."""
-    writes: dict[str, JsonObject] = {}
+def _with_writes(logs: Sequence[Log]) -> tuple[Run, dict[str, JsonObject]]:
+    """The run, and what each completed step wrote beside its output, there or in a run that it was forked from."""
+    run, writes = _read(logs[0])
+    wanted = {_completion(path, node) for path, node in run.nodes.items() if node.status == "completed"}
+    for source in logs[1:]:
+        if not wanted <= writes.keys():
+            writes = _read(source)[1] | writes
+    return run, {completion[0]: writes[completion] for completion in wanted & writes.keys()}
+
+
+def _completion(path: str, node: Node) -> _Completion:
+    """A source may have run the step again since the fork, so the path alone does not tell."""
+    return path, node.attempt, node.finished_at_ms
+
+
+def _read(log: Log) -> tuple[Run, dict[_Completion, JsonObject]]:
+    writes: dict[_Completion, JsonObject] = {}
     for _, change, replay in log.steps():
         if change.node and change.node.status == "completed":
-            written = writes[change.path or ""] = {}
+            path = change.path or ""
+            written = writes[_completion(path, replay.run().nodes[path])] = {}
             for key, patch in (change.state or {}).items():
                 value = replay.run().space(change.space)[key]
                 if key == change.node.output_key or value is change.output is not None:

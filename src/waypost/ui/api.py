@@ -13,7 +13,7 @@ from waypost.history.checkpoint import WorkflowRunStatus
 from waypost.inspection import reports
 from waypost.inspection.call_tree import CallReport, CallRow, call_report, call_rows
 from waypost.inspection.changes import MarkedDifference
-from waypost.inspection.comparison import Comparison, compare
+from waypost.inspection.comparison import Comparison, compare, lineage
 from waypost.inspection.diagram import Diagram, layout
 from waypost.inspection.forecast import Forecast
 from waypost.inspection.questions import Decision
@@ -192,7 +192,7 @@ def add_lists(routes: Routes, inspector: Inspector, read_only: bool) -> None:
     @routes.add("GET", "/comparison")
     async def comparison(left: str, right: str) -> Comparison:
         """How two runs differ, at their latest checkpoints."""
-        logs = [await client.store.journal.log(run_id, whole=True) for run_id in (left, right)]
+        logs = [await lineage(client.store.journal, run_id) for run_id in (left, right)]
         return await worked_out(lambda: compare(*logs))
 
 
