@@ -17,7 +17,8 @@ def ask(site: CallSite, name: str, payload: object, reason: str | None, schema: 
     if not isinstance(reason, str | None):
         raise ValidationError(f"The reason of question {name!r} must be a string.")
     described = None if schema is None else schemas.json_schema(schema)
-    first = waits.question(name, shown, reason=reason, schema=described, timeout_ms=timeout_ms)
+    for_forms = {} if described is None else {"schema": schemas.with_times(described, schema)}
+    first = waits.question(name, shown, reason=reason, schema=described, timeout_ms=timeout_ms, metadata=for_forms)
     if site.frame.has_effects:  # Its tasks may come in another order on a replay, and take each other's approvals.
         site.frame.clashes.claim("ask", name, first.digest)
 
@@ -28,13 +29,14 @@ def ask(site: CallSite, name: str, payload: object, reason: str | None, schema: 
             try:
                 return answer if schema is None else schemas.typed(answer, schema)
             except ValueError as error:  # A type can be stricter than its JSON Schema.
+                refused = {"value": answer, "problems": schemas.problems(error), "reason": reason}
                 question = waits.question(
                     name,
                     shown,
                     reason=f"{reason or ''} The last answer did not fit: {error}".strip(),
                     schema=described,
                     timeout_ms=timeout_ms,
-                    metadata={"refused": {"value": answer, "problems": schemas.problems(error), "reason": reason}},
+                    metadata={**for_forms, "refused": refused},
                 )
 
     return site.dispatch(f"ctx.interrupt({name!r})", until_it_fits())

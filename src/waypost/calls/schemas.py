@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 import msgspec
+from msgspec import inspect
 
 from waypost.errors import ValidationError
 from waypost.history.attachments import JSON_SCHEMA, Attachment, revive
-from waypost.history.values import JsonObject, JsonValue, to_json_object
+from waypost.history.values import JsonObject, JsonValue, copy, to_json_object
 
 
 def json_schema(schema: Any) -> JsonObject:
@@ -21,6 +22,37 @@ def json_schema(schema: Any) -> JsonObject:
     except TypeError as error:
         raise ValidationError(f"{schema!r} has no JSON Schema: {error}") from None
     return to_json_object(described, "The question's schema")
+
+
+def with_times(described: JsonObject, schema: Any) -> JsonObject:
+    """Say which strings are times, for a form's pickers. msgspec says it only of those that must have a zone."""
+    if isinstance(schema, Mapping) or _has_model(schema):
+        return described
+    described = copy(described)
+    unvisited = dict(described.get("$defs", {}))
+
+    def mark(kind: inspect.Type, part: JsonObject) -> None:
+        if "$ref" in part:
+            part = unvisited.pop(part["$ref"].rpartition("/")[2], {})
+        if isinstance(kind, inspect.Metadata):
+            mark(kind.type, part)
+        elif isinstance(kind, inspect.DateTimeType):
+            part.setdefault("format", "date-time-local" if kind.tz is False else "date-time")
+        elif isinstance(kind, inspect.TimeType):
+            part.setdefault("format", "time")
+        elif isinstance(kind, inspect.CollectionType):
+            mark(kind.item_type, part.get("items", {}))
+        elif isinstance(kind, inspect.UnionType):  # A form has fields only for "this or None".
+            kinds = [each for each in kind.types if not isinstance(each, inspect.NoneType)]
+            parts = [each for each in part.get("anyOf", ()) if each.get("type") != "null"]
+            if len(kinds) == len(parts) == 1:
+                mark(kinds[0], parts[0])
+        elif "properties" in part:
+            for field in getattr(kind, "fields", ()):
+                mark(field.type, part["properties"].get(field.encode_name, {}))
+
+    mark(inspect.type_info(schema), described)
+    return described
 
 
 def typed(value: JsonValue, schema: Any) -> Any:

@@ -55,8 +55,9 @@ def question(
     timeout_ms: int | None = None,
     metadata: JsonObject | None = None,
 ) -> Waiting:
+    """With another payload, reason or schema it is asked anew. `metadata` has no part in that."""
     wait = Wait("question", "", fingerprint([payload, reason, schema]))
-    more = {"name": name, **(metadata or {}), **({} if schema is None else {"schema": schema})}
+    more = {"name": name, **({} if schema is None else {"schema": schema}), **(metadata or {})}
     return Waiting("ask", name, f"Question {name!r}", Ask(wait, timeout_ms, reason, payload, more))
 
 

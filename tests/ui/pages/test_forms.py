@@ -1,10 +1,12 @@
 """Forms that are made from a schema."""
 
+import dataclasses
 import datetime
 import re
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 from playwright.async_api import expect
 from pydantic import BaseModel, Field, field_validator
 from pydantic_ai import Agent
@@ -197,3 +199,32 @@ async def test_a_refused_answer_keeps_its_values_and_has_each_message_beside_its
     }
     await go(page, f"/runs/{waiting.run_id}")
     await expect(section(page, "Answers").locator("strong")).to_have_text(["Answered", "Not accepted"])
+
+
+@dataclasses.dataclass
+class Stop:
+    opens: datetime.time
+    local: Annotated[datetime.datetime, msgspec.Meta(tz=False)]
+
+
+class Trip(msgspec.Struct, rename="camel"):
+    leaves_at: datetime.datetime | None
+    stops: list[Stop]
+    onward: "Trip | None" = None
+
+
+async def test_the_times_of_a_struct_or_a_dataclass_get_pickers(store, page, visit):
+    async def ask(ctx):
+        trip = await ctx.interrupt("trip", schema=Trip)
+        return [f"{trip.leaves_at:%F %R}", trip.leaves_at.tzinfo is not None, *map(str, vars(trip.stops[0]).values())]
+
+    workflow = WorkflowBuilder("form").add_step(ask).build()
+    waiting = await run(workflow, store)
+    await visit("/inbox", workflow)
+    await press(page, "Add to Stops")
+    for label, text in {"Leaves": "2030-01-02T03:04", "Opens": "09:30", "Local": "2030-05-06T07:08"}.items():
+        await expect(page.get_by_label(label)).to_have_attribute("type", re.compile("time"))
+        await page.get_by_label(label).fill(text)
+    await press(page, "Send the answer")
+    done = await WorkflowClient(store).wait(waiting.run_id, until_finished=True)
+    assert done.state["ask"] == ["2030-01-02 03:04", True, "09:30:00", "2030-05-06 07:08:00"]

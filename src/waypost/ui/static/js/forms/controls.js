@@ -19,6 +19,7 @@ const TEXT_FORMATS = new Map([
       hint: `In your time zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`,
     }),
   ],
+  ["date-time-local", input("datetime-local", { read: withSeconds })],
   ["decimal", { kind: "input", attributes: { inputmode: "decimal" }, show: String, read: digits }],
 ]);
 
