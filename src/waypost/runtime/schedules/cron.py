@@ -24,7 +24,7 @@ class Cron:
             raise ValidationError(f"A cron line is text; got {line!r}. {_ADVICE}")
         try:
             first = self.next(clock.now_ms())
-        except CronSimError as error:
+        except (CronSimError, ValueError) as error:  # It lets through what `int` raises, as for "²".
             raise ValidationError(f"The cron line {line!r} cannot be read: {error}. {_ADVICE}") from None
         if first is None:
             raise ValidationError(f"The cron line {line!r} names a day that never comes.")

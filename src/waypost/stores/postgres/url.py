@@ -15,13 +15,14 @@ _URL = re.compile(
     (?:\?(?P<query>.*))?""",
     re.VERBOSE,
 )
+_UNSENDABLE = re.compile(r"[\x00\ud800-\udfff]")  # The latter stand for bytes of a variable that are not UTF-8.
 _PLACE_PARAMETERS = ("host", "hostaddr", "port", "dbname", "database", "user", "service")
 _SCHEMA_PARAMETERS = ("search_path", "schema", "options")
 
 
 class PostgresUrl:
     def __init__(self, text: str) -> None:
-        parts = _URL.fullmatch(text) if isinstance(text, str) and "\0" not in unquote(text) else None
+        parts = _URL.fullmatch(text) if isinstance(text, str) and not _UNSENDABLE.search(unquote(text)) else None
         if parts is None:
             raise _not_understood()
         query = dict(_parameter(pair) for pair in (parts["query"] or "").split("&") if pair)

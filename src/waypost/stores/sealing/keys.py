@@ -45,7 +45,7 @@ def read_keys(given: GivenKeys, namespace: str) -> list[Key]:
     where = "The key"
     if given is None:
         where, given = KEY_VARIABLE, os.environ.get(KEY_VARIABLE, ())
-    if not (isinstance(given, Sequence) and all(isinstance(each, str) for each in given)):
+    if not (isinstance(given, str | list | tuple) and all(isinstance(each, str) for each in given)):
         raise ValidationError(f"A key is text, or several in a list; got {type(given).__name__}.")
     keys = []
     for text in given.split(",") if isinstance(given, str) else given:
