@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import logging
 import re
 import sqlite3
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from unittest import mock
 
-from tests.formats import flows
+from tests.formats import agents, features, flows
 from tests.servers.postgres import Postgres
 from waypost import WorkflowClient, cancel_workflow, fork_workflow, open_store, resume_workflow, start_workflow
 from waypost.stores import commit
@@ -52,7 +54,10 @@ async def contents(store):
         ]
         nodes = (await store.load_latest(run.run_id)).nodes.values()
         ended = [(node.node_name, node.status, node.attempt, node.output, node.error) for node in nodes]
-        found[run.idempotency_key] = [len(told), hashlib.sha256(json.dumps([told, ended]).encode()).hexdigest()]
+        found[run.idempotency_key or run.run_id] = [
+            len(told),
+            hashlib.sha256(json.dumps([told, ended]).encode()).hexdigest(),
+        ]
     return found
 
 
@@ -62,12 +67,29 @@ async def written(url):
         return await contents(store)
 
 
+async def features_written(url):
+    found = {}
+    for namespace in features.NAMESPACES:
+        async with features.opened(url, namespace) as store:
+            found[namespace] = {"link": await features.fill(store), "runs": await contents(store)}
+    async with features.opened(url, "agents") as store:
+        await agents.fill(store)
+    return found
+
+
+def without_folders(stack, frame, format_frame=traceback.StackSummary.format_frame_summary, **options):
+    """Tracebacks are stored."""
+    return format_frame(stack, frame, **options).replace(frame.filename, Path(frame.filename).name)
+
+
+@mock.patch.object(traceback.StackSummary, "format_frame_summary", without_folders)
 def freeze(folder):
-    flows.pay.__code__ = flows.pay.__code__.replace(co_filename="flows.py")  # Its traceback is stored.
     with tempfile.TemporaryDirectory() as scratch, Postgres() as postgres:
         path, dsn = f"{scratch}/waypost.db", postgres.create_database()
         expected = {"sqlite": asyncio.run(written(path)), "postgres": asyncio.run(written(dsn))}
+        added = {"sqlite": asyncio.run(features_written(path)), "postgres": asyncio.run(features_written(dsn))}
         folder.mkdir()
+        (folder / "features.json").write_text(json.dumps(added, indent=1) + "\n")
         with contextlib.closing(sqlite3.connect(path)) as live:
             live.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         (folder / "sqlite.db").write_bytes(Path(path).read_bytes())
@@ -81,4 +103,5 @@ if __name__ == "__main__":
     target = Path(__file__).parent / str(FORMAT_VERSION)
     if target.exists():
         sys.exit(f"Format {FORMAT_VERSION} is frozen already. Its stores stand for what users have on disk.")
+    logging.disable()  # Some runs fail, as they are meant to.
     freeze(target)
