@@ -129,6 +129,21 @@ async def test_a_tick_while_the_last_run_is_unfinished(store, client, clock, ove
     assert len(await client.runs()) == 1 + (second == "started")
 
 
+async def test_a_triggered_run_does_not_hide_that_the_last_ticks_is_unfinished(store, client, clock):
+    async def triggered():
+        return next((tick.run_id for tick in await client.schedules.ticks("s") if tick.outcome == "triggered"), None)
+
+    go_to(clock, "2090-01-01T00:30Z")
+    async with workers(Schedule("s", gated(store, send), "0 * * * *")):
+        clock.advance(HOUR_MS)
+        await caught_up(client, clock)
+        await client.schedules.trigger("s")
+        await client.cancel(await until(triggered))
+        clock.advance(HOUR_MS)
+        await caught_up(client, clock)
+    assert await outcomes(client) == [("started", 1), ("triggered", 1), ("overlapped", 1)]
+
+
 async def test_pausing_triggering_resuming_changing_and_deleting(store, client, clock):
     flow = chain(store, tell)
     go_to(clock, "2090-01-01T00:30Z")

@@ -56,10 +56,12 @@ async def advance(
 ) -> bool:
     """`commit` creates the last tick's run. Return False, with nothing done, if the schedule has changed meanwhile."""
     run_id = commit.run_id if commit else None
+    # A run that is triggered beside an unfinished one must not hide that from the next tick.
+    last_run = None if ticks[-1].outcome == "triggered" and seen.busy_since_ms is not None else run_id
     sql = f"""UPDATE waypost_schedules SET revision = revision + 1, reached_ms = $4, triggered_at_ms = NULL,
                   last_run = COALESCE($5, last_run), recorded = recorded + $6
               WHERE {_ONE} AND revision = $3 RETURNING recorded"""
-    rows = await tx.rows(sql, namespace, seen.name, seen.revision, reached_ms, run_id, len(ticks))
+    rows = await tx.rows(sql, namespace, seen.name, seen.revision, reached_ms, last_run, len(ticks))
     if not rows:
         return False
     recorded = rows[0][0]
