@@ -65,11 +65,27 @@ class PydanticAI:
 
         return BinaryContent(data, media_type="image/png")
 
-    async def mcp_agent(self, url, command, stack):
+    async def with_mcp(self, command, stack, tools=()):
+        """The options of an agent that has an MCP server's tools beside these."""
         from fastmcp.client.transports import StdioTransport
         from pydantic_ai.mcp import MCPToolset
 
-        return self.agent(url, toolsets=[MCPToolset(StdioTransport(command[0], command[1:], keep_alive=False))])
+        return {"tools": tools, "toolsets": [MCPToolset(StdioTransport(command[0], command[1:], keep_alive=False))]}
+
+    def handing_over(self, url, **options):
+        """An agent that is told "Front.", and can `transfer_to_boss`, an agent with these options."""
+        from pydantic_ai import Agent, ToolOutput
+
+        from waypost.integrations.pydantic_ai import WaypostDurability
+
+        boss = self.agent(url, name="boss", **options)
+
+        async def transfer_to_boss() -> str:
+            return (await boss.run("Help.", capabilities=[WaypostDurability()])).output
+
+        return Agent(
+            boss.model, instructions="Front.", output_type=ToolOutput(transfer_to_boss, name="transfer_to_boss")
+        )
 
 
 class OpenAIAgents:
@@ -130,11 +146,14 @@ class OpenAIAgents:
     def image(self, data):
         return {"type": "input_image", "image_url": data_url(data), "detail": "auto"}
 
-    async def mcp_agent(self, url, command, stack):
+    async def with_mcp(self, command, stack, tools=()):
         from agents.mcp import MCPServerStdio
 
         server = MCPServerStdio({"command": command[0], "args": command[1:]}, client_session_timeout_seconds=60)
-        return self.agent(url, mcp_servers=[await stack.enter_async_context(server)])
+        return {"tools": tools, "mcp_servers": [await stack.enter_async_context(server)]}
+
+    def handing_over(self, url, **options):
+        return self.agent(url, instructions="Front.", handoffs=[self.agent(url, name="boss", **options)])
 
 
 class LangChain:
@@ -216,13 +235,33 @@ class LangChain:
     def image(self, data):
         return {"type": "image", "base64": data_url(data).partition(",")[2], "mime_type": "image/png"}
 
-    async def mcp_agent(self, url, command, stack):
+    async def with_mcp(self, command, stack, tools=()):
         from fastmcp import Client
         from fastmcp.client.transports import StdioTransport
         from langchain.mcp import as_langchain_tool
 
         client = await stack.enter_async_context(Client(StdioTransport(command[0], command[1:], keep_alive=False)))
-        return self.agent(url, [await as_langchain_tool(each, client) for each in await client.list_tools()])
+        return {"tools": [*tools, *[await as_langchain_tool(each, client) for each in await client.list_tools()]]}
+
+    def handing_over(self, url, tools, instructions):
+        from langchain.agents import AgentState
+        from langchain.agents.middleware import wrap_model_call
+        from langchain.messages import ToolMessage
+        from langchain.tools import ToolRuntime
+        from langgraph.types import Command
+
+        class State(AgentState):
+            desk: str
+
+        def transfer_to_boss(runtime: ToolRuntime) -> Command:
+            told = ToolMessage("Over.", tool_call_id=runtime.tool_call_id)
+            return Command(update={"desk": instructions, "messages": [told]})
+
+        @wrap_model_call
+        async def by_desk(request, handler):
+            return await handler(request.override(system_prompt=request.state.get("desk", "Front.")))
+
+        return self.agent(url, [transfer_to_boss, *tools], middleware=[by_desk], state_schema=State)
 
 
 LIBRARIES = {each.name: each for each in (PydanticAI(), OpenAIAgents(), LangChain())}

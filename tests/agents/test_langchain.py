@@ -7,6 +7,7 @@ from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     ModelRetryMiddleware,
     SummarizationMiddleware,
+    after_model,
     wrap_model_call,
 )
 from langchain.messages import AIMessage, ToolMessage
@@ -79,6 +80,17 @@ async def test_a_request_that_middleware_tried_again_is_not_made_again(server):
     again = ModelRetryMiddleware(initial_delay=0, retry_on=lambda error: True)
     flow = alone(Desk().clerk(library, server, middleware=[again]))
     assert (output(await answer(flow, await flow.run(prompt="Go."))), len(server.requests)) == ("Done.", 3)
+
+
+async def test_a_failed_turn_keeps_a_call_that_a_model_had_checked(server):
+    @after_model
+    async def check(state, runtime):
+        await library.model(server.url).ainvoke("Is that safe?")
+
+    server.script = one_by_one(calls(refund={"amount": 4}), "Safe.", 400, "It went.", "Safe.")
+    flow = alone(library.agent(server.url, [Desk().refund], middleware=[check]), history_key="messages")
+    assert [(await flow.run(prompt=text, thread_id="t")).status for text in "12"] == ["failed", "completed"]
+    assert tool_results(server.requests[-2]) == ["Refunded 4."]
 
 
 async def test_each_call_can_be_asked_about_by_itself(server):

@@ -5,6 +5,7 @@ import json
 import agents
 import pytest
 from agents import Agent, GuardrailFunctionOutput, Runner, function_tool, handoff, input_guardrail
+from agents.sandbox import SandboxAgent
 from pydantic import BaseModel
 
 from tests.agents.every_library.desk import Desk
@@ -138,6 +139,11 @@ async def test_a_tools_result_can_be_the_output(server):
 async def test_a_tool_that_cannot_be_recorded_is_refused_before_any_request(server):
     agent = library.agent(server.url)
     agent.tools.append(agents.ShellTool(executor=lambda request: ""))
+    assert ("cannot be recorded" in str(error(await alone(agent).run(prompt="Go."))), server.requests) == (True, [])
+
+
+async def test_a_sandbox_agent_is_refused_before_any_request(server):
+    agent = library.agent(server.url, handoffs=[SandboxAgent("coder")])
     assert ("cannot be recorded" in str(error(await alone(agent).run(prompt="Go."))), server.requests) == (True, [])
 
 

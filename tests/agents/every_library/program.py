@@ -9,15 +9,15 @@ import sys
 from pathlib import Path
 
 from tests.agents.libraries import LIBRARIES
-from waypost import WorkflowConflictError, WorkflowGraph, WorkflowStep
+from waypost import WorkflowGraph, WorkflowStep
 
 
 def called(folder):
     return sorted((folder / "notes").read_text().split()) if (folder / "notes").exists() else []
 
 
-def boss(library, folder, url):
-    """It looks orders up itself, and leaves refunds to a clerk."""
+async def front_desk(library, folder, url, stack):
+    """It hands over to a boss, who has an MCP server, a tool of its own, and a clerk as a tool."""
 
     async def look_up(order: int) -> str:
         with (folder / "notes").open("a") as notes:
@@ -27,17 +27,17 @@ def boss(library, folder, url):
         return f"Order {order} has shipped."
 
     clerk = library.agent(url, [look_up], instructions="Clerk.")
-    return library.agent(url, [look_up, library.as_tool(clerk)], instructions="Boss.", name="boss")
+    command = [sys.executable, str(Path(__file__).parents[1] / "mcp_server.py"), str(folder / "notes")]
+    tools = await library.with_mcp(command, stack, [look_up, library.as_tool(clerk)])
+    return library.handing_over(url, instructions="Boss.", **tools)
 
 
 async def serve(library, store, folder, url):
     """Start the one run, or continue it, with someone reading its tokens."""
-    step = WorkflowStep("work", boss(LIBRARIES[library], Path(folder), url), output_key="out")
-    workflow = WorkflowGraph(name="flow", steps=[step], edges=[], checkpoint_store=store, lease_ttl_ms=2000)
-    while True:
-        with contextlib.suppress(WorkflowConflictError):  # On Postgres, until a dead owner's lease has expired.
-            return await workflow.stream(prompt="Help.", idempotency_key="ticket").result()
-        await asyncio.sleep(0.05)
+    async with contextlib.AsyncExitStack() as stack:
+        step = WorkflowStep("work", await front_desk(LIBRARIES[library], Path(folder), url, stack), output_key="out")
+        workflow = WorkflowGraph(name="flow", steps=[step], edges=[], checkpoint_store=store)
+        return await workflow.stream(prompt="Help.", idempotency_key="ticket").result()
 
 
 if __name__ == "__main__":

@@ -1,38 +1,45 @@
 import asyncio
+import contextlib
 import signal
 import sys
 import threading
 from pathlib import Path
 
-from tests.agents.every_library.program import boss, called, serve
+from tests.agents.every_library.program import called, front_desk, serve
 from tests.agents.libraries import comparable
-from tests.agents.model_server import calls, in_turn
-from tests.agents.shop import tool_results
+from tests.agents.model_server import calls
 from tests.inside_steps.flows import output
 from tests.servers.tether import Tethered
 from waypost import WorkflowClient, open_store
 
-SCRIPTS = {
-    "Boss.": in_turn(
-        calls(("look_up", {"order": 1}), ("look_up", {"order": 2}), delegate={"input": "3?"}), "All sent."
-    ),
-    "Clerk.": in_turn(calls(look_up={"order": 3}), "It has shipped."),
+REPLIES = {
+    "Front.": [calls(transfer_to_boss={})],
+    "Boss.": [
+        calls(track={"order": 0}),
+        calls(("look_up", {"order": 1}), ("look_up", {"order": 2}), delegate={"input": "3?"}),
+        "All sent.",
+    ],
+    "Clerk.": [calls(look_up={"order": 3}), "It has shipped."],
 }
 
 
 def script(request):
-    return SCRIPTS[request["messages"][0]["content"]](request)
+    made = [message["tool_calls"][0]["function"]["name"] for message in request["messages"] if "tool_calls" in message]
+    return REPLIES[request["messages"][0]["content"]][len(made) - made.count("transfer_to_boss")]
 
 
 async def test_after_a_kill_only_the_calls_in_flight_are_made_again(library, server, tmp_path):
-    """In flight are one of three parallel tools, and the second request of an agent that is another of them."""
+    """A handoff and an MCP tool's call are done. In flight are one of three parallel tools, and the second request of
+    an agent that is another of them.
+    """
     server.script, folder, store_url = script, tmp_path / "killed", str(tmp_path / "store.db")
-    await library.talk(boss(library, tmp_path, server.url), "Help.")
+    async with contextlib.AsyncExitStack() as stack:
+        await library.talk(await front_desk(library, tmp_path, server.url, stack), "Help.")
     plain, server.requests = server.requests, []
     stalled, killed = threading.Event(), threading.Event()
 
     def stall_the_clerks_second(request):
-        if len(tool_results(request)) == 1:
+        if script(request) == "It has shipped.":
             stalled.set()
             killed.wait(60)
         return script(request)
@@ -53,5 +60,5 @@ async def test_after_a_kill_only_the_calls_in_flight_are_made_again(library, ser
     async with open_store(store_url) as store:
         assert [run.status for run in await WorkflowClient(store).runs()] == ["running"]
         result = await serve(library.name, store, folder, server.url)
-    assert (output(result), result.usage.requests, called(folder)) == ("All sent.", 4, ["1", "2", "2", "3"])
-    assert comparable(server.requests) == comparable([*plain[:3], *plain[2:]])
+    assert (output(result), result.usage.requests, called(folder)) == ("All sent.", 6, ["0", "1", "2", "2", "3"])
+    assert comparable(server.requests) == comparable([*plain[:5], *plain[4:]])

@@ -1,7 +1,4 @@
 import asyncio
-import contextlib
-import sys
-from pathlib import Path
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -14,6 +11,7 @@ from tests.agents.every_library.desk import Desk
 from tests.agents.libraries import comparable
 from tests.agents.model_server import calls, in_turn, one_by_one
 from tests.agents.shop import tool_results
+from tests.functions.test_elsewhere import Engine
 from tests.inside_steps.flows import TWICE, alone, answer, error, output
 from waypost import (
     Limit,
@@ -190,17 +188,14 @@ async def test_a_task_is_a_tool_and_a_tool_can_wait(library, server):
     assert (tool_results(server.requests[-1]), charged, len(server.requests)) == (["9", "7"], [9, 5, 5, 5], 3)
 
 
-async def test_an_mcp_tool_is_not_called_again(library, server, tmp_path):
-    command = [sys.executable, str(Path(__file__).parents[1] / "mcp_server.py"), str(tmp_path / "notes")]
-    server.script = in_turn(calls(track={"order": 7}), "It is in Leeds.")
-    async with contextlib.AsyncExitStack() as stack:
-        agent = await library.mcp_agent(server.url, command, stack)
-        await library.talk(agent, "Go.")
-        plain, server.requests = server.requests, []
-        flow = alone(agent, budget=WorkflowBudget(max_tokens=100))
-        assert output(await answer(flow, await flow.run(prompt="Go."))) == "It is in Leeds."
-    assert (tmp_path / "notes").read_text().split() == ["7", "7"]  # Once without Waypost, and once with.
-    assert comparable(server.requests) == comparable(plain)
+async def test_through_an_engine_it_asks_and_keeps_a_failed_turn(library, server):
+    server.script, desk = one_by_one(calls(look_up={"order": 1}), calls(refund={"amount": 4}), 400, "Yes."), Desk()
+    engine = Engine(alone(desk.clerk(library, server), history_key="messages"))
+    failed = await answer(engine.flow, await engine.flow.run(prompt="Help.", thread_id="t"))
+    assert (failed.status, failed.usage.requests) == ("failed", 2)
+    assert output(await engine.flow.run(prompt="Did it go?", thread_id="t")) == "Yes."
+    assert (len(engine.sent), desk.calls) == (3, [("look_up", 1), ("refund", 4)])
+    assert server.requests[-1]["messages"][:-2] == server.requests[-2]["messages"]
 
 
 @pytest.mark.parametrize("where", ["step", "plain step", "task"])

@@ -1,5 +1,6 @@
 """An agent as a whole step: from the step's input and history to its output and new messages."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,14 +58,19 @@ def _output(result: dict[str, Any]) -> object:
 
 
 def stopped_turn(given: JsonValue, records: Mapping[str, Record]) -> list[JsonValue]:
-    kept = _asked(given)
-    for exchange in stopped.exchanges(records):
-        message = exchange.response["message"]
-        calls = message["data"].get("tool_calls", [])
-        kept += [message] if calls else []
-        for call in calls:
-            outcome = exchange.outcome(call["name"], call["id"] or "")
+    kept, exchanges = _asked(given), list(stopped.exchanges(records))
+    for exchange in filter(_calls_of, exchanges):
+        kept.append(exchange.response["message"])
+        # Middleware may have asked a model before the tools ran. Their calls are then on record under that turn.
+        asides = list(itertools.takewhile(lambda each: not _calls_of(each), exchanges[exchange.turn :]))
+        for call in _calls_of(exchange):
+            which = call["name"], call["id"] or ""
+            outcome = next((each for each in asides if each.has_call(*which)), exchange).outcome(*which)
             told = [] if isinstance(outcome, str) else tools.told_of(outcome)
             data = {"content": outcome if isinstance(outcome, str) else "", "tool_call_id": call["id"]}
             kept += told or [{"type": "tool", "data": data | {"name": call["name"]}}]
     return kept
+
+
+def _calls_of(exchange: stopped.Exchange) -> list[JsonValue]:
+    return list(exchange.response["message"]["data"].get("tool_calls", ()))

@@ -9,6 +9,7 @@ from typing import Any
 from agents import Agent, Handoff, Model, ModelBehaviorError, RunConfig, RunContextWrapper, RunResult, Tool
 from agents.result import RunResultStreaming
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
+from agents.sandbox import SandboxAgent
 
 from waypost.calls.recording import Recording
 from waypost.errors import ValidationError
@@ -96,6 +97,11 @@ class _Twins:
         agent = getattr(agent, _ORIGINAL, agent)  # It may be the `last_agent` of an earlier run.
         if id(agent) in self._made:
             return self._made[id(agent)]
+        if isinstance(agent, SandboxAgent):  # The SDK runs a clone of it, whose tools would not be these.
+            raise ValidationError(
+                f"The calls of SandboxAgent {agent.name!r} cannot be recorded, so a crash or a wait would repeat them. "
+                "Run it in a task of its own, without recorded(), whose result is recorded as a whole."
+            )
         twin = self._made[id(agent)] = copy.copy(agent)
 
         async def get_all_tools(context: RunContextWrapper[Any]) -> list[Tool]:

@@ -21,6 +21,10 @@ class Exchange(NamedTuple):
     response: JsonObject
     records: Mapping[str, Record]
 
+    def has_call(self, tool: str, call_id: str) -> bool:
+        place = Spot(self.turn, tool, call_id).within(_RUN)
+        return any(_last(self.records, kind, place) for kind in ("once", "ask"))
+
     def outcome(self, tool: str, call_id: str) -> JsonObject | str:
         """The record of a call's result, or what to tell the model in its place. Every provider insists on one."""
         place = Spot(self.turn, tool, call_id).within(_RUN)
