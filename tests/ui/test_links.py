@@ -109,6 +109,29 @@ async def test_it_follows_a_question_that_is_asked_anew(store):
     assert (await phone.post("api/answer", json=approval(later))).status_code == 422
 
 
+async def test_a_time_that_takes_no_zone_is_marked_so_for_its_picker(store):
+    class Meeting(pydantic.BaseModel):
+        local: pydantic.NaiveDatetime
+        zoned: pydantic.AwareDatetime
+
+    async def plan(ctx):
+        await ctx.interrupt("meeting", schema=Meeting)
+
+    phone = await holder(store, await chain(store, plan).run())
+    fields = (await phone.get("api/question")).json()["question"]["form"]["schema"]["properties"]
+    assert [each["format"] for each in fields.values()] == ["date-time-local", "date-time"]
+
+
+async def test_an_answer_after_the_deadline_is_told_so(store, monkeypatch):
+    monkeypatch.setattr(clock, "skipped_ms", 0)
+    run = await gated(store, send, timeout_ms=HOUR_MS).run()
+    phone = await holder(store, run)
+    clock.jump(HOUR_MS)
+    late = await phone.post("api/answer", json=approval(run))
+    assert late.status_code == 422
+    assert (await phone.get("api/question")).json()["decision"]["verdict"] == "expired"
+
+
 async def test_it_ends_with_its_time_or_its_key(store, monkeypatch):
     monkeypatch.setattr(clock, "skipped_ms", 0)
     run, client = await gated(store, send).run(), WorkflowClient(store)

@@ -4,6 +4,7 @@ from typing import Any
 
 from waypost.calls import schemas, waits
 from waypost.calls.pending import CallSite, check_awaited
+from waypost.calls.schema_times import with_times
 from waypost.errors import ValidationError
 from waypost.history.paths import check_label
 from waypost.history.values import to_json
@@ -17,7 +18,7 @@ def ask(site: CallSite, name: str, payload: object, reason: str | None, schema: 
     if not isinstance(reason, str | None):
         raise ValidationError(f"The reason of question {name!r} must be a string.")
     described = None if schema is None else schemas.json_schema(schema)
-    for_forms = {} if described is None else {"schema": schemas.with_times(described, schema)}
+    for_forms = {} if described is None else {"schema": with_times(described, schema)}
     first = waits.question(name, shown, reason=reason, schema=described, timeout_ms=timeout_ms, metadata=for_forms)
     if site.frame.has_effects:  # Its tasks may come in another order on a replay, and take each other's approvals.
         site.frame.clashes.claim("ask", name, first.digest)

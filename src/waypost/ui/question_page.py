@@ -10,6 +10,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from msgspec import Struct
 
+from waypost import clock
 from waypost.errors import WaypostError, WorkflowRunNotFoundError, WorkflowStoreError
 from waypost.history.attachments import revive
 from waypost.history.values import JsonObject, JsonValue
@@ -99,14 +100,14 @@ class LinkedQuestions:
         found = await links.find_question(store, permit.run_id, permit.interrupt_id)
         if found is None:
             raise HTTPException(404, _GONE)
-        question, ending = Question.of(found[0]), None
+        question, decision = Question.of(found[0]), None
         if not found[1]:
             log = await store.journal.log(permit.run_id, whole=True)
             decisions = (await worked_out(lambda: Story(log, log.head))).decisions
             while (decision := decisions.get(question.interrupt_id)) and decision.asked_again:
                 question = decision.asked_again
-            ending = _ending(decision) if decision else None
-        return Standing(Shown.of(question), permit.by, self._read_only, ending)
+        decision = decision or _overdue(question)
+        return Standing(Shown.of(question), permit.by, self._read_only, _ending(decision) if decision else None)
 
     async def _answer(self, permit: links.Permit, body: AnswerBody) -> None:
         if self._read_only:
@@ -118,6 +119,13 @@ class LinkedQuestions:
             raise HTTPException(400, "An answer cannot refer to a file that the question does not show.")
         by = permit.by or body.by
         await give_answer(self._client, permit.run_id, body.interrupt_id, body.value, body.approved, body.reason, by)
+
+
+def _overdue(question: Question) -> Decision | None:
+    """It takes no answer past its deadline, even while no worker has recorded that."""
+    if question.deadline_ms is None or clock.now_ms() < question.deadline_ms:
+        return None
+    return Decision(question.interrupt_id, question.node_name, question.title, "expired", at_ms=question.deadline_ms)
 
 
 def _ending(decision: Decision) -> JsonObject:
