@@ -236,7 +236,7 @@ async def test_pruning_works_on_a_disk_that_is_nearly_full(small_disk, runs, lap
 async def test_a_store_that_has_filled_its_disk_can_be_pruned_once_its_log_has_room(small_disk):
     (spare := small_disk / "spare").write_bytes(bytes(5_000_000))
     async with open_store(small_disk / "store.db") as store:
-        with pytest.raises(WorkflowStoreError, match="full"):
+        with pytest.raises(WorkflowStoreError, match=r"full.*free 5 MB"):
             while True:
                 await noise(store, 2, 80_000).run()
         spare.unlink()

@@ -66,6 +66,8 @@ class SessionThread:
         if not isinstance(error, sqlite3.Error | OSError):
             return error
         advice = "Nothing was saved; once that is mended, its runs can continue."
+        if getattr(error, "sqlite_errorname", "") == "SQLITE_FULL":
+            advice += " Pruning needs a little room too: if it fails, first free 5 MB on that disk."
         described = WorkflowStoreError(f"The store {self._file.path} failed: {error}. {advice}")
         described.__cause__ = error
         return described
