@@ -1,5 +1,6 @@
 """A blob that is damaged or made up gives an error of Waypost's, and under a key is never taken for content."""
 
+import contextlib
 import random
 
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 
 from tests.cli.test_import_fuzz import with_other_values
 from tests.fuzz.kit import damaged, fill, quickly, read_everything
-from waypost import WorkflowClient, open_store
+from waypost import LoopAgent, WorkflowClient, WorkflowStoreError, open_store
 from waypost.stores.commit import checksum
+from waypost.stores.log import fetch_log
 from waypost.stores.sealing.columns import SEALED
 from waypost.stores.sealing.keys import read_keys
 from waypost.stores.sealing.sealer import CLEAR, EncryptingSealer
@@ -81,3 +83,27 @@ async def test_a_store_with_a_record_that_has_other_values():
         async for _ in with_each_changed(store, ["entries"], change, tries=100):
             pass
         assert (await WorkflowClient(store).verify()).is_sound
+
+
+async def test_a_long_run_with_a_snapshot_that_is_damaged_or_has_other_values():
+    def change(blob, chance):
+        return chance.choice([damaged(blob, chance), CLEAR.seal(with_other_values([CLEAR.open(blob)], chance))])
+
+    async def ask_at_last(ctx):
+        return await ctx.interrupt("stop") if ctx.iteration == 600 else ctx.iteration
+
+    async with open_store("memory://") as store:
+        run = await LoopAgent(name="long", steps=[ask_at_last], max_iterations=600, checkpoint_store=store).run()
+        [(blob,)] = await store.database.read(lambda tx: tx.rows("SELECT changes FROM waypost_snapshots"))
+        for seed in range(100):
+            await put_snapshot(store, change(blob, random.Random(seed)))
+            log = await store.database.read(lambda tx: fetch_log(tx, store.namespace, run.run_id, shed_too=True))
+            with contextlib.suppress(WorkflowStoreError):
+                assert log.run().sequence == log.head
+        await put_snapshot(store, blob)
+        assert (await WorkflowClient(store).verify()).is_sound
+
+
+async def put_snapshot(store, blob):
+    sql = "UPDATE waypost_snapshots SET changes = $1, checksum = $2"
+    await store.database.write(lambda tx: tx.execute(sql, blob, checksum(blob)))
