@@ -23,7 +23,6 @@ from waypost import (
     WorkflowStep,
     WorkflowStoreError,
     fork_workflow,
-    new_key,
     open_store,
     start_workflow,
 )
@@ -35,7 +34,7 @@ from waypost.stores.migrations.older import columns_by_table
 from waypost.stores.sealing import compression
 from waypost.stores.sealing.columns import SEALED
 
-KEY, OTHER = new_key(), new_key()
+KEY, OTHER = (f"wpk_{digit * 64}" for digit in "ab")  # Fixed, since they are in the names of tests.
 RUN = "namespace = $1 AND run_id = $2"
 KINDS = "prompt metadata state token file question answer signal error snapshot framework definition"
 PLANTED = [f"planted-{kind}" for kind in KINDS.split()]
