@@ -27,6 +27,7 @@ from waypost import (
     open_store,
     start_workflow,
     task,
+    upgrade_workflow,
     workflow,
 )
 from waypost.clock import now_ms
@@ -381,3 +382,40 @@ async def test_a_limit_holds_across_processes_and_a_killed_ones_places_come_free
             doomed.wait()
             (tmp_path / "go").touch()
             assert {(await client.wait(run_id)).status for run_id in ids} == {"completed"}
+
+
+@pytest.mark.parametrize(("name", "in_line"), [("work", 3), ("renamed", 0)])
+async def test_an_upgrade_leaves_nothing_in_line_that_nobody_would_come_for(store, client, name, in_line):
+    """Each such ticket would keep the only place empty for ten seconds."""
+    began, go = asyncio.Event(), asyncio.Event()
+
+    async def work(ctx):
+        began.set()
+        await go.wait()
+
+    async def waiting():
+        [use] = (await client.status()).limits
+        return use.waiting
+
+    async def all_wait():
+        return len(await client.runs(status="suspended")) == 3
+
+    old = chain(store, WorkflowStep("work", work, limit=ONE))
+    new = chain(store, WorkflowStep(name, work, limit=ONE), WorkflowStep("more", work))
+    first = asyncio.create_task(old.run())
+    await began.wait()
+    async with Worker([old]):
+        run_ids = [await start_workflow(old) for _ in range(3)]
+        await until(all_wait)
+    for run_id in run_ids:
+        await upgrade_workflow(new, run_id, renamed={} if name == "work" else {"work": name})
+    assert await waiting() == in_line
+    go.set()
+    await first
+
+    async def all_done():
+        return len(await client.runs(status="completed")) == 4
+
+    async with Worker([new]):
+        await until(all_done)
+    assert await waiting() == 0

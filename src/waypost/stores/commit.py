@@ -124,7 +124,7 @@ class Commit(Struct):
     attachments: Sequence[Attachment] = ()  # All that are in its changes.
     copied: bool = False  # It was first stored elsewhere, and is being imported or saved here.
     awaits: Sequence[str] = ()  # The children whose end is to wake the run, which this commit suspends.
-    tickets: Collection[str] = ()  # Likewise, its tickets at limits.
+    tickets: Collection[str] = ()  # Its tickets at limits, if it is suspended or rebased.
 
     @classmethod
     def of(
@@ -159,7 +159,9 @@ class Commit(Struct):
             frees_thread = run.status in FINISHED and run.header.thread_id is not None
             commit.wakes = frees_thread or (due_at_ms is not None and not run.owned)
             if run.status == "suspended":
-                commit.awaits, commit.tickets = children.awaited(run), waits_at_limits(run).keys()
+                commit.awaits = children.awaited(run)
+            if run.status == "suspended" or commit.rebased:
+                commit.tickets = waits_at_limits(run).keys()
 
         # A snapshot's size is known only once it is made, which is slow for a large run. So try when the log doubles.
         before, run.log_bytes = run.log_bytes, run.log_bytes + len(data)

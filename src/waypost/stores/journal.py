@@ -56,7 +56,10 @@ async def write_with_consequences(tx: Transaction, namespace: str, commits: list
             continue
         if commit.awaits:
             await family.await_children(tx, namespace, commit.run_id, commit.awaits)
-        if commit.tickets and len(await tickets.still_waiting(tx, namespace, commit.tickets)) < len(commit.tickets):
+        if commit.rebased and commit.previous >= 0:  # Nobody would come for the ticket of a step that was renamed.
+            await tickets.remove_waiting_of(tx, namespace, commit.run_id, keep=commit.tickets)
+        awaited = commit.tickets if commit.status == "suspended" else ()
+        if awaited and len(await tickets.still_waiting(tx, namespace, awaited)) < len(awaited):
             await family.wake(tx, namespace, commit.run_id, transitions.LIMIT_READY, first=True)
         if commit.supersedes:
             commits += await _superseded(tx, namespace, commit.header)

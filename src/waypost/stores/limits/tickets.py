@@ -120,12 +120,13 @@ async def remove(tx: Transaction, namespace: str, ticket_id: str) -> None:
     await tx.execute("DELETE FROM waypost_tickets WHERE namespace = $1 AND id = $2", namespace, ticket_id)
 
 
-async def remove_waiting_of(tx: Transaction, namespace: str, run_id: str) -> None:
-    """For a run that has ended. It skips any that the desk has in hand, which then drops them itself."""
+async def remove_waiting_of(tx: Transaction, namespace: str, run_id: str, keep: Collection[str] = ()) -> None:
+    """For a run that has ended or was upgraded. It skips any that the desk has in hand, which then lapse there."""
     sql = """SELECT id FROM waypost_tickets WHERE namespace = $1 AND run_id = $2 AND state || '' = 'waiting'
              FOR UPDATE SKIP LOCKED"""
     for (ticket_id,) in await tx.rows(sql, namespace, run_id):
-        await remove(tx, namespace, ticket_id)
+        if ticket_id not in keep:
+            await remove(tx, namespace, ticket_id)
 
 
 async def waiting_by_line(tx: Transaction, namespace: str) -> list[tuple[Ticket, int]]:
