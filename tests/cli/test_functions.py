@@ -1,9 +1,12 @@
 """The command line, with workflow functions."""
 
+import re
 import sqlite3
 from pathlib import Path
 
 import pytest
+
+from tests.cli.kit import at_a_terminal
 
 SHOP = """
 from dataclasses import dataclass
@@ -116,3 +119,61 @@ def test_retry_names_the_option_that_tries_a_standing_failure_again(waypost):
     assert waypost.mistake("retry", run_id, "shop.py").endswith("add --again ship")
     waypost.ok("retry", run_id, "shop.py", "--again", "ship")
     assert calls() == ["charge", "ship", "refund", "ship"]
+
+
+SAGA = """
+from waypost import WorkflowRetryPolicy, current_step, task, workflow
+
+@task
+async def count(n: int) -> None: ...
+
+@task(retry_policy=WorkflowRetryPolicy(2, 0))
+async def charge(cents: int) -> None:
+    if current_step().attempt == 1:
+        raise ConnectionError("reset")
+
+@charge.undo
+async def refund(result: None, cents: int) -> None: ...
+
+@task
+def ship() -> None:
+    raise LookupError("no carrier")
+
+@workflow
+async def order(ctx) -> None:
+    for n in range(30):
+        await count(n)
+    await charge(40)
+    await ctx.interrupt("ship?")
+    await ship()
+"""
+
+
+def progress(printed):
+    return [re.sub(r" +", " ", re.sub(r"  [\d.]+ m?s\b", "", line)).strip() for line in printed.splitlines()]
+
+
+def test_progress_has_a_functions_calls_and_their_undos(waypost):
+    Path("saga.py").write_text(SAGA)
+    first = waypost("run", "saga.py")
+    lines = progress(first.out)
+    assert lines[2:4] == ["order count(n=0) started", "order count(n=0) completed"]
+    assert lines[21:26] == [
+        "order count(n=9) completed",
+        "order count 25 times",
+        "order charge(cents=40) started",
+        "order charge(cents=40) failed, and is tried again: reset",
+        "order charge(cents=40) completed",
+    ]
+    assert "Traceback" not in first.out + first.err
+    lines = progress(waypost("answer", "wf_", "true", "--continue", "saga.py", code=1).out)
+    assert {"order count 30 times finished earlier", "order ship() failed no carrier", "undo charge completed"} < {
+        *lines
+    }
+
+
+def test_a_terminal_has_a_row_for_each_task(waypost):
+    Path("saga.py").write_text(SAGA)
+    with at_a_terminal("run", "saga.py") as screen:
+        screen.expect("30 times")
+        screen.expect("✓   charge")

@@ -14,7 +14,7 @@ def test_a_cancel_leaves_the_undos_to_whoever_has_the_code(waypost, options, sta
     assert waypost.json("cancel", run_id, *options)["status"] == status
     resumed = waypost("resume", run_id, SAGA, code=4)
     told = resumed.out + resumed.err
-    assert ("refunded" in told, "checkout//undo" in told) == (status == "running",) * 2
+    assert ("refunded" in told, "undo charge  completed" in told) == (status == "running",) * 2
 
 
 def test_a_run_that_was_undone_is_offered_a_fork_that_works(waypost):  # noqa: F811

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from waypost.calls import work
 from waypost.cli import prompts, questions
 from waypost.cli.progress import Progress
 from waypost.cli.reports import run_as_json, say_outcome, say_what_continues
@@ -30,6 +31,7 @@ from waypost.workflows.base import Workflow
 
 Call = Coroutine[Any, Any, WorkflowRunResult]
 
+_SHOWN_AS_PROGRESS = jobs.__file__, work.__file__  # These log failed attempts, of steps and of calls.
 _VERBS = {transitions.START: "Running", transitions.FORK: "Forking", transitions.RETRY: "Retrying"}
 
 
@@ -93,7 +95,7 @@ class Runner:
     async def drive(self, call: Call) -> Run:
         """Run the call, and go on after each question that the person answers, until the run ends or must wait."""
         handler = LogLines()
-        handler.addFilter(lambda record: record.pathname != jobs.__file__)  # The progress rows show failed steps.
+        handler.addFilter(lambda record: record.pathname not in _SHOWN_AS_PROGRESS)
         try:
             with logging_to(handler, logging.WARNING):
                 run = await self._watch(call)

@@ -33,7 +33,12 @@ class WorkflowEvent:
     def of(cls, run_id: str, change: Change) -> "WorkflowEvent":
         node = change.node
         data = copy(change.detail or {})
-        if failure := node.failure if node else change.failure:
+        record = change.effect and change.effect.record
+        if record and record.start and record.start.preview:
+            data["arguments"] = record.start.preview
+        if change.effect and change.effect.tries_again:
+            data["tries_again"] = True
+        if failure := (node or record or change).failure:
             data["error"] = failure.message
         attempt = node.attempt if node else None
         return cls(

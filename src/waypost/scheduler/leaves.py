@@ -67,6 +67,8 @@ class Leaves:
             change.interrupts = waits.withdrawn(run, over)
             change.node, change.waits = replace(change.node or node, waits=()), dict.fromkeys(w.name for w in over)
             self._board.agenda.append(place)  # Its other waits go on while it runs.
+        if (undo := place.vertex.undoes) and undo.call:
+            change.detail = {"undoes": undo.call}
         self._ledger.add(change)
         job = self._execute(place, run.nodes[path], run.views[path])
         step = place.vertex.step
