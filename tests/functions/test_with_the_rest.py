@@ -10,7 +10,7 @@ from tests.agents.model_server import ModelServer, calls, in_turn
 from tests.agents.test_tracing import Traces
 from tests.cli.kit import waypost  # noqa: F401
 from tests.functions.kit import World, answer
-from waypost import WorkflowRetryPolicy, current_step, stream_events, task, workflow
+from waypost import WorkflowClient, WorkflowRetryPolicy, current_step, stream_events, task, workflow
 from waypost.integrations.opentelemetry import OpenTelemetryObserver
 from waypost.testing import crash_at_every_commit, note_effect
 
@@ -99,3 +99,16 @@ def test_the_tool_loop_asks_before_a_refund_and_repeats_no_request(waypost, monk
         assert run() == "Refunded.\n"
     assert len(server.requests) == 3
     assert server.requests[-1]["messages"][-1]["content"].startswith("Refunded order 1042")
+
+
+async def test_a_stored_traceback_goes_from_the_function_straight_to_its_task(memory):
+    @task
+    def ship() -> None:
+        raise LookupError("no carrier")
+
+    @workflow(checkpoint_store=memory)
+    async def flow(ctx) -> None:
+        await ship()
+
+    stored = await WorkflowClient(memory).get((await flow.run()).run_id)
+    assert re.findall(r", in (\w+)", stored.error.traceback) == ["flow", "ship"]

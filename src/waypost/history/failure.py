@@ -1,6 +1,5 @@
 """An error as it is stored, for a step, a call or a run."""
 
-import itertools
 import os
 import traceback
 from collections.abc import Iterator
@@ -90,8 +89,10 @@ def _traceback(error: BaseException) -> str | None:
     if error.__traceback__ is None:
         return None
     described = traceback.TracebackException.from_exception(error)
-    # How Waypost came to call the step is of no help to its author.
-    described.stack[:] = itertools.dropwhile(lambda frame: frame.filename.startswith(_OWN_CODE), described.stack)
+    # How Waypost came to call a step or a task is of no help to its author. Where Waypost itself raised may be.
+    stack = described.stack
+    theirs = [index for index, frame in enumerate(stack) if not frame.filename.startswith(_OWN_CODE)]
+    stack[:] = [stack[index] for index in theirs] + stack[theirs[-1] + 1 :] if theirs else []
     return _storable("".join(described.format()))
 
 
