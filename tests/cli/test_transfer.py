@@ -27,7 +27,8 @@ def test_runs_move_from_sqlite_to_postgres_and_go_on_there(waypost, postgres, mo
     def everything():
         runs = waypost.json("runs")
         details = [waypost.json(command, run["run_id"]) for run in runs for command in ("show", "history")]
-        return runs, waypost.json("inbox"), details, waypost.ok("graph", waiting), waypost.ok("export")
+        inbox = [item | {"position": None} for item in waypost.json("inbox")]  # Each database numbers its own.
+        return runs, inbox, details, waypost.ok("graph", waiting), waypost.ok("export")
 
     before = everything()
     assert "Exported 6 runs" in waypost.ok("export", "-o", "runs.jsonl")
