@@ -46,7 +46,6 @@ CHOICES = {
     "shares": Choice(stores=POSTGRES),
     **{f"tool-calls-{library}": Choice(repeats=2) for library in ("pydantic-ai", "openai-agents", "langchain")},
     **{name: Choice(without=["waypost-encrypted"]) for name in ("prose", "prose-thread")},
-    "old-thread": Choice([100, 5_000]),
     "old-function": Choice([100, 2_000]),
     "framework-passed": Choice(shows=[DISK]),
     "inspect-runs": Choice(repeats=1),
@@ -57,7 +56,7 @@ CHOICES = {
 LEFT_OUT = {
     *("whole-list", "out-of-phase", "for-each", "framework-state", "inspect-chain", "inspect-map"),
     *("tokens", "overtake-limit", "partitioned", "prune", "chat-openai-agents", "chat-langchain"),
-    *("old-loop", "old-cycle", "many-gates", "checkpoints"),
+    *("old-thread", "old-loop", "old-cycle", "many-gates", "checkpoints"),
 }
 
 
