@@ -177,3 +177,26 @@ def test_a_terminal_has_a_row_for_each_task(waypost):
     with at_a_terminal("run", "saga.py") as screen:
         screen.expect("30 times")
         screen.expect("✓   charge")
+
+
+FAMILY = """
+from waypost import workflow
+
+@workflow
+async def part(ctx, n: int) -> None:
+    await ctx.interrupt("go")
+
+@workflow
+async def whole(ctx) -> None:
+    await (await ctx.start(part.with_args(1))).result()
+"""
+
+
+def test_check_replays_a_parent_and_starts_no_child(waypost):
+    Path("old.py").write_text(FAMILY)
+    Path("new.py").write_text(FAMILY.replace("(1)", "(2)"))
+    waypost("run", "old.py:whole")
+    before = stored()
+    assert waypost.json("check", "old.py") == {"checked": 2, "findings": []}
+    assert [each["verdict"] for each in waypost("check", "new.py", "--json", code=1).json["findings"]] == ["changed"]
+    assert stored() == before

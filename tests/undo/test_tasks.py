@@ -320,3 +320,16 @@ def test_a_task_has_one_undo_and_a_per_attempt_task_none(shop):
         shop.task("charge").undo(lambda result, suffix: None)
     with pytest.raises(ValidationError, match="is per_attempt"):
         shop.task("alert", per_attempt=True)
+
+
+async def test_with_no_worker_the_caller_of_a_cancel_undoes_the_children_too(store, shop):
+    charge = shop.task("charge")
+
+    @workflow(checkpoint_store=store)
+    async def generation(ctx, number: int):
+        await charge(str(number))
+        await (ctx.interrupt("go") if number == 3 else (await ctx.start(generation.with_args(number + 1))).result())
+
+    await cancel_workflow(generation, (await generation.with_args(1).run()).run_id)
+    assert shop.log == ["charge1", "charge2", "charge3", "-charge1", "-charge2", "-charge3"]
+    assert [each.status for each in await WorkflowClient(store).runs()] == ["cancelled"] * 3

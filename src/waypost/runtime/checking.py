@@ -1,4 +1,4 @@
-"""Trying new code on a run without running it: its workflow functions are replayed, and no task is called."""
+"""Replaying a run's workflow functions without calling a task: to try new code on it, or to learn its children's."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from waypost import clock
 from waypost.calls.call import Call, Progress
+from waypost.calls.children import Lineage, Request, Startable, StartOptions
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.execution import Execution
 from waypost.calls.frame import Frame
@@ -19,6 +20,7 @@ from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history import calls
 from waypost.history.paths import static
+from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.runtime.jobs import attempts
 from waypost.runtime.jobs.collector import Collector
@@ -26,6 +28,7 @@ from waypost.runtime.jobs.runner import JobRunner
 from waypost.scheduler.jobs import Execute, Failed, Waiting
 from waypost.scheduler.ledger import Ledger
 from waypost.scheduler.scheduler import Scheduler
+from waypost.stores.store import Store
 
 
 class Finding(NamedTuple):
@@ -33,7 +36,28 @@ class Finding(NamedTuple):
     reason: str
 
 
-async def replay_dry(run: Run, plan: Plan, deps: Any = None) -> Finding | None:
+class DryChildren:
+    """It starts no child, and notes those that the code asks for."""
+
+    def __init__(self, store: Store, parent: Header) -> None:
+        self.by_id: dict[str, Any] = {}
+        self.inherited: dict[str, Any] = {}  # By name, since these may have gone on under other ids.
+        self._parent = store, parent
+
+    def request(self, workflow: Startable[Any], detached: bool, options: StartOptions) -> Request[Any]:
+        return workflow._as_child(self._parent, detached, options)
+
+    def meet(self, run_id: str, request: Request[Any]) -> None:
+        self.by_id[run_id] = request
+
+    def inherit(self, lineage: Lineage, request: Request[Any]) -> None:
+        self.by_id[lineage.run_id] = self.inherited[request.name] = request
+
+    async def successor(self, lineage: Lineage, request: Request[Any]) -> str:
+        return lineage.run_id
+
+
+async def replay_dry(run: Run, plan: Plan, children: DryChildren, deps: Any = None) -> Finding | None:
     """What the run would meet with this code. `run` is a copy for it to alter, and has the plan's digest."""
     bodies = {path for path, vertex in plan.leaves() if vertex.body}
     if not bodies or (run.header.thread_id is not None and not run.joined_thread):
@@ -47,15 +71,16 @@ async def replay_dry(run: Run, plan: Plan, deps: Any = None) -> Finding | None:
     now_ms = clock.now_ms()
     runner = _DryRunner(None, deps)
     for job in Scheduler(plan, Ledger(run, now_ms)).advance([], now_ms).start:
-        if isinstance(job, Execute) and job.place.vertex.body and (finding := await runner.replay(run, job)):
+        if isinstance(job, Execute) and job.place.vertex.body and (finding := await runner.replay(run, job, children)):
             return finding
     return None
 
 
 class _DryRunner(JobRunner):
-    async def replay(self, run: Run, job: Execute) -> Finding | None:
+    async def replay(self, run: Run, job: Execute, children: DryChildren) -> Finding | None:
         place, node = job.place, job.node
         nowhere, records = _Nowhere(run.usage, None, {}), run.records.get(place.path)
+        nowhere.children = children
         execution = Execution(nowhere, place.path, node.key or "", node.attempt, node.turn, records, orchestrates=True)
         real = self._context(run, job, execution)
         context = _DryContext(*(getattr(real, field.name) for field in dataclasses.fields(real)))

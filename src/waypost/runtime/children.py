@@ -15,6 +15,7 @@ from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, copy
 from waypost.runtime.answers import Response, amend
+from waypost.runtime.checking import DryChildren, replay_dry
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.operations import Operations, as_state, given_state, new_run
 from waypost.scheduler import commands
@@ -155,3 +156,25 @@ class ChildRequest(Generic[Value]):
         with contextlib.suppress(WorkflowRunNotFoundError):
             child = await journal.load(await self.successor(lineage, retry_failed=False))
             await amend(journal, child, lambda ledger: commands.cancel(ledger, reason))
+
+
+async def unserved_descendants(setup: Setup, run_id: str, deps: Any) -> list[tuple[str, ChildRequest[Any]]]:
+    """Those that only a caller could undo, each before its own children, and with their code.
+
+    Ask before the run is cancelled: that code is learnt by replaying the functions that started them.
+    """
+    store = setup.storage.store
+    if not isinstance(store, Store):
+        return []
+    if not (run_ids := await store.database.read(lambda tx: reading.unserved(tx, store.namespace, run_id))):
+        return []
+    run = await store.journal.load(run_id)
+    if run.status in FINISHED or run.ending or run.header.definition_digest != setup.plan.digest:
+        return []
+    await replay_dry(run, setup.plan, met := DryChildren(store, run.header), deps)
+    found = []
+    async for child_id, child in reading.load_each(store, run_ids):
+        request = child and (met.by_id.get(child_id) or met.inherited.get(child.header.workflow_name))
+        if child and request and child.header.definition_digest == request._setup.plan.digest:
+            found += [(child_id, request), *await unserved_descendants(request._setup, child_id, deps)]
+    return found

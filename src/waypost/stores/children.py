@@ -49,6 +49,13 @@ async def prospects(tx: Transaction, namespace: str, run_ids: Collection[str]) -
     return {row[0]: Prospect(*row[1:]) for row in await tx.rows(sql, namespace, tx.array(run_ids))}
 
 
+async def unserved(tx: Transaction, namespace: str, parent_id: str) -> list[str]:
+    """The unfinished attached children that no live worker would take."""
+    sql = f"""SELECT run_id FROM waypost_runs r WHERE namespace = $1 AND parent_id = $2 AND tie = 'attached'
+              AND status IN ('running', 'suspended') AND NOT ({_IS_SERVED})"""
+    return [run_id for (run_id,) in await tx.rows(sql, namespace, parent_id)]
+
+
 async def any_in_hand(tx: Transaction, namespace: str, run_ids: Collection[str], soon_ms: int) -> bool:
     """Whether a live process has, or will take by `soon_ms`, one of these runs or of those that they wait for.
 

@@ -21,6 +21,7 @@ from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
 from waypost.history.values import check_name
 from waypost.runtime.answers import Response, optional_object
+from waypost.runtime.children import unserved_descendants
 from waypost.runtime.operations import IfBusy, Operations, as_state, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import no_such_run
@@ -134,9 +135,15 @@ async def cancel_workflow(
 ) -> WorkflowRunResult[Value]:
     """Cancel a run for good, from any process. One that has finished stays as it is.
 
-    Its work is undone here, with `deps`, unless a live owner has the run. With `undo=False` it stops at once.
+    Its work is undone here, with `deps`, unless a live owner has the run, and so is that of children that no worker
+    serves. With `undo=False` it stops at once.
     """
-    return await _call(workflow, deps, session).cancel(run_id, reason, undo=undo)
+    call = _call(workflow, deps, session)
+    descendants = await unserved_descendants(call.setup, check_name(run_id, "run_id"), deps) if undo else []
+    result = await call.cancel(run_id, reason, undo=undo)
+    for child_id, child in descendants if result.status != "completed" else ():
+        await child.drive(child_id, deps)
+    return result
 
 
 async def retry_workflow(

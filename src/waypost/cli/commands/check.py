@@ -14,7 +14,7 @@ from waypost.cli.session import Session
 from waypost.cli.source import Source
 from waypost.cli.terminal import Exit, Terminal, short
 from waypost.errors import WorkflowDefinitionMismatchError, WorkflowRunNotFoundError, WorkflowStoreError
-from waypost.runtime.checking import Finding, replay_dry
+from waypost.runtime.checking import DryChildren, Finding, replay_dry
 from waypost.runtime.client import WorkflowClient
 from waypost.runtime.operations import Operations
 from waypost.stores.listing import RunSummary
@@ -61,4 +61,4 @@ async def _finding(client: WorkflowClient, summary: RunSummary, workflows: list[
         return None
     except (WorkflowDefinitionMismatchError, WorkflowStoreError) as error:
         return Finding("stranded", str(error).replace("with upgrade_workflow.", "with: waypost upgrade"))
-    return await replay_dry(run, flow.plan, deps)
+    return await replay_dry(run, flow.plan, DryChildren(client.store, run.header), deps)

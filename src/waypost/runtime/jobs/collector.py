@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class Collector:
     is_streamed = False
-    children = None
+    children: Any = None
 
     def __init__(self, usage: WorkflowUsage, budget: WorkflowBudget | None, records: Records) -> None:
         self.usage, self.budget = usage, budget
