@@ -1,11 +1,12 @@
 """Four worker processes serve a mix of chains, joins, `for_each`, loops, gates, questions, signals, timers, retries
-and limits, queued at 40 a second by three tenants, and a schedule that ticks every second.
+and limits, and sagas of functions, children and cycles that complete, fail or are cancelled. They are queued at 40 a
+second by three tenants, beside a schedule that ticks every second.
 Every second one worker is killed and replaced, or paused for longer than its lease of 1.5 s.
 Postgres is restarted twice: once in good order, and once as in a crash.
 
 Each run's history is then held against the notes that its steps and effects made as they ran. The trial fails if a
 run ends wrong, a finished step or a recorded effect repeats, a stale owner's write was accepted, a tick is doubled or
-dropped, or a worker ends by itself.
+dropped, a charge is kept or refunded wrongly, or a worker ends by itself.
 The figures say how much harm was done, and are not a race.
 """
 

@@ -7,9 +7,9 @@ import random
 import signal
 from dataclasses import dataclass, field
 
-from tests.workers import chaos_flows
+from tests.workers import chaos_flows, chaos_sagas
 from tests.workers.processes import Fleet
-from waypost import WorkflowClient, open_store, start_workflow
+from waypost import WorkflowClient, WorkflowConflictError, open_store, start_workflow
 
 PAUSE_SECONDS = 1.5 * chaos_flows.LEASE_TTL_MS / 1000
 
@@ -20,22 +20,33 @@ class Findings:
     counts: collections.Counter = field(default_factory=collections.Counter)
 
 
-async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, restarts=()):
+async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, restarts=(), key=None):
     """Queue the runs over `seconds`, and harm a worker every second meanwhile. Return when all have ended.
 
     The seed fixes the runs and the order of the harms; what each one hits depends on timing.
     """
-    findings, started = Findings(), {}
-    async with open_store(url) as store:
+    findings, started, ordered = Findings(), {}, []
+    async with open_store(url, key=key) as store:
         client, flows = WorkflowClient(store), chaos_flows.build(store)
-        kinds = random.Random(seed).choices(list(flows), k=runs)
+        sagas = chaos_sagas.build(chaos_flows.options_on(store))
+        kinds = random.Random(seed).choices([*flows, *["order", "rounds"] * 2], k=runs)
 
         async def start(number):
             await asyncio.sleep(seconds * number / runs)
+            terms = {"idempotency_key": str(number), "tenant": f"tenant {number % 3}", "priority": number % 2}
+            await (start_saga if kinds[number] in sagas else start_count)(number, terms)
+
+        async def start_saga(number, terms):
+            chance = random.Random(f"{seed} {number}")
+            state = {"fate": chance.choice(chaos_sagas.FATES), "price": f"{number}.10"}
+            ordered.append(run_id := await start_workflow(sagas[kinds[number]][0], state=state, **terms))
+            if state["fate"] == "cancelled":
+                await asyncio.sleep(chance.uniform(0, 5))
+                await client.cancel(run_id)
+
+        async def start_count(number, terms):
             workflow, outcome = flows[kinds[number]]
-            state = {"count": {"n": number}, "items": [1, 2, 3]}
-            terms = {"tenant": f"tenant {number % 3}", "priority": number % 2}
-            run_id = await start_workflow(workflow, state=state, idempotency_key=str(number), **terms)
+            run_id = await start_workflow(workflow, state={"count": {"n": number}, "items": [1, 2, 3]}, **terms)
             started[run_id] = outcome(number)
             if workflow.name == "signal":
                 await asyncio.sleep(number % 3)  # Early for some, and late for others.
@@ -47,7 +58,7 @@ async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, res
                 await asyncio.to_thread(postgres.restart, mode)
                 findings.counts["Restarts of Postgres"] += 1
 
-        with Fleet(chaos_flows.__name__, folder, url) as fleet:
+        with Fleet(chaos_flows.__name__, folder, url, key=key) as fleet:
             await client.runs()
             havoc = Havoc(fleet, workers, random.Random(seed), findings)
             await havoc.wait_for_all()
@@ -64,13 +75,30 @@ async def chaos(url, folder, *, runs, workers, seconds, seed, postgres=None, res
         for note in fleet.notes():
             notes[note.run_id].append(note)
         started |= dict.fromkeys(await audit_ticks(client, findings), flows["chain"][1](0))
-        if len(listed := await client.runs(limit=len(started) + 1)) != len(started):
-            findings.faults.append(f"{len(started)} runs were queued, and {len(listed)} are stored")
+        queued = len(started) + await audit_sagas(client, ordered, sagas, notes, findings)
+        if len(listed := await client.runs(limit=queued + 1)) != queued:
+            findings.faults.append(f"{queued} runs were queued, and {len(listed)} are stored")
         if any(use.running for use in (await client.status()).limits):
             findings.faults.append("a place at a limit is still held")
         for run_id, expected in started.items():
             audit(await store.list_checkpoints(run_id), notes[run_id], expected, findings)
     return findings
+
+
+async def audit_sagas(client, run_ids, sagas, notes, findings):
+    """Return how many runs they are with their children."""
+    count = 0
+    for run_id in run_ids:
+        parent, children = await client.summary(run_id), await client.runs(parent=run_id)
+        laps = 2 if parent.workflow_name == "rounds" else 1
+        if len(children) > laps or (len(children) < laps and parent.status != "cancelled"):
+            findings.faults.append(f"{run_id} ({parent.workflow_name}) has {len(children)} children")
+        for run in (parent, *children):
+            history = await client.store.list_checkpoints(run.run_id)
+            chaos_sagas.audit(history, notes[run.run_id], sagas[run.workflow_name][1], findings)
+        findings.counts["Children"] += len(children)
+        count += 1 + len(children)
+    return count
 
 
 async def audit_ticks(client, findings):
@@ -83,10 +111,15 @@ async def audit_ticks(client, findings):
 
 
 async def keep_answering(client):
+    async def answer(item):
+        try:
+            await client.answer(item.run_id, item.interrupt.interrupt_id, 10)
+        except WorkflowConflictError:
+            if item.workflow_name != "parcel":  # That may have been cancelled with its parent meanwhile.
+                raise
+
     while True:
-        await asyncio.gather(
-            *(client.answer(item.run_id, item.interrupt.interrupt_id, 10) for item in await client.inbox())
-        )
+        await asyncio.gather(*map(answer, await client.inbox()))
         await asyncio.sleep(0.1)
 
 

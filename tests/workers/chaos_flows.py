@@ -9,6 +9,7 @@ import random
 import sys
 import time
 
+from tests.workers import chaos_sagas
 from tests.workers.processes import note, serve
 from waypost import (
     Limit,
@@ -103,9 +104,13 @@ def step(name, function=add, key="count", **options):
     return WorkflowStep(name, executor=function, output_key=key, **options)
 
 
+def options_on(store):
+    return {"checkpoint_store": store, "lease_ttl_ms": LEASE_TTL_MS}
+
+
 def build(store):
     """By name, each workflow and what it makes of a first count, if its answers and signals are 10."""
-    options = {"checkpoint_store": store, "lease_ttl_ms": LEASE_TTL_MS}
+    options = options_on(store)
 
     def between_two(name, *steps, **more):
         return SequentialAgent(name=name, steps=[step("first"), *steps, step("last")], **options, **more)
@@ -135,7 +140,8 @@ def build(store):
 
 
 if __name__ == "__main__":
-    flows = {name: workflow for name, (workflow, _) in build(open_store(sys.argv[2])).items()}
+    store = open_store(sys.argv[2])
+    flows = {name: workflow for name, (workflow, _) in (build(store) | chaos_sagas.build(options_on(store))).items()}
     every_second = Schedule(
         "pulse", flows["chain"], "* * * * * *", missed="all", overlap="allow", state={"count": {"n": 0}}
     )

@@ -18,9 +18,10 @@ ROOT = Path(__file__).parents[2]
 class Fleet:
     """Starts `python -m module FOLDER *args`, which calls `serve`. All are killed at the end of `with`."""
 
-    def __init__(self, module, folder, *args):
+    def __init__(self, module, folder, *args, key=None):
         self.folder = Path(folder)
         self.processes = []
+        self._environment = key and os.environ | {"WAYPOST_KEY": key}
         self._command = [sys.executable, "-m", module, *map(str, [folder, *args])]
         (self.folder / "notes").touch()
 
@@ -34,7 +35,7 @@ class Fleet:
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
-            self.processes.append(subprocess.Popen(self._command, cwd=ROOT, stderr=log))
+            self.processes.append(subprocess.Popen(self._command, cwd=ROOT, env=self._environment, stderr=log))
         return self.processes[-1]
 
     def log(self, process=None):
@@ -49,9 +50,9 @@ class Fleet:
         return [SimpleNamespace(**each) for each in map(json.loads, whole_lines) if wanted.items() <= each.items()]
 
 
-def note(ctx, what):
+def note(ctx, what, **more):
     """One append, which a kill cannot tear and other processes cannot split."""
-    facts = {"run_id": ctx.run_id, "what": what, "path": ctx.path, "key": ctx.idempotency_key}
+    facts = {"run_id": ctx.run_id, "what": what, "path": ctx.path, "key": ctx.idempotency_key} | more
     with (ctx.deps / "notes").open("ab", buffering=0) as notes:
         notes.write(f"{json.dumps(facts | {'pid': os.getpid(), 'at': time.time()})}\n".encode())
 
