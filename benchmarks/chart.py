@@ -4,7 +4,7 @@ from html import escape
 
 from benchmarks.report import number
 
-PANEL_WIDTH, PANEL_HEIGHT, COLUMNS = 400, 160, 2
+PANEL_WIDTH, PANEL_HEIGHT, COLUMNS = 400, 140, 2
 NAME_WIDTH, LONGEST_BAR, LINE = 100, 210, 22
 
 

@@ -46,7 +46,9 @@ def write(setting, trials):
     page = page.format(headline=headline, setting=report.describe(setting), suites=report.sections(others))
     (ROOT / "docs/benchmarks.md").write_text(page, "utf-8")
     replace_speed_table(ROOT / "README.md", headline)
-    (ROOT / "docs/images/speed.svg").write_text(chart.bars(times, ours=NAMES["waypost"]), "utf-8")
+    # Beside Temporal's bars, the others would be too short to tell apart.
+    drawn = {title: {name: ms for name, ms in each.items() if name != "Temporal"} for title, each in times.items()}
+    (ROOT / "docs/images/speed.svg").write_text(chart.bars(drawn, ours=NAMES["waypost"]), "utf-8")
 
 
 def headline_times(trials):
