@@ -114,7 +114,7 @@ CheckpointStorage.list(self, workflow_id=None)
 CheckpointStorage.delete(self, checkpoint_id)
 """
 OTHER_EXPORTS = """
-Context FunctionWorkflow Task task workflow
+Context FunctionWorkflow Task task workflow WorkflowRoute WorkflowRouteChooser
 Agent AgentObserver AgentRunState AgentRunStore GraphWorkflow InMemoryAgentRunStore InboxItem JsonValue Removal Replace
 Attachment FinishNotice QuestionNotice WorkflowThread Page Limit Retention RunSummary Schedule Spending new_key
 ValidationError WORKFLOW_ADAPTER_SCHEMA_VERSION WORKFLOW_CHECKPOINT_SCHEMA_VERSION WaypostError Worker
