@@ -6,7 +6,16 @@ import contextlib
 import pytest
 
 from tests.functions.kit import World, answer
-from waypost import ValidationError, WorkflowConflictError, WorkflowRetryPolicy, retry_workflow, task, workflow
+from waypost import (
+    SequentialAgent,
+    ValidationError,
+    WorkflowConflictError,
+    WorkflowRetryPolicy,
+    WorkflowStep,
+    retry_workflow,
+    task,
+    workflow,
+)
 from waypost.calls import strands
 
 
@@ -220,3 +229,13 @@ async def test_caught_failures_are_each_looked_at_a_few_times(memory, monkeypatc
 
     assert (await flow.run()).status == "completed"
     assert 0 < len(looks) <= 3 * count
+
+
+async def test_a_cancellation_from_a_reducer_fails_the_run():
+    def reducer(old, new):
+        raise asyncio.CancelledError
+
+    flow = SequentialAgent(
+        name="flow", steps=[WorkflowStep("log", lambda ctx: [1], output_key="log")], reducers={"log": reducer}
+    )
+    assert (await flow.run(state={"log": []})).status == "failed"

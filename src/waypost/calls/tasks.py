@@ -76,8 +76,9 @@ class Task(Generic[P, R]):
             )
         return self
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        return cast("Coroutine[Any, Any, R]", self._call(args, kwargs))
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[object, None, R]:
+        # With Any in this type, mypy would give up on a `gather` of different tasks.
+        return cast("Coroutine[object, None, R]", self._call(args, kwargs))
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if (context := running_step.get()) is None:

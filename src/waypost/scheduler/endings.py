@@ -4,6 +4,7 @@ Each ending is one change, which also cancels whatever is still open inside. The
 where `routing.py` decides what follows it.
 """
 
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import Iterable
 
@@ -148,7 +149,7 @@ class Endings:
             change.state = self._writer.patches(place, writes) if writes else None
         except RacingWrites as error:
             self.finish("failed", _without_traceback(error), culprit=place.path)
-        except Exception as error:  # From a reducer. The step's work is done, so it is not tried again.
+        except (Exception, CancelledError) as error:  # From a reducer. The work is done, so it is not tried again.
             self.fail(place, failure or _result_lost(place, WorkflowFailure.of(error)), retry=False, write=False)
         else:
             return True

@@ -83,7 +83,7 @@ class FunctionWorkflow(Workflow[R], Generic[P, R]):
         """The same workflow with its first state, ready for `run`, `start_workflow` or `ctx.start`."""
         return self._with_arguments(self.body.arguments(args, kwargs))
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[object, None, R]:
         """Inside a run, call it in that run. Outside, start a run and return its value."""
         if context := running_step.get():
             call: Coroutine[Any, Any, R] = self.body.call_in(context, self.body.arguments(args, kwargs))
