@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tests.workers import chaos_flows, chaos_sagas
 from tests.workers.processes import Fleet
-from waypost import WorkflowClient, WorkflowConflictError, open_store, start_workflow
+from waypost import WorkflowClient, WorkflowConflictError, WorkflowInterruptError, open_store, start_workflow
 
 PAUSE_SECONDS = 1.5 * chaos_flows.LEASE_TTL_MS / 1000
 
@@ -114,7 +114,7 @@ async def keep_answering(client):
     async def answer(item):
         try:
             await client.answer(item.run_id, item.interrupt.interrupt_id, 10)
-        except WorkflowConflictError:
+        except (WorkflowConflictError, WorkflowInterruptError):
             if item.workflow_name != "parcel":  # That may have been cancelled with its parent meanwhile.
                 raise
 
