@@ -130,11 +130,7 @@ class ChildRun(Generic[Value_co]):
         """Cancel it, unless it has finished."""
         if not isinstance(reason, str | None):
             raise ValidationError(f"reason must be a string; got {type(reason).__name__}.")
-        site, request, lineage = self._site(), self._request, self._lineage
-        call = Work(
-            "stop", request.name, self.run_id, lambda _: _storing(request.cancel(lineage, reason)), per_attempt=False
-        )
-        call.preview = self.run_id
+        site, call = self._site(), _Stop(self._request, self._lineage, self.run_id, reason)
         cancelled: Coroutine[Any, Any, None] = site.dispatch("child.cancel()", site.make(call))
         return cancelled
 
@@ -158,12 +154,21 @@ def start(
     return started
 
 
+class _Stop(Work):
+    def __init__(self, request: Request[Any], lineage: Lineage, run_id: str, reason: str | None) -> None:
+        super().__init__("stop", request.name, run_id, per_attempt=False)
+        self._request, self._lineage, self._reason, self.preview = request, lineage, reason, run_id
+
+    async def _perform(self, frame: object) -> None:
+        await _storing(self._request.cancel(self._lineage, self._reason))
+
+
 class _Start(Work):
     outlives_interest = True
 
     def __init__(self, site: Callable[[], CallSite], request: Request[Any], parent_id: str, attempt: int) -> None:
         digest = fingerprint([request.inputs, request.detached])
-        super().__init__("start", request.name, digest, self._create, per_attempt=False)
+        super().__init__("start", request.name, digest, per_attempt=False)
         self._site, self._request, self._parent_id, self._own_attempt = site, request, parent_id, attempt
         self.preview = preview((), request.inputs)
 
@@ -171,7 +176,7 @@ class _Start(Work):
     def _starter(self) -> str:
         return f"{self._parent_id} {self.journal.attempt} {self._own_attempt}"
 
-    async def _create(self, _: object) -> JsonValue:
+    async def _perform(self, frame: object) -> JsonValue:
         run_id, existed = await _storing(self._request.create(self.key))
         return {"run_id": run_id, "key": self.key, "by": None if existed else self._starter}
 

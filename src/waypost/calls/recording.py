@@ -58,25 +58,23 @@ class AgentCall(Work):
         estimate: Callable[[], int] = lambda: estimate_tokens(None),
     ) -> None:
         """`estimate` gives the tokens of a model request, for a limit to reserve."""
-
-        async def ask_model(frame: StepFrame) -> object:
-            await check_budget(frame)
-            limits = () if is_in_place(frame.journal) else frame.journal.model_limits
-            tokens = estimate() if counts_tokens(limits) else 0
-            async with Place(frame, limits).held(tokens) if limits else contextlib.nullcontext():
-                result = await perform()
-                if appraise and call_guard.get():
-                    report_usage(appraise().usage)
-                return result
-
-        async def as_json(frame: StepFrame) -> JsonValue:
-            return to_json(
-                await (ask_model(frame) if asks_model else perform()),
-                f"The result of effect {place!r} in step {frame.journal.path!r}",
-            )
-
-        super().__init__("once", check_label(place, "The name of an effect"), _NO_ARGUMENTS, as_json, per_attempt=False)
+        super().__init__("once", check_label(place, "The name of an effect"), _NO_ARGUMENTS, per_attempt=False)
+        self._function, self._estimate = perform, estimate
         self.lasting, self._appraise = not asks_model, appraise
+
+    async def _perform(self, frame: StepFrame) -> JsonValue:
+        result = await (self._function() if self.lasting else self._ask_model(frame))
+        return to_json(result, f"The result of effect {self.label!r} in step {frame.journal.path!r}")
+
+    async def _ask_model(self, frame: StepFrame) -> object:
+        await check_budget(frame)
+        limits = () if is_in_place(frame.journal) else frame.journal.model_limits
+        tokens = self._estimate() if counts_tokens(limits) else 0
+        async with Place(frame, limits).held(tokens) if limits else contextlib.nullcontext():
+            result = await self._function()
+            if self._appraise and call_guard.get():
+                report_usage(self._appraise().usage)
+            return result
 
     @property
     def recorded(self) -> str | None:

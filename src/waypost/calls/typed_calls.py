@@ -31,16 +31,13 @@ class TypedCall(Work):
         *,
         per_attempt: bool,
     ) -> None:
-        super().__init__(kind, signature.name, fingerprint(arguments), self._perform, per_attempt=per_attempt)
+        super().__init__(kind, signature.name, fingerprint(arguments), per_attempt=per_attempt)
         self.context, self.function, self.signature, self.arguments = context, function, signature, arguments
 
     @functools.cached_property
     def preview(self) -> str:  # type: ignore[override]
         """A call that is replayed needs none."""
         return preview((), self.arguments)
-
-    async def _perform(self, frame: Any) -> JsonValue:
-        raise NotImplementedError
 
     def dump(self, result: object) -> JsonValue:
         check_awaited(result)

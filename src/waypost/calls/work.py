@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import hashlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -41,17 +41,12 @@ _LAST_STRETCH_SECONDS = 1  # For a late call to get from its thread's end to its
 
 
 class Work(Call):
-    """`perform` returns the result as JSON."""
-
     frame_type: ClassVar[type[Frame]] = StepFrame
     retry_policy: WorkflowRetryPolicy | None = None
     timeout_ms: int | None = None
 
-    def __init__(
-        self, kind: str, label: str, digest: str, perform: Callable[[Any], Awaitable[JsonValue]], *, per_attempt: bool
-    ) -> None:
+    def __init__(self, kind: str, label: str, digest: str, *, per_attempt: bool) -> None:
         super().__init__(kind, label, digest)
-        self.perform = perform
         self.per_attempt, self.lasting = per_attempt, not per_attempt
         self.attempt = 1
         self.usage: WorkflowUsage | None = None  # That its result reports.
@@ -65,6 +60,10 @@ class Work(Call):
         journal = self.journal
         identity = f"{journal.key}\0{self.name}\0{journal.attempt if self.per_attempt else ''}"
         return f"wfe_{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}"
+
+    async def _perform(self, frame: Any) -> JsonValue:
+        """One attempt, in a frame of `frame_type`."""
+        raise NotImplementedError
 
     def start(self) -> None:
         if self.caller.depth >= MAX_DEPTH:
@@ -119,7 +118,7 @@ class Work(Call):
             timeout = Timeout(self.timeout_ms, f"The call {self.label!r} timed out after {self.timeout_ms} ms.")
         try:
             with _NO_SPAN if self.by_library else journal.host.span(journal, self.name, self.attempt):
-                value = await frame.run(self.perform, timeout)
+                value = await frame.run(self._perform, timeout)
         except Exception as error:
             if error is journal.misuse:
                 raise
