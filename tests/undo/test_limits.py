@@ -24,10 +24,10 @@ def flow(request, memory, shop):
     return order
 
 
-async def fill_the_bank(memory, shop):
+async def fill_the_bank(store, shop):
     """Return the run that has the place, and the event that ends it."""
     begun, go = shop.hold("other")
-    other = asyncio.create_task(chain(memory, shop.step("other", undo=False, limit=BANK), name="other").run())
+    other = asyncio.create_task(chain(store, shop.step("other", undo=False, limit=BANK), name="other").run())
     await begun.wait()
     return other, go
 
@@ -81,3 +81,26 @@ async def test_work_that_only_stands_in_line_is_not_begun_after_a_cancel(memory,
     leave.set()
     await other
     assert shop.log == ["other"]
+
+
+@pytest.mark.parametrize("ending", ["failed", "cancelled"])
+async def test_an_undo_that_stands_in_line_on_a_worker_is_woken(store, shop, ending):
+    client, (shipping, go) = WorkflowClient(store), shop.hold("ship")
+    flow = chain(store, shop.step("charge", limit=BANK), shop.step("ship", undo=False))
+    run_id, shop.broken = await start_workflow(flow), {"ship"}
+
+    async def is_suspended():
+        return (await client.summary(run_id)).status == "suspended"
+
+    async with Worker([flow]):
+        await shipping.wait()
+        other, leave = await fill_the_bank(store, shop)
+        if ending == "failed":
+            go.set()
+        else:
+            await client.cancel(run_id)
+        await until(is_suspended)
+        leave.set()
+        await other
+        await until(lambda: "-charge" in shop.log, 10)
+        assert (await client.wait(run_id)).status == ending
