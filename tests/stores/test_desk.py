@@ -27,7 +27,7 @@ class Counter:
 
     def take(self, name, *limits, tokens=0, tenant=""):
         shares = [Share(limit.name, "", 1, tokens) for limit in limits]
-        self.takes[name] = Take(Ticket(name, self.run_id, 0, tenant, shares), limits, self.lease.token)
+        self.takes[name] = Take(Ticket(name, self.run_id, 0, tenant, shares), limits, self.lease)
         return self.takes[name]
 
     async def __call__(self, *errands):
@@ -81,7 +81,7 @@ async def test_a_request_for_two_limits_gets_both_though_they_are_never_free_tog
     assert not await counter(*(counter.take(f"{limit.name}{n}", limit) for n in range(1, 9) for limit in (A, B)))
     holders, served = {"a": "a0", "b": "b0"}, []
     for name in "baba":
-        served += (got := await counter(Release(holders[name])))
+        served += (got := await counter(Release(holders[name], counter.lease)))
         holders |= {each[0]: each for each in got if each != "both"}
         if "both" in got:
             break
@@ -117,7 +117,7 @@ async def test_calling_one_of_a_long_line_takes_little_work(store_url):
     async def serve(tx, number):
         before = await work_done(tx)
         assert (await desk.hold(tx, store.namespace, [counter.take(f"new {number}", A, tenant=str(number))])).held == {}
-        [name] = (await desk.hold(tx, store.namespace, [Release(holder[0])])).called
+        [name] = (await desk.hold(tx, store.namespace, [Release(holder[0], counter.lease)])).called
         await desk.hold(tx, store.namespace, [counter.takes[name]])
         holder[0] = name
         await tickets.called(tx, store.namespace)
@@ -138,3 +138,14 @@ async def test_calling_one_of_a_long_line_takes_little_work(store_url):
                 await store.database.write(lambda tx: tx.execute("ANALYZE waypost_tickets"))
             reads.append(await store.database.write(lambda tx, number=number: serve(tx, number)))
     assert 0 < max(reads) < 200
+
+
+async def test_an_owner_that_was_replaced_cannot_take_away_the_next_ones_ticket(store, counter):
+    other, stale_take, stale_lease = await Counter().open(store), counter.take("mine", A), counter.lease
+    await store.leases.release(counter.run_id, token=stale_lease.token)
+    counter.lease = await store.leases.acquire(counter.run_id, owner_id=store.database.owner_id, ttl_ms=600_000)
+    await other(other.take("first", A))
+    assert not await counter(counter.take("mine", A))
+    await counter(Release("mine", stale_lease))
+    assert list(await counter(Release("first", other.lease), stale_take)) == ["mine"]
+    assert counter.receipt.called == {"mine"}

@@ -69,7 +69,7 @@ class RunTurnstile:
         self._unredeemed.discard(key)
         ticket = Ticket(key, header.run_id, header.priority + precedence, tenant, shares)
         try:
-            return await self._limiter.submit(Take(ticket, limits, self._tenure.lease.token))
+            return await self._limiter.submit(Take(ticket, limits, self._tenure.lease))
         except WorkflowStoreError as error:  # It is no failure of the step's, and uses no attempt.
             raise PassThrough from error
         except asyncio.CancelledError:
@@ -82,7 +82,7 @@ class RunTurnstile:
     def _release(self, key: str) -> None:
         self._in_line.pop(key, None)
         self._limiter.unwatch(key)
-        self._last_errand = self._limiter.submit(Release(key))
+        self._last_errand = self._limiter.submit(Release(key, self._tenure.lease))
 
     def settle(self, receipt: object, used_tokens: int | None, pause_ms: int) -> None:
         assert isinstance(receipt, Ticket)

@@ -23,6 +23,7 @@ from waypost.stores.database import Transaction
 from waypost.stores.limits import tickets
 from waypost.stores.limits.meter import Meter, Rate, Share
 from waypost.stores.limits.tickets import Ticket
+from waypost.stores.protocols import WorkflowExecutionLease
 
 logger = logging.getLogger("waypost")
 
@@ -40,13 +41,14 @@ class Take(NamedTuple):
 
     ticket: Ticket
     limits: Sequence[Limit]  # One for each of its shares.
-    lease_token: str
+    lease: WorkflowExecutionLease
 
 
 class Release(NamedTuple):
     """Give up a ticket, whatever its state."""
 
     ticket_id: str
+    lease: WorkflowExecutionLease
 
 
 class Settle(NamedTuple):
@@ -79,7 +81,23 @@ async def again_in_ms(tx: Transaction, namespace: str) -> int | None:
 
 async def hold(tx: Transaction, namespace: str, errands: Sequence[Errand]) -> Receipt:
     await tx.lock(f"limits {namespace}")
-    return await _Desk(tx, namespace, await _now_ms(tx)).serve(errands)
+    return await _Desk(tx, namespace, await _now_ms(tx)).serve(await _of_latest_owners(tx, namespace, errands))
+
+
+async def _of_latest_owners(tx: Transaction, namespace: str, errands: Sequence[Errand]) -> Sequence[Errand]:
+    """A run's next owner has tickets with the same ids. If an earlier one took those away, nothing would wake the run.
+
+    What the earlier one holds comes free with its lease.
+    """
+    if not (run_ids := {each.lease.run_id for each in errands if not isinstance(each, Settle)}):
+        return errands
+    sql = "SELECT run_id, fencing_token FROM waypost_leases WHERE namespace = $1 AND run_id = ANY($2)"
+    latest = {row[0]: row[1] for row in await tx.rows(sql, namespace, tx.array(run_ids))}
+    return [
+        each
+        for each in errands
+        if isinstance(each, Settle) or each.lease.fencing_token >= latest.get(each.lease.run_id, 0)
+    ]
 
 
 class _Desk:
@@ -125,7 +143,7 @@ class _Desk:
         await self._save_joined()
         await self._call_those_with_room()
         for ticket_id in takes.keys() & self._admitted.keys():
-            held[ticket_id] = await self._hold(self._admitted[ticket_id], takes[ticket_id].lease_token)
+            held[ticket_id] = await self._hold(self._admitted[ticket_id], takes[ticket_id].lease.token)
             self._called.pop(ticket_id, None)
         await _wake(self._tx, self._namespace, set(self._called.values()))
         await self._save()
@@ -140,14 +158,14 @@ class _Desk:
             self._define(share.key, limit)
         if mine := self._admitted.get(asked.id):
             if mine.state == "held" or (_covers(mine, asked) and not any(map(self._is_paused, mine.shares))):
-                return await self._hold(mine, take.lease_token)
+                return await self._hold(mine, take.lease.token)
             await self._remove(mine.id)
             asked.turn, asked.asked_at_ms = mine.turn, mine.asked_at_ms
         keys = {share.key for share in asked.shares}
         rivals = [head for head, _ in self._heads.values() if any(share.key in keys for share in head.shares)]
         if not (rivals or self._lacking(asked)):
             self._charge(asked)
-            return await self._hold(asked, take.lease_token)
+            return await self._hold(asked, take.lease.token)
         if asked.id not in self._in_line:
             asked.turn = asked.turn or await self._next_turn(asked, rivals)
             self._join_line(asked)
