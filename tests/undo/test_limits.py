@@ -6,7 +6,17 @@ import pytest
 
 from tests.undo.shop import chain
 from tests.workers.kit import until
-from waypost import Limit, Worker, WorkflowClient, cancel_workflow, resume_workflow, start_workflow, workflow
+from waypost import (
+    Limit,
+    ParallelAgent,
+    Worker,
+    WorkflowClient,
+    cancel_workflow,
+    resume_workflow,
+    retry_workflow,
+    start_workflow,
+    workflow,
+)
 
 BANK = Limit("bank", concurrency=1)
 
@@ -104,3 +114,46 @@ async def test_an_undo_that_stands_in_line_on_a_worker_is_woken(store, shop, end
         await other
         await until(lambda: "-charge" in shop.log, 10)
         assert (await client.wait(run_id)).status == ending
+
+
+async def test_calls_that_a_dead_owner_left_in_line_are_not_begun_after_a_cancel(memory, shop):
+    charge, (begun, go) = shop.task("charge", limit=BANK), shop.hold("charge1")
+
+    @workflow(checkpoint_store=memory)
+    async def flow(ctx):
+        await asyncio.gather(charge("1"), charge("2"))
+
+    async def has_saved_its_wait():
+        return any(node.waits for node in (await memory.journal.load(run_id)).nodes.values())
+
+    run_id = await start_workflow(flow)
+    async with Worker([flow], grace_ms=0):
+        await begun.wait()
+        await until(has_saved_its_wait)
+    go.set()
+    assert ((await cancel_workflow(flow, run_id)).status, shop.log) == ("cancelled", ["charge1", "-charge1"])
+
+
+async def test_a_wait_in_line_before_a_retry_does_not_hide_that_the_work_was_then_begun(memory, shop):
+    client, (_, fail), (begun, go) = WorkflowClient(memory), shop.hold("check"), shop.hold("charge")
+    steps = [shop.step("charge", limit=BANK), shop.step("check", undo=False)]
+    flow = ParallelAgent(name="order", steps=steps, checkpoint_store=memory)
+    other, leave = await fill_the_bank(memory, shop)
+    shop.broken, first = {"check"}, asyncio.create_task(flow.run())
+    await until(lambda: someone_is_in_line(client))
+    fail.set()
+    failed = await first
+    leave.set()
+    await other
+
+    shop.broken, run_id = set(), (await retry_workflow(flow, failed.run_id, queue=True)).run_id
+    async with Worker([flow], grace_ms=0):
+        await begun.wait()
+    go.set()
+    other, leave = await fill_the_bank(memory, shop)
+    going_on = asyncio.create_task(resume_workflow(flow, run_id))
+    await until(lambda: someone_is_in_line(client))
+    await client.cancel(run_id)
+    leave.set()
+    await asyncio.gather(other, going_on)
+    assert shop.log[-2:] == ["charge", "-charge"]

@@ -25,7 +25,7 @@ from waypost.history.calls import Ask
 from waypost.history.failure import WorkflowFailure
 from waypost.history.limits import Limit
 from waypost.history.paths import made_in, numbered, record_base
-from waypost.history.records import Record, Wait
+from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowUsage
 
 _BYTES_A_TOKEN = 3  # Prose has about four, and code and JSON fewer.
@@ -55,9 +55,13 @@ def report_usage(usage: WorkflowUsage | None) -> None:
         place.used_tokens = (place.used_tokens or 0) + usage.total_tokens
 
 
-def _last_wait(frame: StepFrame) -> Record | None:
+def _wait_name(frame: StepFrame) -> str:
     """All of a function's waits at its limits have one name."""
-    return frame.journal.records.get(numbered(record_base("pause", "limit", frame.name or None), 1))
+    return numbered(record_base("pause", "limit", frame.name or None), 1)
+
+
+def _last_wait(frame: StepFrame) -> Record | None:
+    return frame.journal.records.get(_wait_name(frame))
 
 
 class _InLine(Pause):
@@ -120,6 +124,8 @@ class Place:
         self._is_held = bool(self._lendable)
         outer = call_guard.set(self)
         try:
+            if (last := _last_wait(frame)) and last.open:  # It would tell a later owner that nothing has begun.
+                await self._journal.saved(Effect(_wait_name(frame), Record(last.hash)))
             yield self
         except Exception as error:
             self.failure = with_pushback(WorkflowFailure(""), error)

@@ -44,7 +44,7 @@ class UndoableCall(TaskCall):
         self._is_new = shield.orphans.pop(self.name, None) is None
         self.over: asyncio.Future[None] = self.journal.loop.create_future()
         shield.calls[self.name], shield.tasks[self.label] = self, self.task
-        if self.record and not self.record.tries:
+        if self.record and not (self.record.tries or self.limits):  # With limits, once it has its place.
             self.record = replace(self.record, start=None)
         super().start()
 
@@ -71,7 +71,7 @@ class UndoableCall(TaskCall):
     async def _run_in_place(self, frame: StepFrame) -> JsonValue:
         tokens = estimate_tokens(self.arguments)
         async with Place(frame, self.limits).held(tokens, must_finish=not self._is_new) as place:
-            if place.has_waited:  # A function that was parked meanwhile goes on with no new start.
+            if place.has_waited or self.record:  # It was at rest while it stood in line.
                 await self._save_at_work()
             return await self._run_or_send(frame)
 

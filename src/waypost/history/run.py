@@ -277,6 +277,8 @@ class Run(StoredRun):
                 undos.disown(own, [undos.undo_id(node.key, change.mark.name)])
             elif change.node and node.status == "suspended":
                 undos.update(own, undos.at_rest(own, node, node.waits, self.sequence))
+            elif change.waits:
+                undos.update(own, undos.in_line(own, node, filter(None, change.waits.values()), self.sequence))
         self.ending = change.ending or self.ending
 
     def _keep_view_for_undo(self, change: Change, step: str, undo: undos.Undo | None) -> None:

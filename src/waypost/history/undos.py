@@ -146,6 +146,15 @@ def at_rest(undos: Undos, node: Node, waits: Iterable[Wait], sequence: int) -> d
     for name in (wait.name for wait in waits if wait.kind != "deadline"):
         while name := made_in(name):
             keys.append(undo_id(node.key, name))
+    return _resting(undos, keys, sequence)
+
+
+def in_line(undos: Undos, node: Node, waits: Iterable[Wait], sequence: int) -> dict[str, Undo | None]:
+    """The entries for the calls that wait for their places at limits. They are not at work, though their step is."""
+    return _resting(undos, [undo_id(node.key, made_in(wait.name)) for wait in waits if wait.limits], sequence)
+
+
+def _resting(undos: Undos, keys: Iterable[str], sequence: int) -> dict[str, Undo | None]:
     working = (key for key in keys if key in undos and undos[key].state == "working")
     return {key: without_result(undos[key], None, sequence) for key in working}
 
