@@ -6,7 +6,7 @@ import operator
 import pickle
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NotRequired
+from typing import Annotated, Any, NotRequired
 
 import pydantic
 import pytest
@@ -412,3 +412,26 @@ def test_the_command_line_reads_each_value_as_its_fields_type(tmp_path, monkeypa
     for mistake, message in (("final=3", "--set final does not fit"), ("finl=no", "Did you mean 'final'")):
         assert main([*command, mistake]) == 2
         assert message in capsys.readouterr().err
+
+
+class NotedDict(TypedDict):
+    seen: NotRequired[Annotated[list[int], operator.add]]
+
+
+@dataclasses.dataclass
+class NotedClass:
+    seen: Annotated[list[int], operator.add]
+
+
+class NotedModel(pydantic.BaseModel):
+    seen: Annotated[list[int], operator.add]
+
+
+@pytest.mark.parametrize("state_type", [NotedDict, NotedClass, NotedModel])
+async def test_a_reducer_that_is_only_in_an_annotation_is_refused(state_type):
+    steps = [WorkflowStep("look", lambda ctx: [2], output_key="seen")]
+    with pytest.raises(ValidationError, match=r"seen is annotated with the function add, but has no reducer"):
+        SequentialAgent(name="noted", steps=steps, state_type=state_type)
+
+    workflow = SequentialAgent(name="noted", steps=steps, state_type=state_type, reducers={"seen": operator.add})
+    assert (await workflow.run(state={"seen": [1]})).state["seen"] == [1, 2]

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 
 from waypost.calls.views import StateView
 from waypost.errors import ValidationError
 from waypost.history.codecs import Codec, codec_for
+from waypost.history.codecs.annotations import hints_of
 from waypost.history.codecs.classes import Fields, own_checks
 from waypost.history.libraries import config_of, input_paths
 from waypost.history.unfit import Unfit
@@ -37,6 +39,15 @@ class StateType:
         self.aliases = _aliases(cls)
         # Code of its own may look at any field, so it needs the whole state each time.
         self.has_own_checks = hasattr(cls, "__post_init__") or (self._is_pydantic and _has_validators(cls))
+
+    def annotated_reducers(self) -> dict[str, str]:
+        """For each field that is declared like `Annotated[list, operator.add]`, that function's name."""
+        if self._is_pydantic:
+            notes = {key: field.metadata for key, field in self.cls.__pydantic_fields__.items()}
+        else:
+            hints = hints_of(self.cls, {self.name: self.cls})
+            notes = {key: _notes(hints[key]) for key in self.fields}
+        return {key: each.__name__ for key, found in notes.items() for each in found if inspect.isroutine(each)}
 
     def read(self, stored: JsonObject, key: str) -> Any:
         """One field. A run that began before the field was added gets its default."""
@@ -72,6 +83,13 @@ class StateType:
     @functools.cached_property
     def _view_class(self) -> type:
         return type(self.cls)(self.name, (self.cls,), {"__module__": self.cls.__module__, **_VIEW_METHODS})  # type: ignore[no-any-return]
+
+
+def _notes(hint: Any) -> tuple[Any, ...]:
+    """What `Annotated` adds to a type, also inside `Required` or `NotRequired`."""
+    if get_origin(hint) is Annotated:
+        return get_args(hint)[1:]
+    return _notes(get_args(hint)[0]) if get_origin(hint) in (Required, NotRequired) else ()
 
 
 def _plain_fields(cls: type, whole: Codec) -> dict[str, StateField]:

@@ -235,8 +235,20 @@ def check_keys(root: ScopeTypes) -> None:
         for key in scope.plan.reducers:
             if scope.plan.state_type and not any(key in each.codecs for each in _scopes(scope, items=False)):
                 scope.codec(key, "In reducers")
+        if scope.plan.state_type:
+            _check_annotated_reducers(scope, scope.plan.state_type)
         for vertex in _vertices(scope):
             _check_step(scope, vertex)
+
+
+def _check_annotated_reducers(scope: ScopeTypes, state_type: StateType) -> None:
+    """LangGraph reads reducers from annotations. Passing over one would replace what its author meant to add to."""
+    for key, function in state_type.annotated_reducers().items():
+        if not any(key in each.reduced for each in _scopes(scope, items=False)):
+            raise ValidationError(
+                f"{state_type.name}.{key} is annotated with the function {function}, but has no reducer, so each write "
+                f"would replace its value. Pass reducers={{{key!r}: ...}}, or remove the annotation."
+            )
 
 
 def _check_step(scope: ScopeTypes, vertex: Any) -> None:
