@@ -19,7 +19,7 @@ from waypost.calls.waits import Waiting
 from waypost.calls.work import Work, preview
 from waypost.errors import ValidationError, WorkflowRunError, WorkflowStoreError
 from waypost.history.calls import Ask
-from waypost.history.records import Record, Wait
+from waypost.history.records import Record, StartingCall, Wait
 from waypost.history.values import JsonObject, JsonValue, fingerprint
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class Lineage(NamedTuple):
     key: str  # Of the call that started it. In a fork it is another than on record.
     attempt: tuple[int, int]  # The step's, and that of the task that the call is made in.
     forked: bool
+    start: StartingCall
 
 
 class Request(Protocol[Value_co]):
@@ -58,7 +59,7 @@ class Request(Protocol[Value_co]):
     detached: bool
     inputs: JsonObject  # What tells it from other children of that workflow.
 
-    async def create(self, key: str) -> tuple[str, bool]:
+    async def create(self, key: str, start: StartingCall) -> tuple[str, bool]:
         """The child's id, and whether an earlier call with this key had created it."""
 
     async def successor(self, lineage: Lineage, *, retry_failed: bool) -> str: ...
@@ -80,6 +81,9 @@ class Children(Protocol):
     """What the owner of a run does for its children."""
 
     def request(self, workflow: Startable[T], detached: bool, options: StartOptions) -> Request[T]: ...
+
+    def generation(self, path: str) -> int:
+        """How often the step has continued as new."""
 
     def meet(self, run_id: str, request: Request[Any]) -> None:
         """Now the owner has the child's code, should it have to drive it."""
@@ -176,13 +180,19 @@ class _Start(Work):
     def _starter(self) -> str:
         return f"{self._parent_id} {self.journal.attempt} {self._own_attempt}"
 
+    @property
+    def _where(self) -> StartingCall:
+        path = self.journal.path
+        return StartingCall(path, self.name, _children_of(self.journal).generation(path))
+
     async def _perform(self, frame: object) -> JsonValue:
-        run_id, existed = await _storing(self._request.create(self.key))
+        run_id, existed = await _storing(self._request.create(self.key, self._where))
         return {"run_id": run_id, "key": self.key, "by": None if existed else self._starter}
 
     def load(self, value: JsonValue) -> ChildRun[Any]:
         key, request, children = self.key, self._request, _children_of(self.journal)
-        lineage = Lineage(value["run_id"], key, (self.journal.attempt, self._own_attempt), value["key"] != key)
+        attempt = self.journal.attempt, self._own_attempt
+        lineage = Lineage(value["run_id"], key, attempt, value["key"] != key, self._where)
         if inherited := value["by"] != self._starter:
             children.inherit(lineage, request)
         else:

@@ -174,6 +174,14 @@ class Shed(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=
     kept: tuple[int, ...] = ()  # Latest first.
 
 
+class StartingCall(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Where in its parent a child run was started."""
+
+    path: str
+    call: str
+    generation: int = 0  # How often the step had continued as new.
+
+
 class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a run is given when it starts."""
 
@@ -193,6 +201,7 @@ class Header(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     forked_from_checkpoint_id: str | None = None
     metadata: JsonObject = {}
     tie: Literal["attached", "detached"] | None = None  # To a parent that started it with `ctx.start`.
+    started_by: StartingCall | None = None
     priority: int = 0
     tenant: str | None = None
     timeout_ms: int | None = None

@@ -47,6 +47,9 @@ class DryChildren:
     def request(self, workflow: Startable[Any], detached: bool, options: StartOptions) -> Request[Any]:
         return workflow._as_child(self._parent, detached, options)
 
+    def generation(self, path: str) -> int:
+        return 0
+
     def meet(self, run_id: str, request: Request[Any]) -> None:
         self.by_id[run_id] = request
 

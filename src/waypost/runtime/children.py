@@ -10,8 +10,8 @@ from waypost.calls.children import Lineage, StartOptions
 from waypost.errors import ValidationError, WorkflowConflictError, WorkflowRunNotFoundError
 from waypost.history import transitions
 from waypost.history.checkpoint import FINISHED
-from waypost.history.children import CANCELLED_WITH_PARENT
-from waypost.history.records import Header
+from waypost.history.children import was_cancelled_with_parent
+from waypost.history.records import Header, StartingCall
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, copy
 from waypost.runtime.answers import Response, amend
@@ -79,19 +79,19 @@ class ChildRequest(Generic[Value]):
 
     # Creating
 
-    async def create(self, key: str) -> tuple[str, bool]:
+    async def create(self, key: str, start: StartingCall) -> tuple[str, bool]:
         run_id, new = _id_from(key), self._new or self._new_run()
         self._new = None
         # On a thread, a repeated start would take the child itself for the run that it must reject or supersede.
         if new.header.thread_id is not None and await self._is_taken(run_id):
             return run_id, True
-        stored = await self._queue(new, run_id, transitions.START, self._options.get("if_busy", "queue"))
+        stored = await self._queue(new, run_id, start, transitions.START, self._options.get("if_busy", "queue"))
         return (stored or new).run_id, stored is not new
 
-    async def _queue(self, new: Run, run_id: str, kind: str, if_busy: Any = "queue") -> Run | None:
+    async def _queue(self, new: Run, run_id: str, start: StartingCall, kind: str, if_busy: Any = "queue") -> Run | None:
         """The run that is now stored under that id or under its idempotency key, or None if its id was taken."""
         tie = "detached" if self.detached else "attached"
-        new.header = replace(new.header, run_id=run_id, parent_run_id=self._parent.run_id, tie=tie)
+        new.header = replace(new.header, run_id=run_id, parent_run_id=self._parent.run_id, tie=tie, started_by=start)
         start_at_ms = None if new.nodes else self._options.get("start_at_ms")
         with contextlib.suppress(Outdated):
             return await self._operations.enqueue(new, kind, start_at_ms, if_busy)
@@ -109,31 +109,35 @@ class ChildRequest(Generic[Value]):
         is_own = not lineage.forked or await self._is_taken(own_id)
         run_id, head = await self._latest(own_id if lineage.forked and is_own else lineage.run_id)
         if head is None:
-            return run_id if is_own or not retry_failed else (await self.create(lineage.key))[0]
+            return run_id if is_own or not retry_failed else (await self.create(lineage.key, lineage.start))[0]
         if head.status == "completed" or (head.status == "failed" and not retry_failed):
             return run_id
         if head.status == "cancelled" and not await self._ended_with_parent(run_id):
             return run_id
         if not is_own and head.tie == "attached":
-            return await self._fork(run_id, own_id)
+            return await self._fork(run_id, own_id, lineage.start)
         retry_id = _id_from(lineage.key, self._parent.run_id, lineage.attempt)
         is_of_this_attempt = run_id == retry_id or (head.parent_id == self._parent.run_id and lineage.attempt == (1, 1))
         if head.status not in FINISHED or is_of_this_attempt:
             return run_id
         try:
             retry = await self._operations.retry(run_id, cancelled_too=True)
-            return (await self._queue(retry, retry_id, transitions.RETRY) or retry).run_id
+            return (await self._queue(retry, retry_id, lineage.start, transitions.RETRY) or retry).run_id
         except WorkflowConflictError:  # It must not be retried, so its failure stands.
             return run_id
 
-    async def _fork(self, run_id: str, own_id: str) -> str:
+    async def _fork(self, run_id: str, own_id: str, start: StartingCall) -> str:
         source = await self._store.journal.load(run_id)
         if source.nodes:
-            await self._queue(await self._operations.fork(run_id, None, {}, None), own_id, transitions.FORK)
+            try:
+                fork = await self._operations.fork(run_id, None, {}, None)
+            except WorkflowConflictError:  # It must not be forked, so its failure stands.
+                return run_id
+            await self._queue(fork, own_id, start, transitions.FORK)
         else:  # It has not begun. Its key and its thread are the source's.
             new = self._new_run()
             new.header = replace(new.header, idempotency_key=None, thread_id=None)
-            await self._queue(new, own_id, transitions.START)
+            await self._queue(new, own_id, start, transitions.START)
         return own_id
 
     async def _latest(self, run_id: str) -> tuple[str, Head | None]:
@@ -148,8 +152,7 @@ class ChildRequest(Generic[Value]):
         return await self._store.database.read(lambda tx: reading.is_taken(tx, self._store.namespace, run_id))
 
     async def _ended_with_parent(self, run_id: str) -> bool:
-        failure = (await self._store.journal.load(run_id)).failure
-        return failure is not None and failure.type == CANCELLED_WITH_PARENT
+        return was_cancelled_with_parent(await self._store.journal.load(run_id))
 
     async def cancel(self, lineage: Lineage, reason: str | None) -> None:
         journal = self._store.journal

@@ -34,6 +34,7 @@ from waypost.runtime import events
 from waypost.runtime.answers import Response, amend, optional_object, send_cancel
 from waypost.runtime.driving.driver import Driver, can_move, opening
 from waypost.runtime.driving.setup import Setup
+from waypost.runtime.lost_children import check_children_go_on
 from waypost.runtime.results import Exceptions, LazyResult
 from waypost.runtime.stopped_turns import check_is_last_turn
 from waypost.scheduler import commands, redoing, replays, rewind
@@ -269,6 +270,7 @@ class Operations:
         header = replace(
             self._offspring(source, at),
             tie=None,
+            started_by=None,
             idempotency_key=_optional_name(idempotency_key, "idempotency_key"),
             first_state=fingerprint([at, state_updates]),
             thread_id=None,
@@ -283,6 +285,7 @@ class Operations:
             raise ValidationError(
                 f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
             )
+        await check_children_go_on(self.setup.storage.store, latest, new, forking=True)
         return new
 
     async def _before_undone_work(self, latest: Run, source: Run) -> Run:
@@ -310,6 +313,7 @@ class Operations:
         new = rewind.retried(with_origins(source), self.setup.plan, header)
         replays.try_again(source, new, again)
         redoing.forget_waived(new)
+        await check_children_go_on(self.setup.storage.store, source, new, forking=False)
         return new
 
     async def begin(self, new: Run, kind: str, *, queue: bool) -> WorkflowRunResult:

@@ -56,6 +56,14 @@ async def unserved(tx: Transaction, namespace: str, parent_id: str) -> list[str]
     return [run_id for (run_id,) in await tx.rows(sql, namespace, parent_id)]
 
 
+async def stopped(store: Store, parent_id: str) -> list[str]:
+    """The attached children that are cancelled, or may be on their way to it, and have no retry or fork."""
+    sql = """SELECT run_id FROM waypost_runs r WHERE namespace = $1 AND parent_id = $2 AND tie = 'attached'
+             AND status IN ('running', 'suspended', 'cancelled') AND retried_as IS NULL
+             AND (SELECT 1 FROM waypost_runs WHERE namespace = $1 AND forked_from = r.run_id LIMIT 1) IS NULL"""
+    return [row[0] for row in await store.database.read(lambda tx: tx.rows(sql, store.namespace, parent_id))]
+
+
 async def any_in_hand(tx: Transaction, namespace: str, run_ids: Collection[str], soon_ms: int) -> bool:
     """Whether a live process has, or will take by `soon_ms`, one of these runs or of those that they wait for.
 

@@ -73,6 +73,9 @@ class ChildWatch:
     def request(self, workflow: Startable[T], detached: bool, options: StartOptions) -> Request[T]:
         return workflow._as_child((self._store, self._tenure.ledger.run.header), detached, options)
 
+    def generation(self, path: str) -> int:
+        return self._tenure.ledger.run.generations.get(path, 0)
+
     def meet(self, run_id: str, request: Request[Any]) -> None:
         if self._patience_ms is not None and run_id not in self._requests:
             self._requests[run_id] = request
