@@ -62,6 +62,11 @@ async def name(ctx):
 
 
 @only
+async def book(ctx):
+    return await ctx.interrupt("book", reason="Book it?")
+
+
+@only
 async def confirm(ctx):
     return await ctx.interrupt("send?", schema=bool | None if ctx.state.get("nullable") else bool)
 

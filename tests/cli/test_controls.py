@@ -91,3 +91,13 @@ def test_a_run_is_found_in_whichever_store_of_the_file_has_it(waypost):
     for run_id in second, first:
         assert waypost.json("approve", run_id, "--continue", "stores.py")["text"] == "paid 180"
     assert not Path("unused.db").exists()
+
+
+def test_a_bare_no_does_not_pass_a_question_without_a_schema(waypost):
+    run_id = waypost.run("book")
+    assert "waypost approve" in waypost.ok("show", run_id)
+    refused = waypost("answer", run_id, "No")
+    assert (refused.code, "waypost reject" in refused.err) == (2, True)
+
+    waypost.ok("answer", run_id, '"No"', "--continue", f"{FLOWS}:book")
+    assert waypost.json("show", run_id)["text"] == "No"

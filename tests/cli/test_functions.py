@@ -107,7 +107,7 @@ def test_check_starts_no_queued_run_and_passes_over_finished_ones(waypost):
     run_id = waypost.json("run", f"{deploy('old')}:checkout", "--set", "cents=40")["run_id"]
     waypost.ok("answer", run_id, "true", "--continue", "old.py")
     waypost.ok("start", "old.py:checkout", "--set", "cents=50")
-    assert "Unfinished runs: 1." in waypost.ok("check", deploy("new", *FRAUD))
+    assert "runs: 1. This code can go on with all of them." in waypost.ok("check", deploy("new", *FRAUD))
     assert calls() == ["charge", "ship"]
 
 

@@ -94,6 +94,16 @@ def test_questions_can_be_left_for_later_or_refused(waypost):
     assert len(run["interrupts"]) == 1
 
 
+@pytest.mark.parametrize(("meaning", "code"), [("r", 4), ("a", 0), ("", 3)])
+def test_a_no_to_a_question_without_a_schema_is_not_taken_for_a_yes(waypost, meaning, code):
+    with at_a_terminal("run", f"{FLOWS}:book") as screen:
+        screen.answer("Answer", "no")
+        screen.answer("Any answer lets the run go on.", meaning)
+        if meaning == "r":
+            screen.answer("Why not?", "")
+        assert screen.wait() == code
+
+
 def test_an_object_is_asked_for_by_field_and_a_wrong_one_again(waypost):
     with at_a_terminal("run", f"{FLOWS}:ship") as screen:
         screen.answer("city (string):", "1066")

@@ -93,7 +93,23 @@ async def _ask_value(terminal: Terminal, interrupt: WorkflowInterrupt) -> _Reply
     if schema.fields:
         return await _ask_fields(terminal, schema.fields)
     reply = await _ask_fields(terminal, {"Answer": schema})
-    return _Reply(value=reply.value["Answer"]) if reply.approved else reply
+    if not reply.approved:
+        return reply
+    value = reply.value["Answer"]
+    if interrupt.schema is None and isinstance(value, str) and value.lower() in NO:
+        return await _ask_what_no_means(terminal, value)
+    return _Reply(value=value)
+
+
+async def _ask_what_no_means(terminal: Terminal, no: str) -> _Reply:
+    """Code that asks without a schema may never look at the answer, and would then go on after a "no"."""
+    choices = " [r]efuse, [a]nswer with that text, or Enter for later:"
+    while typed := (await terminal.ask(("Any answer lets the run go on.", "bold"), (choices, "dim"))).lower():
+        if typed in ("r", "refuse"):
+            return await _refusal(terminal)
+        if typed in ("a", "answer"):
+            return _Reply(value=no)
+    raise EOFError
 
 
 async def _ask_fields(terminal: Terminal, fields: dict[str, Schema]) -> _Reply:

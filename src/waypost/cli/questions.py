@@ -57,6 +57,8 @@ def show_commands(session: Session, run: Run, interrupt: WorkflowInterrupt, *, c
     words = ["--question", short(interrupt.interrupt_id), *(["--continue", *session.code_of(run)] if continues else [])]
     run_id, terminal = short(run.run_id), session.terminal
     accept = ["approve", run_id] if interrupt.is_approval else ["answer", run_id, "VALUE"]
+    if not interrupt.is_approval and interrupt.schema is None:  # Its code may want no more than a yes.
+        terminal.say("  ", (session.command("approve", run_id, *words), "cyan"))
     terminal.say("  ", (session.command(*accept, *words), "cyan"))
     if continues and terminal.asks:  # The prompt that follows tells the rest.
         return

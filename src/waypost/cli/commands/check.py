@@ -45,7 +45,8 @@ async def check(
     else:
         for run, finding in findings:
             terminal.say(f"{short(run.run_id)} of {run.workflow_name}, {finding.verdict}: {finding.reason}")
-        terminal.say(f"Unfinished runs: {len(runs):,}. This code cannot go on with {len(findings) or 'none'} of them.")
+        verdict = f"cannot go on with {len(findings):,}" if findings else "can go on with all"
+        terminal.say(f"Unfinished runs: {len(runs):,}. This code {verdict} of them.")
     return Exit.FAILED if findings else Exit.OK
 
 

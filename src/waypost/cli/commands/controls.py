@@ -56,6 +56,11 @@ class _Answer:
         schema = Schema.of(interrupt)
         if self.value_only and interrupt.is_approval:  # Else `answer no` would count as an approval.
             raise ValidationError(f"Run {run_id} asks for an approval, not for a value. Use approve or reject.")
+        if self.value is not None and interrupt.schema is None and self.value.lower() in opt.NO:
+            raise ValidationError(
+                f"Any answer lets run {run_id} go on, also {self.value!r}. To refuse, use: waypost reject. "
+                f"To answer with that text, write it as JSON: '\"{self.value}\"'"
+            )
         if self.value is not None:
             return opt.read_value(self.value, "The value", schema)
         if not self.approved or interrupt.is_approval:
