@@ -194,13 +194,23 @@ async def tried(monkeypatch, seed, store, at, how):
     return trial, run
 
 
-@pytest.mark.parametrize("how", ["crash before", "crash after", "cancel", "cancel and crash"])
-@pytest.mark.parametrize("seed", SEEDS)
-async def test_all_work_is_kept_or_undone_once(monkeypatch, seed, how):
-    async with open_store("memory://") as store:
+async def at_every_commit(monkeypatch, url, seed, how):
+    async with open_store(url) as store:
         for at in itertools.count(1):
             if (await tried(monkeypatch, seed, store, at, how))[0].commits < at:
                 break
+
+
+@pytest.mark.parametrize("how", ["crash before", "crash after", "cancel", "cancel and crash"])
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_all_work_is_kept_or_undone_once(monkeypatch, seed, how):
+    await at_every_commit(monkeypatch, "memory://", seed, how)
+
+
+@pytest.mark.parametrize("how", ["crash before", "cancel and crash"])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+async def test_so_it_is_on_the_stores_that_last(monkeypatch, store_url, seed, how):
+    await at_every_commit(monkeypatch, store_url, seed, how)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

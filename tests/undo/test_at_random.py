@@ -134,12 +134,10 @@ class Trial:
                     return result
 
 
-@pytest.mark.parametrize("how", ["crash before", "crash after", "cancel", "cancel and crash"])
-@pytest.mark.parametrize("seed", SEEDS)
-async def test_just_the_payments_that_a_program_relies_on_stay_in_force(monkeypatch, seed, how):
+async def at_every_commit(monkeypatch, url, seed, how):
     draw = random.Random(seed)
     state = {"steps": program(draw), "fails": draw.random() < 0.3}
-    async with open_store("memory://") as store:
+    async with open_store(url) as store:
         for at in itertools.count(1):
             trial = Trial(store, at, how)
             monkeypatch.setattr(store.journal, "commit", trial.commit)
@@ -149,3 +147,15 @@ async def test_just_the_payments_that_a_program_relies_on_stay_in_force(monkeypa
             assert result.status in ("cancelled", "failed" if state["fails"] else "completed"), result.error
             if trial.commits < at:
                 break
+
+
+@pytest.mark.parametrize("how", ["crash before", "crash after", "cancel", "cancel and crash"])
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_just_the_payments_that_a_program_relies_on_stay_in_force(monkeypatch, seed, how):
+    await at_every_commit(monkeypatch, "memory://", seed, how)
+
+
+@pytest.mark.parametrize("how", ["crash before", "cancel and crash"])
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_so_it_is_on_the_stores_that_last(monkeypatch, store_url, seed, how):
+    await at_every_commit(monkeypatch, store_url, seed, how)

@@ -244,22 +244,27 @@ async def test_an_undo_can_wait_and_keeps_its_records(memory, shop):
     [({}, [None]), ({"resume_value": "ch_1"}, ["ch_1"]), ({"approved": False}, [])],
 )
 @pytest.mark.parametrize("fault", ["timeout", "unstorable"])
-async def test_where_nobody_can_know_the_run_asks(memory, fault, given, expected):
+async def test_where_nobody_can_know_the_run_asks(memory, time_out, fault, given, expected):
     async def charge(ctx):
-        return object() if fault == "unstorable" else await asyncio.sleep(9)
+        if fault == "timeout":
+            time_out()
+            await asyncio.Event().wait()
+        return object()
 
     seen = []
-    flow = chain(memory, WorkflowStep("charge", charge, timeout_ms=20, undo=lambda ctx, output: seen.append(output)))
+    flow = chain(memory, WorkflowStep("charge", charge, timeout_ms=10**6, undo=lambda ctx, output: seen.append(output)))
     asked = await flow.run()
     assert "Nobody can know whether step 'charge' took effect" in asked.interrupts[0].reason
     assert ((await answer(flow, asked, **given)).status, seen) == ("failed", expected)
 
 
-async def test_a_later_attempt_that_succeeds_ends_the_doubt(memory):
+async def test_a_later_attempt_that_succeeds_ends_the_doubt(memory, time_out):
     async def charge(ctx):
-        await asyncio.sleep(9 if ctx.attempt == 1 else 0)
+        if ctx.attempt == 1:
+            time_out()
+            await asyncio.Event().wait()
 
-    step = WorkflowStep("charge", charge, timeout_ms=20, retry_policy=TWICE, undo=lambda ctx, output: None)
+    step = WorkflowStep("charge", charge, timeout_ms=10**6, retry_policy=TWICE, undo=lambda ctx, output: None)
     assert (await chain(memory, step).run()).status == "completed"
 
 

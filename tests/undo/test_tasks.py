@@ -208,9 +208,8 @@ async def test_a_cancel_withdraws_the_wait_of_a_call_with_an_undo(memory, shop):
     assert (await answer(flow, await flow.run())).status == "completed"
 
 
-async def test_a_call_that_timed_out_is_asked_about_even_if_the_run_completes(memory, shop):
-    charge = shop.task("charge", timeout_ms=20)
-    shop.hold("charge visa")
+async def test_a_call_that_timed_out_is_asked_about_even_if_the_run_completes(memory, shop, time_out):
+    charge, (begun, _) = shop.task("charge", timeout_ms=10**6), shop.hold("charge visa")
 
     @workflow(checkpoint_store=memory)
     async def flow(ctx):
@@ -219,7 +218,10 @@ async def test_a_call_that_timed_out_is_asked_about_even_if_the_run_completes(me
         except TimeoutError:
             return await charge(" amex")
 
-    asked = await flow.run()
+    running = asyncio.create_task(flow.run())
+    await begun.wait()
+    time_out()
+    asked = await running
     assert asked.interrupts[0].payload["arguments"] == {"suffix": " visa"}
     assert ((await answer(flow, asked)).value, shop.log) == ("charge amex done", ["charge amex", "-charge visa"])
 

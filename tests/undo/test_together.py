@@ -30,10 +30,6 @@ from waypost.history.snapshot import from_checkpoint, restore, take_snapshot, to
 from waypost.testing import SkippingClock, step_context
 
 
-def soon(event):
-    asyncio.get_running_loop().call_later(0.1, event.set)
-
-
 async def test_a_plain_call_is_waited_for_and_a_plain_step_goes_no_further(memory):
     log, begun, go = [], threading.Event(), threading.Event()
 
@@ -58,32 +54,33 @@ async def test_a_plain_call_is_waited_for_and_a_plain_step_goes_no_further(memor
 
 
 @pytest.mark.parametrize("around", ["step", "task"])
-async def test_a_timeout_around_a_call_waits_for_it_and_the_retry_replays_it(memory, shop, around):
-    charge, (_, go) = shop.task("charge"), shop.hold("charge")
-    soon(go)
+async def test_a_timeout_around_a_call_waits_for_it_and_the_retry_replays_it(memory, shop, time_out, around):
+    charge, (begun, go) = shop.task("charge"), shop.hold("charge")
 
     async def pay(ctx=None):
-        return await charge()
+        try:
+            return await charge()
+        finally:
+            go.set()
 
     async def in_task(ctx):
-        return await task(timeout_ms=30, retry_policy=TWICE)(pay)()
+        return await task(timeout_ms=10**6, retry_policy=TWICE)(pay)()
 
-    step = WorkflowStep("pay", pay, timeout_ms=30, retry_policy=TWICE) if around == "step" else in_task
-    assert ((await chain(memory, step).run()).value, shop.log, len(shop.keys["charge"])) == (
-        "charge done",
-        ["charge"],
-        1,
-    )
+    step = WorkflowStep("pay", pay, timeout_ms=10**6, retry_policy=TWICE) if around == "step" else in_task
+    running = asyncio.create_task(chain(memory, step).run())
+    await begun.wait()
+    time_out()
+    assert ((await running).value, shop.log, len(shop.keys["charge"])) == ("charge done", ["charge"], 1)
 
 
 @pytest.mark.parametrize("in_graph", [False, True])
 async def test_a_call_that_outlasts_a_deadline_is_undone_while_the_run_asks(memory, shop, in_graph):
     book, (_, go) = shop.task("book"), shop.hold("book")
-    soon(go)
 
     async def trip(ctx):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(book(), 0.02)
+        go.set()
         await ctx.interrupt("other")
 
     flow = chain(memory, trip) if in_graph else workflow(checkpoint_store=memory)(trip)
@@ -99,14 +96,16 @@ async def test_a_retry_does_not_rely_on_a_call_that_a_task_group_cancelled(memor
     async def check():
         await begun.wait()
         if not go.is_set():
-            soon(go)
             raise RuntimeError("not yet")
 
     @workflow
     async def trip(ctx):
-        async with asyncio.TaskGroup() as group:
-            group.create_task(book())
-            group.create_task(check())
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(book())
+                group.create_task(check())
+        finally:
+            go.set()
 
     assert (await chain(memory, WorkflowStep("trip", trip, retry_policy=TWICE)).run()).status == "completed"
     assert (sorted(shop.log), len(set(shop.keys["book"]))) == (["-book", "book", "book"], 2)
