@@ -136,6 +136,10 @@ class Execution:
         return isinstance(self.frame, StepFrame) and self.frame.is_plain
 
     @property
+    def has_body_ended(self) -> bool:
+        return isinstance(self.frame, WorkflowFrame) and self.frame.has_ended
+
+    @property
     def has_calls_on_threads(self) -> bool:
         return any(call.is_on_thread for call in self.frame.calls)
 

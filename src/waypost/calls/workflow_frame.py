@@ -66,6 +66,10 @@ class WorkflowFrame(Frame):
         await self.loop.create_future()
         raise AssertionError
 
+    @property
+    def has_ended(self) -> bool:
+        return self._result.done()
+
     def _is_idle(self) -> bool:
         assert self._body is not None
         if self._result.done():

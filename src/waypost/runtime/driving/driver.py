@@ -19,6 +19,7 @@ from waypost.history.patch import diff_member
 from waypost.history.run import Run
 from waypost.history.snapshot import take_snapshot
 from waypost.runtime import events
+from waypost.runtime.driving.bell import Bell
 from waypost.runtime.driving.children import ChildWatch
 from waypost.runtime.driving.parking import Parking
 from waypost.runtime.driving.setup import Setup
@@ -61,6 +62,10 @@ def opening(run: Run, kind: str, **more: Any) -> Ledger:
     return ledger
 
 
+def _nap_seconds(due_at_ms: int | None) -> float | None:
+    return None if due_at_ms is None else min((due_at_ms - clock.now_ms()) / 1000, _LONGEST_NAP_SECONDS)
+
+
 class Driver:
     """Its `tenure` holds the lease and commits, and its `JobTasks` run the steps. It goes round between the two."""
 
@@ -77,11 +82,12 @@ class Driver:
     ) -> None:
         self.setup = setup
         self.runner = JobRunner(setup.adapter, deps)
-        self.tenure = Tenure(setup, lease, self._on_change, self._on_loss)
+        self._bell = bell = Bell()
+        self.tenure = Tenure(setup, lease, bell)
         self._listener = listener or events.listener.get()
         self._parking, self._owns_parking = parking or Parking(), parking is None
-        self._turnstile = RunTurnstile(setup.storage, self.tenure, self._wake)
-        self._children = ChildWatch(setup, self.tenure, deps, patience_ms if drives_children else None, self._wake)
+        self._turnstile = RunTurnstile(setup.storage, self.tenure, bell.ring)
+        self._children = ChildWatch(setup, self.tenure, deps, patience_ms if drives_children else None, bell.ring)
         self._tasks = JobTasks(
             self.tenure,
             self.runner,
@@ -90,14 +96,11 @@ class Driver:
             self._turnstile,
             setup.budget,
             self._listener,
-            self._wake,
+            bell.ring,
         )
         self._patience_ms = patience_ms
-        self._loop = asyncio.get_running_loop()
         self._scheduler: Scheduler | None = None  # None when the run must be loaded.
-        self._is_outdated = self._has_put_off_failing = self._woken = False
-        self._loss: WorkflowLeaseLostError | None = None
-        self._waker: asyncio.Future[None] | None = None
+        self._has_put_off_failing = False
 
     @property
     def run(self) -> Run:
@@ -147,7 +150,7 @@ class Driver:
 
     async def _load(self, at_hand: Run | None) -> Scheduler | None:
         """None if there is nothing, or nothing more, for this owner to do."""
-        tenure, self._is_outdated = self.tenure, False
+        tenure, self._bell.is_outdated = self.tenure, False
         self._tell_missed(await tenure.load(at_hand))
         run = self.run
         if is_new_owner := tenure.standing is Standing.LEASED:
@@ -182,12 +185,16 @@ class Driver:
     # The round
 
     async def _go_round(self, at_hand: Run | None) -> None:
-        tasks = self._tasks
+        tasks, bell = self._tasks, self._bell
         while True:
-            self._woken = False
-            if error := tasks.crash or self._children.crash or self._loss:
+            if tasks.expects_outcome:
+                await tasks.let_outcome_come()
+            bell.has_rung = False
+            if error := tasks.crash or self._children.crash:
                 raise error
-            if self._scheduler is None or self._is_outdated:
+            if bell.has_lost_lease:
+                raise lease_lost(self.tenure.lease.run_id)
+            if self._scheduler is None or bell.is_outdated:
                 self._scheduler, at_hand = await self._load(at_hand), None
             if self._children.has_news and self._scheduler and await self._children.deliver():
                 self._scheduler = Scheduler(self.setup.plan, self.tenure.ledger, tasks.running)
@@ -222,8 +229,8 @@ class Driver:
                 return
             if tasks.stop_at is None:
                 tasks.start(orders.start)
-            if not self._woken:
-                await self._nap(scheduler)
+            if not bell.has_rung:
+                await bell.wait(_nap_seconds(scheduler.next_due()))
 
     def _note_backend(self, jobs: list[Job]) -> None:
         """In the commit before the first step is sent, so that no later owner runs that step somewhere else."""
@@ -247,7 +254,7 @@ class Driver:
     def _let_go_if_idle(self, scheduler: Scheduler, reports: list[Report]) -> None:
         """The lease goes only when nothing of this owner's can still be at work."""
         if not self._tasks.is_quiet(reports):
-            self._loop.call_later(0.01, self._wake)
+            self._bell.ring_in(0.01)
         elif self._tasks.stop_at is not None:
             ownership.hand_back(self.tenure.ledger)
         elif self._stays_in_line():
@@ -265,7 +272,7 @@ class Driver:
             return self._turnstile.waiting(1) > 0
         left_seconds = self._turnstile.moved_at + self._patience_ms / 1000 - time.monotonic()
         if stays := left_seconds > 0 and self._turnstile.waiting(_MANY_IN_LINE) >= _MANY_IN_LINE:
-            self._loop.call_later(left_seconds, self._wake)
+            self._bell.ring_in(left_seconds)
         return stays
 
     async def _commit(self) -> None:
@@ -285,30 +292,6 @@ class Driver:
                 self._listener(
                     WorkflowEvent("transition", run.run_id, position, event.path, None, {}, event.type, event.status)
                 )
-
-    async def _nap(self, scheduler: Scheduler) -> None:
-        self._waker = self._loop.create_future()
-        timer = None
-        if (due_at_ms := scheduler.next_due()) is not None:
-            timer = self._loop.call_later(min((due_at_ms - clock.now_ms()) / 1000, _LONGEST_NAP_SECONDS), self._wake)
-        try:
-            await self._waker
-        finally:
-            if timer:
-                timer.cancel()
-
-    def _wake(self) -> None:
-        self._woken = True
-        if self._waker and not self._waker.done():
-            self._waker.set_result(None)
-
-    def _on_change(self) -> None:
-        self._is_outdated = True
-        self._wake()
-
-    def _on_loss(self) -> None:
-        self._loss = lease_lost(self.tenure.lease.run_id)
-        self._wake()
 
     async def _clean_up(self, error: BaseException | None) -> None:
         try:

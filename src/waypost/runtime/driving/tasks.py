@@ -24,6 +24,7 @@ from waypost.scheduler.jobs import Completed, Execute, Failed, Job, JobKey, Outc
 from waypost.threads import call_soon, settle
 
 _UNWIND_SECONDS = 5
+_OUTCOME_TURNS = 4  # Of the event loop, from the end of a workflow function's body to its report.
 _NO_SPAN = contextlib.nullcontext()
 
 
@@ -76,6 +77,18 @@ class JobTasks:
     def reports(self) -> list[Report]:
         """Entries come first, since an outcome may end the run."""
         return self._entries + self._outcomes
+
+    @property
+    def expects_outcome(self) -> bool:
+        """Whether the last entry is of a workflow function that has ended since, and has yet to report that."""
+        job = self.running.get(self._entries[-1][0]) if self._entries else None
+        return bool(job and job.execution and job.execution.has_body_ended and not job.task.done())
+
+    async def let_outcome_come(self) -> None:
+        """So that a function's last call and its own result share a commit."""
+        for _ in range(_OUTCOME_TURNS):
+            if self.expects_outcome:
+                await asyncio.sleep(0)
 
     def acknowledge(self, reports: list[Report]) -> None:
         """They are committed, and with them whatever the scheduler did about the steps' waits."""

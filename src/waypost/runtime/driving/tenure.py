@@ -13,6 +13,7 @@ from waypost.history.records import Owner
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.shedding import shed
+from waypost.runtime.driving.bell import Bell
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.storage import Holding
 from waypost.scheduler.ledger import Ledger
@@ -35,17 +36,14 @@ class Standing(enum.Enum):
 class Tenure:
     ledger: Ledger
 
-    def __init__(
-        self, setup: Setup, lease: WorkflowExecutionLease, on_change: Callable[[], None], on_loss: Callable[[], None]
-    ) -> None:
-        """The two functions are called when someone else has written to the run, or has taken it over."""
+    def __init__(self, setup: Setup, lease: WorkflowExecutionLease, bell: Bell) -> None:
         self.lease = lease
         self.owner = Owner(lease.owner_id, lease.fencing_token)
         self.standing = Standing.LEASED
         self.committed = -1  # The run's sequence in the store, as far as this owner knows.
         self.before_commit: Callable[[], Awaitable[None]] | None = None
         self._setup, self._storage = setup, setup.storage
-        self._on_change, self._on_loss = on_change, on_loss
+        self._bell = bell
         self._holding: Holding | None = None
         self._written_bytes = 0
         self._next_look_bytes = 0  # Having found nothing to shed, it looks again when the log has doubled.
@@ -59,8 +57,8 @@ class Tenure:
             setup.lease_heartbeat_ms,
             asyncio.get_running_loop(),
             lambda: 2**62 if self.standing is Standing.LEASED else self.ledger.run.sequence,
-            self._on_change,
-            self._on_loss,
+            self._bell.note_change,
+            self._bell.note_loss,
         )
         self._storage.hold(self._holding)
 
@@ -130,5 +128,6 @@ class Tenure:
     async def end(self) -> None:
         if self._holding:
             self._storage.drop(self._holding)
+            self._holding = None
         if self.standing is not Standing.RELEASED:
             await self._storage.release(self.lease)
