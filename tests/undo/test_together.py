@@ -163,7 +163,7 @@ async def test_undos_keep_their_works_limit(memory, shop):
     (undoing, go), other = shop.hold("-chargea"), flow.with_args("b")
     first = asyncio.create_task(flow.with_args("a").run())
     await undoing.wait()
-    soon(go)
+    asyncio.get_running_loop().call_later(0.1, go.set)
     await asyncio.gather(first, other.run())
     assert shop.log == ["chargea", "-chargea", "chargeb", "-chargeb"]
 
