@@ -40,7 +40,7 @@ LOOP_LAP = _transition("workflow-loop-lap", "laps")
 CALL_START = _transition("workflow-call-start", "effect")
 WAIT_START = _transition("workflow-wait-start", "waits interrupts")
 CALL_MARKED = _transition("workflow-call-marked", "mark waits interrupts")
-CONTINUED = _transition("workflow-continued-as-new", "node space state view arguments waits")
+CONTINUED = _transition("workflow-continued-as-new", "node space state view arguments waits interrupts")
 
 # A step gets a record to replay: of a call, of a timer that is due, or of a signal that it takes.
 EFFECT = _transition("workflow-effect", "effect")

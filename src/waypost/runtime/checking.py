@@ -87,7 +87,7 @@ class _DryRunner(JobRunner):
         execution = Execution(nowhere, place.path, node.key or "", node.attempt, node.turn, records, orchestrates=True)
         real = self._context(run, job, execution)
         context = _DryContext(*(getattr(real, field.name) for field in dataclasses.fields(real)))
-        code = functools.partial(attempts.run_here, place.vertex, context, job.state, place.types)
+        code = functools.partial(attempts.run_here, place.vertex, context, attempts.arguments_of(run, job), place.types)
         step = dataclasses.replace(place.vertex.step, retry_policy=None, timeout_ms=None)
         try:
             outcome, error = await attempts.attempt(step, execution, context, 0, code)

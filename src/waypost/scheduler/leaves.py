@@ -115,10 +115,16 @@ class Leaves:
             self._endings.cancel(place, outcome.failure)
 
     def _continue_as_new(self, place: Place, arguments: JsonObject) -> None:
-        """It gets a new key, so that its calls do too. A run's own function also has the arguments as its state."""
+        """It gets a new key, so that its calls do too. A run's own function also has the arguments as its state.
+
+        Its waits are withdrawn, or the answer to an old question could pass for that to a new one of the same name.
+        """
         run, path = self._run, place.path
         node, key = run.nodes[path], self._ledger.mint("wfs", f"{place.identity}\0{run.sequence}")
-        change = Change(transitions.CONTINUED, path, space=place.scope.space, waits={})
+        change = Change(
+            transitions.CONTINUED, path, space=place.scope.space, interrupts=waits.withdrawn(run, node.waits)
+        )
+        change.waits = dict.fromkeys(wait.name for wait in node.waits)
         change.node = Node("running", 1, key, run.sequence + 1, node.started_at_ms)
         if place.scope.plan.body:
             change.state = {name: diff_member(run.state, name, value) for name, value in arguments.items()} or None

@@ -81,7 +81,8 @@ class Survey:
             for path in self.restarts
         }
         change.edges = dict.fromkeys(self.edges)
-        change.drop_views = tuple(self.stale)
+        # The view of a function that has continued as new holds its arguments. Without those it would repeat its work.
+        change.drop_views = tuple(path for path in self.stale if path not in self.run.generations)
         change.drop_gates = tuple(gate for gate, outdated in self.gates.items() if outdated and gate in self.run.gates)
         change.regates = tuple(path for path, outdated in self.regates.items() if outdated)
         change.backtrack = self.backtrack() if self._backtracks else None

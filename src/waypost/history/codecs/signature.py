@@ -139,7 +139,9 @@ class Signature:
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {name: each.default for name, each in self.parameters.items() if each.default is not each.empty}
-        return {**defaults, **given}
+        empty: dict[object, object] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
+        variadic = {name: empty[each.kind] for name, each in self.parameters.items() if each.kind in _VARIADIC}
+        return {**defaults, **variadic, **given}
 
     @property
     def _takes_any_keyword(self) -> bool:

@@ -32,6 +32,7 @@ from waypost.definition.typed_state import StepTypes
 from waypost.errors import ValidationError
 from waypost.history.failure import WorkflowFailure
 from waypost.history.records import Reply
+from waypost.history.run import Run
 from waypost.history.usage import WorkflowUsage, checked_usage
 from waypost.history.values import JsonObject, JsonValue, to_json, to_json_object
 from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused, Restarted, Waiting
@@ -87,15 +88,22 @@ async def within_limits(job: Execute, code: StepCode, frame: StepFrame) -> Outco
         return outcome
 
 
+def arguments_of(run: Run, job: Execute) -> JsonObject:
+    """Where a workflow function finds its arguments. Once it has continued as new, `item` too is the one it gave."""
+    vertex = job.place.vertex
+    takes_item = vertex.body and vertex.step.for_each and job.place.path not in run.generations
+    return {**job.state, "item": job.input} if takes_item else job.state
+
+
 async def run_here(
-    vertex: Vertex, context: WorkflowFunctionContext, state: JsonObject, types: StepTypes | None, frame: Frame
+    vertex: Vertex, context: WorkflowFunctionContext, arguments: JsonObject, types: StepTypes | None, frame: Frame
 ) -> Completed:
     step, given = vertex.step, context.input
     if vertex.function and types and types.input.is_typed:
         context.input = types.input.load(given, f"The item of step {step.name!r}")
     if vertex.body:
         assert isinstance(frame, WorkflowFrame)
-        returned = await vertex.body.run(context, {**state, "item": given} if step.for_each else state, frame)
+        returned = await vertex.body.run(context, arguments, frame)
         return as_completed(step, given, _as_declared(vertex.body, returned), types)
     assert isinstance(frame, StepFrame)
     if vertex.function:

@@ -81,7 +81,9 @@ class JobRunner:
         code: attempts.StepCode = (
             dispatch.send
             if dispatch
-            else functools.partial(attempts.run_here, place.vertex, context, job.state, place.types)
+            else functools.partial(
+                attempts.run_here, place.vertex, context, attempts.arguments_of(run, job), place.types
+            )
         )
         if (step := place.vertex.step).limit:
             if library_of(step.agent) and not dispatch:
