@@ -1,13 +1,14 @@
 import os
 import socket
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from tests.cli.kit import FLOWS, process
+from tests.cli.kit import COMMAND, FLOWS, process
 from tests.engines.servers import QUIET
 
 ECHO = f"{FLOWS}:echo"
@@ -85,6 +86,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(waypost, arguments, named):
 def test_a_file_that_cannot_be_loaded_says_why(waypost, source, named):
     Path("broken.py").write_text(source)
     assert named in waypost.mistake("run", "broken.py")
+
+
+def test_a_script_that_runs_as_it_is_imported_gets_no_second_warning(waypost):
+    Path("script.py").write_text("import asyncio\nasync def main(): ...\nasyncio.run(main())")
+    [line] = subprocess.run([*COMMAND, "worker", "script.py"], capture_output=True, text=True).stderr.splitlines()
+    assert 'if __name__ == "__main__"' in line
 
 
 def test_a_wrong_id_checkpoint_step_or_workflow_is_named(waypost, each_store):

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +42,9 @@ class Source:
             with blocking.forbidden():  # A script that runs its workflow at its top level must not do so here.
                 return _import_file(self._path) if self._path else importlib.import_module(self._place)
         except (Exception, SystemExit) as error:
+            # A refused `asyncio.run(main())` leaves its coroutine unawaited, which is not the user's mistake.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                traceback.clear_frames(error.__traceback__)
             raise ValidationError(f"{self._place} cannot be loaded: {_explained(error, folder)}") from None
 
     def _find(self) -> dict[str, Workflow]:
