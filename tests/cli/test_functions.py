@@ -103,6 +103,14 @@ def test_check_tells_what_a_deploy_would_do_and_does_nothing(waypost, flow, edit
     assert (calls(), stored()) == (["charge"], before)
 
 
+def test_follow_names_calls_as_the_code_does(waypost):
+    run_id = waypost.json("run", f"{deploy('old')}:checkout", "--set", "cents=40")["run_id"]
+    waypost.ok("signal", run_id, "stock:back#2")
+    followed = waypost("follow", run_id).out
+    assert "charge(cents=40)" in followed and "task:" not in followed
+    assert "stock:back#2" in followed
+
+
 def test_check_starts_no_queued_run_and_passes_over_finished_ones(waypost):
     run_id = waypost.json("run", f"{deploy('old')}:checkout", "--set", "cents=40")["run_id"]
     waypost.ok("answer", run_id, "true", "--continue", "old.py")

@@ -71,9 +71,18 @@ def _event_row(event: WorkflowEvent) -> list[Part]:
     elif "approved" in data:
         note = verdict(data["approved"], False, data.get("by"), data.get("reason"))
     else:
-        note = str(data.get("error") or data.get("reason") or data.get("name") or data.get("stop_reason") or "")
+        note = str(data.get("error") or data.get("reason") or _subject(event) or data.get("stop_reason") or "")
     time = moment(event.at_ms) if event.at_ms else ""
     return [str(event.position), (time, "dim"), kind, event.path or "", status(event.status or ""), note]
+
+
+def _subject(event: WorkflowEvent) -> str:
+    """The signal or the call that a transition is about, by the name that the user's code has for it."""
+    name = str(event.data.get("name") or "")
+    if event.type == transitions.SIGNAL:
+        return name
+    label = record_label(name) or name
+    return f"{label}({event.data['arguments']})" if "arguments" in event.data else label
 
 
 async def follow(
