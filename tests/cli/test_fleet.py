@@ -62,6 +62,7 @@ def test_a_worker_serves_its_files_schedules(waypost, flows):
         assert "Serving" in worker.stdout.readline()
         assert "0 2 29 2 * Europe/Berlin" in waypost.ok("schedules")
         assert waypost.json("schedules", "pause", "nightly")["paused"]
+        assert "nightly is paused here only" in waypost("export", code=0).err
         waypost.ok("schedules", "trigger", "nightly")
         [run] = until(lambda: waypost.json("runs", "--status", "completed"))
         assert f"triggered {run['run_id'][:11]}" in waypost.ok("schedules", "show", "nightly")

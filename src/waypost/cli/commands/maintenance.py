@@ -56,6 +56,11 @@ async def export(
         session.terminal.say(f"Exported {counted(len(done), 'run')}{'' if output == '-' else f' to {output}'}.")
         if (keyring := session.client.store.database.keyring) and keyring.keys:
             session.terminal.say(("The store is encrypted, but this export is in the clear.", "yellow"))
+        if not (runs or workflow or statuses):  # All of it, as for a move to another store.
+            for schedule in await session.client.schedules.all():
+                if schedule.paused:
+                    warning = f"Schedule {schedule.name} is paused here only. In another store, pause it again."
+                    session.terminal.say((warning, "yellow"))
 
 
 async def import_(
