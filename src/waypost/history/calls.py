@@ -4,7 +4,7 @@ A call's record is saved twice: `open` before the call runs, and again with its 
 such as that the code gave up on the call, is a `Mark`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -160,11 +160,38 @@ def for_fork(records: Records) -> Records:
     """
     forked: Records = {}
     refused = {made_in(name) for name, record in records.items() if is_uncaught_refusal(record)}
-    for name, record in for_next_attempt(records).items():
-        if record_kind(name) == "ask" or name in refused or (record.refusal and record_kind(name) not in WAIT_KINDS):
+    entered = _finished_with_questions(for_next_attempt(records))
+    for name, record in for_next_attempt(_with_standing_setbacks(records, entered)).items():
+        is_refused = name in refused or (record.refusal and record_kind(name) not in WAIT_KINDS)
+        if record_kind(name) == "ask" or name in entered or is_refused:
             record = Record(record.hash, start=record.start, open=True, order=record.order, abandoned=record.abandoned)
         if record.start and record.start.undo:  # A fork does not undo what it has inherited.
             record = replace(record, start=replace(record.start, undo=None))
         if record_kind(name) != "pause":
             forked[name] = replace(record, optional=True, tries=0, failure=None if record.open else record.failure)
     return forked
+
+
+def _finished_with_questions(records: Records) -> set[str]:
+    """The called workflows that a fork must enter again, to ask anew. Not a task, which would repeat its own work."""
+    found: set[str] = set()
+    for name, record in records.items():
+        if record_kind(name) == "ask" and not record.abandoned:
+            finished = [outer for outer in _calls_around(name) if outer in records and not records[outer].open]
+            if all(record_kind(outer) == "workflow" and not is_setback(outer, records[outer]) for outer in finished):
+                found.update(finished)
+    return found
+
+
+def _with_standing_setbacks(records: Records, finished: set[str]) -> Records:
+    """A workflow that finished has gone on from all its setbacks. No call may say so, so each names itself."""
+    return records | {
+        name: replace(record, start=replace(record.start, follows=(*record.start.follows, name)))
+        for name, record in records.items()
+        if record.start and is_setback(name, record) and not finished.isdisjoint(_calls_around(name))
+    }
+
+
+def _calls_around(name: str) -> Iterator[str]:
+    while name := made_in(name):
+        yield name

@@ -279,8 +279,6 @@ class Operations:
             source = await self._before_undone_work(latest, source)
         self._check_edit(source, state_updates)
         new = rewind.forked(source, self.setup.plan, header, state_updates)
-        replays.keep_finished_calls(source, new, self.setup.plan, state_updates)
-        redoing.inherit(source, new, self.setup.plan)
         if source.header.thread_id is not None and not source.joined_thread:
             raise ValidationError(
                 f"Run {run_id} did not yet have its thread's state at that checkpoint. Fork from a later one."
@@ -293,7 +291,14 @@ class Operations:
         if latest.header.definition_digest != plan.digest:  # It was upgraded after that checkpoint.
             latest = redoing.under_old_names(latest, source)
         while (sequence := redoing.way_back(latest, source, plan)) is not None:
-            source = await self.setup.storage.journal.load_at(checkpoint_id(source.run_id, sequence))
+            try:
+                source = await self.setup.storage.journal.load_at(checkpoint_id(source.run_id, sequence))
+            except WorkflowRunNotFoundError:
+                raise WorkflowConflictError(
+                    f"Run {source.run_id} cannot be forked: to redo its undone work, the fork would start from "
+                    f"checkpoint {sequence}, which has been compacted or deleted. Start a new run.",
+                    run_id=source.run_id,
+                ) from None
             await self.check_definition(source)
         return redoing.without_undone_work(latest, source, plan)
 

@@ -1,6 +1,6 @@
 """What a fork or a retry does with the calls inside its source's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from waypost.definition.plan import Plan
 from waypost.errors import ValidationError, WorkflowConflictError
@@ -8,19 +8,21 @@ from waypost.history import calls
 from waypost.history.paths import made_in, record_label, static
 from waypost.history.records import PENDING
 from waypost.history.run import Run
-from waypost.history.values import JsonObject
 
 
-def keep_finished_calls(source: Run, fork: Run, plan: Plan, state_updates: JsonObject) -> None:
-    """A graph's unfinished step starts afresh in a fork. A workflow function goes on from the call that it was at."""
+def keep_finished_calls(source: Run, fork: Run, plan: Plan, stale: Collection[str]) -> None:
+    """A graph's unfinished step starts afresh in a fork. A workflow function goes on from the call that it was at.
+
+    But if it is `stale` and has continued as new, it starts afresh too: its arguments came of work that is redone.
+    """
     bodies = {path for path, vertex in plan.leaves() if vertex.body}
     for path, node in fork.nodes.items() if bodies else ():
-        if node == PENDING and static(path) in bodies:
+        if node == PENDING and static(path) in bodies and not (path in stale and path in source.generations):
             if records := source.records.get(path):
                 fork.records[path] = calls.for_fork(records)
             if path in source.generations:  # Its arguments are those that it last gave `continue_as_new`.
                 fork.generations[path] = source.generations[path]
-                fork.views[path] = source.views[path] | state_updates
+                fork.views[path] = dict(source.views[path])
 
 
 def try_again(source: Run, retry: Run, again: Sequence[str]) -> None:

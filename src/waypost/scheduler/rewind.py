@@ -11,6 +11,7 @@ from waypost.history.records import PENDING, Header
 from waypost.history.run import Run
 from waypost.history.tables import for_fork, for_retry
 from waypost.history.values import JsonObject
+from waypost.scheduler import redoing, replays
 from waypost.scheduler.edits import alters, hide_from_edges, update_state, with_edited_lists
 from waypost.scheduler.survey import Survey
 
@@ -36,7 +37,7 @@ def retried(source: Run, plan: Plan, header: Header) -> Run:
 
 
 def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -> Run:
-    """A new run from this point. Unfinished work gets new keys, and has none of the source's records or approvals."""
+    """A new run from this point. Unfinished work gets new keys, and has none of the source's approvals."""
     edited = alters(source, state_updates)
     if state_updates and source.items:
         source = with_edited_lists(source, Survey(source, plan).maps, state_updates)
@@ -50,6 +51,8 @@ def forked(source: Run, plan: Plan, header: Header, state_updates: JsonObject) -
     # Forget the keys of consumed signals, so that one can be sent again to a step that starts afresh.
     run.signal_keys = {each.key: None for kept in run.signals.values() for each in kept if each.key is not None}
     _drop_answers(run, survey)
+    replays.keep_finished_calls(source, run, plan, set(survey.stale))
+    redoing.inherit(source, run, plan)
     hide_from_edges(run, survey.late_edges, state_updates)
     update_state(run, state_updates)
     return run
