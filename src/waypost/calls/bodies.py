@@ -7,6 +7,7 @@ from typing import Any
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.frame import Frame
 from waypost.calls.pending import check_awaited
+from waypost.calls.retries import WorkflowRetryPolicy
 from waypost.calls.tasks import dump_arguments, local_types, name_of
 from waypost.calls.typed_calls import TypedCall
 from waypost.calls.workflow_frame import WorkflowFrame
@@ -14,12 +15,17 @@ from waypost.errors import ValidationError
 from waypost.history.calls import Ask
 from waypost.history.codecs import Signature
 from waypost.history.paths import numbered, record_base
-from waypost.history.records import Effect, Wait
+from waypost.history.records import Effect, Record, Wait
 from waypost.history.values import JsonObject, JsonValue
 
 
 class Body:
-    def __init__(self, function: Callable[..., Coroutine[Any, Any, Any]], name: str | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Coroutine[Any, Any, Any]],
+        name: str | None,
+        retry_policy: WorkflowRetryPolicy | None,
+    ) -> None:
         self.name = name_of(function, name, "workflow")
         if not inspect.iscoroutinefunction(function):
             raise ValidationError(f"Workflow function {self.name!r} must be `async def`. Its tasks may be plain.")
@@ -28,7 +34,7 @@ class Body:
             raise ValidationError(
                 f"Workflow function {self.name!r} must take the context first: {self.name}(ctx: Context, ...)."
             )
-        self.function = function
+        self.function, self.retry_policy = function, retry_policy
         self.signature = Signature(function, self.name, skip=1, names=local_types(function))
 
     def __call__(self, context: WorkflowFunctionContext[Any, Any]) -> Coroutine[Any, Any, Any]:
@@ -53,7 +59,9 @@ class Body:
         return dump_arguments(self.signature, args, kwargs)
 
     def call_in(self, context: WorkflowFunctionContext[Any, Any], arguments: JsonObject) -> Any:
-        return _BodyCall("workflow", context, self.function, self.signature, arguments, per_attempt=False).dispatch()
+        call = _BodyCall("workflow", context, self.function, self.signature, arguments, per_attempt=False)
+        call.retry_policy = self.retry_policy
+        return call.dispatch()
 
 
 class _BodyCall(TypedCall):
@@ -68,16 +76,17 @@ class _BodyCall(TypedCall):
         self.journal.save(effect)
         self._launch()
 
-    async def _failed(self, error: Exception, frame: Frame) -> bool:
+    async def _clear_up(self, frame: Frame, record: Record) -> None:
         """Its own work is undone before its caller learns of the failure."""
         self.frame = None  # Its body has ended, so whoever stops the call must cancel the wait below.
         if self.journal.disown(self.name) and not self.abandoned:
             await self._pause(Ask(Wait("undo", numbered(record_base("pause", "undo", self.name), 1))))
-        return await super()._failed(error, frame)
+        await super()._clear_up(frame, record)
 
     async def _perform(self, frame: WorkflowFrame) -> JsonValue:
         args, kwargs = self.signature.load(self.arguments)
-        return self.dump(await self.function(self.context._inside(frame, self.context.attempt), *args, **kwargs))
+        context = self.context._inside(frame, self.attempt if self.retry_policy else self.context.attempt)
+        return self.dump(await self.function(context, *args, **kwargs))
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -167,10 +167,15 @@ class Work(Call):
                 again = Record(self.digest, failure=record.failure, open=True, tries=self.attempt)
                 await journal.saved(Effect(self.name, again, tries_again=True))
                 return False
-            await self._await_passed_questions(frame)
+        await self._clear_up(frame, record)
         self.error = error
         self._finish(Effect(self.name, record))
         return True
+
+    async def _clear_up(self, frame: Frame, record: Record) -> None:
+        """Its last attempt has failed, and its caller has yet to learn of that."""
+        if not record.refusal:
+            await self._await_passed_questions(frame)
 
     async def _back_off(self) -> None:
         name = numbered(record_base("pause", "backoff", self.name), self.attempt - 1)

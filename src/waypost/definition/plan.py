@@ -17,6 +17,7 @@ from waypost.definition.routes import WorkflowRoute
 from waypost.definition.shape import EdgeShape, Shape, StepShape
 from waypost.definition.state_type import StateType
 from waypost.definition.steps import (
+    Nestable,
     WorkflowEdge,
     WorkflowFunctionExecutor,
     WorkflowGate,
@@ -235,8 +236,8 @@ class Plan:
             if not callable(reducer) or inspect.iscoroutinefunction(reducer):
                 raise self._refusal(f"needs a plain function (current, written) -> new as the reducer of {key!r}.")
         for vertex in self.vertices.values():
-            if vertex.plan and not vertex.step.for_each:
-                for key, reducer in vertex.plan.reducers.items():
+            if isinstance(inner := vertex.step.agent, Nestable) and not (vertex.plan and vertex.step.for_each):
+                for key, reducer in inner.plan.reducers.items():
                     if merged.setdefault(key, reducer) != reducer:
                         raise self._refusal(
                             f"and its step {vertex.step.name!r} have different reducers for {key!r}. Use one function."

@@ -146,6 +146,8 @@ class WorkflowStep:
             raise ValidationError(f"error_policy is fail_fast, continue or capture; got {self.error_policy!r}.")
         if not isinstance(self.retry_policy, WorkflowRetryPolicy | None):
             raise ValidationError("retry_policy must be a WorkflowRetryPolicy(max_attempts=...).")
+        if self.retry_policy is None and isinstance(self.agent, Nestable) and self.agent.body:
+            object.__setattr__(self, "retry_policy", self.agent.body.retry_policy)
         if self.for_each and self.prompt is not None:
             raise ValidationError("a prompt would hide each item. Use an input_template with {item}.")
         if self.for_each and self.history_key:

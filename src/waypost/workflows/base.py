@@ -105,13 +105,27 @@ class Workflow(Nestable, Generic[Value]):
 
     def __init__(self, plan: Plan, options: Options) -> None:
         for vertex in plan.vertices.values():
-            if isinstance(inner := vertex.step.agent, Workflow) and inner._options.budget not in (None, options.budget):
-                raise ValidationError(
-                    f"Step {vertex.step.name!r} has a budget, but a run has one: give it to {plan.name!r}."
-                )
+            if isinstance(inner := vertex.step.agent, Workflow):
+                inner._check_as_step(vertex.step.name, plan, options)
         self.plan = plan
         self._options = options
         self._setup: tuple[tuple[int, str | None], Setup] | None = None
+
+    def _check_as_step(self, name: str, outer: Plan, options: Options) -> None:
+        """Refuse the settings that would have no effect there."""
+        if self._options.budget not in (None, options.budget):
+            raise ValidationError(f"Step {name!r} has a budget, but a run has one: give it to {outer.name!r}.")
+        if self._options.arguments:
+            raise ValidationError(
+                f"Step {name!r} has with_args, but a step takes its arguments from the state. Put them there, or "
+                "call the function from a step."
+            )
+        own = self.body and self.plan.state_type
+        if own and not (outer.state_type and outer.state_type.cls is own.cls):
+            raise ValidationError(
+                f"Step {name!r} is a workflow function with the state_type {own.name}, but sees the state of its "
+                f"graph: give that type to {outer.name!r}."
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r}, steps={list(self.plan.names)})"

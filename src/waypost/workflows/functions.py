@@ -58,7 +58,7 @@ class FunctionWorkflow(Workflow[R], Generic[P, R]):
         budget: WorkflowBudget | None = None,
         state_type: type | None = None,
     ) -> None:
-        body = self.body = Body(function, name)
+        body = self.body = Body(function, name, retry_policy)
         self.__doc__, self.__module__ = function.__doc__, function.__module__
         plan = Plan(
             body.name,
