@@ -19,6 +19,7 @@ from .blocking import iter_sync, run_sync
 from .calls.children import ChildRun
 from .calls.context import Context, WorkflowFunctionContext, current_step
 from .calls.retries import WorkflowRetryPolicy, WorkflowRetryPredicate
+from .calls.returns import Replace, WorkflowFunctionResult
 from .calls.tasks import Task, task
 from .definition.agents import (
     Agent,
@@ -37,13 +38,11 @@ from .definition.results import (
 )
 from .definition.routes import WorkflowRoute, WorkflowRouteChooser
 from .definition.steps import (
-    Replace,
     WorkflowContext,
     WorkflowEdge,
     WorkflowEdgeCondition,
     WorkflowErrorPolicy,
     WorkflowFunctionExecutor,
-    WorkflowFunctionResult,
     WorkflowGate,
     WorkflowStep,
     WorkflowStopCondition,

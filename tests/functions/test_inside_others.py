@@ -2,11 +2,20 @@
 
 import operator
 from dataclasses import dataclass
+from decimal import Decimal
 
 import pytest
 
 from tests.functions.kit import World
-from waypost import SequentialAgent, ValidationError, WorkflowFunctionResult, WorkflowRetryPolicy, workflow
+from waypost import (
+    Replace,
+    SequentialAgent,
+    ValidationError,
+    WorkflowFunctionResult,
+    WorkflowRetryPolicy,
+    WorkflowStep,
+    workflow,
+)
 
 
 @pytest.mark.parametrize("called", [False, True])
@@ -52,3 +61,70 @@ def test_settings_that_a_graph_would_pass_over_are_refused():
     with pytest.raises(ValidationError, match="give that type to 'flow'"):
         SequentialAgent(name="flow", steps=[typed])
     SequentialAgent(name="flow", steps=[typed], state_type=Counts)
+
+
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+
+
+@dataclass
+class Home:
+    pets: list[Cat | Dog]
+    pet: Cat | Dog | None = None
+    fee: str | Decimal = ""
+
+
+async def test_values_cross_between_its_types_and_the_states(memory):
+    seen = []
+
+    @workflow
+    async def adopt(ctx) -> Dog:
+        return Dog("Rex")
+
+    @workflow
+    async def charge(ctx) -> Decimal:
+        return Decimal("1.50")
+
+    @workflow
+    async def walk(ctx, item: Dog, pet: Dog, fee: Decimal) -> None:
+        seen.extend([item, pet, fee, ctx.state.fee])
+        raise ConnectionError
+
+    steps = [
+        WorkflowStep("adopt", adopt, output_key="pet", undo=lambda ctx, pet: seen.append(pet)),
+        WorkflowStep("charge", charge, output_key="fee"),
+        WorkflowStep("walk", walk, for_each="pets"),
+    ]
+    await SequentialAgent(name="flow", steps=steps, state_type=Home, checkpoint_store=memory).run(
+        state=Home([Dog("Bo")])
+    )
+    assert seen == [Dog("Bo"), Dog("Rex"), Decimal("1.50"), Decimal("1.50"), Dog("Rex")]
+
+
+@pytest.mark.parametrize(
+    ("declared", "returned", "value"),
+    [
+        (WorkflowFunctionResult, WorkflowFunctionResult(1, {"n": 1}), 1),
+        (WorkflowFunctionResult | None, WorkflowFunctionResult(1), 1),
+        (Dog | WorkflowFunctionResult, WorkflowFunctionResult(Dog("Rex")), Dog("Rex")),
+        (Dog | WorkflowFunctionResult, WorkflowFunctionResult(state_patch={"n": 1}), None),
+        (list[Dog], Replace([Dog("Rex")]), [Dog("Rex")]),
+    ],
+)
+async def test_a_wrapped_result_is_for_a_step_and_is_refused_in_a_call(memory, declared, returned, value):
+    @workflow(checkpoint_store=memory)
+    async def inner(ctx) -> declared:
+        return returned
+
+    @workflow(checkpoint_store=memory)
+    async def outer(ctx) -> None:
+        await inner()
+
+    assert await inner() == value
+    assert "only a step writes the state" in str((await outer.run()).error)

@@ -8,6 +8,7 @@ from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.frame import Frame
 from waypost.calls.pending import check_awaited
 from waypost.calls.retries import WorkflowRetryPolicy
+from waypost.calls.returns import WRAPPERS
 from waypost.calls.tasks import dump_arguments, local_types, name_of
 from waypost.calls.typed_calls import TypedCall
 from waypost.calls.workflow_frame import WorkflowFrame
@@ -35,7 +36,7 @@ class Body:
                 f"Workflow function {self.name!r} must take the context first: {self.name}(ctx: Context, ...)."
             )
         self.function, self.retry_policy = function, retry_policy
-        self.signature = Signature(function, self.name, skip=1, names=local_types(function))
+        self.signature = Signature(function, self.name, skip=1, names=local_types(function), wrappers=WRAPPERS)
 
     def __call__(self, context: WorkflowFunctionContext[Any, Any]) -> Coroutine[Any, Any, Any]:
         """As a step's function, for a context that a test has made."""
@@ -86,7 +87,13 @@ class _BodyCall(TypedCall):
     async def _perform(self, frame: WorkflowFrame) -> JsonValue:
         args, kwargs = self.signature.load(self.arguments)
         context = self.context._inside(frame, self.attempt if self.retry_policy else self.context.attempt)
-        return self.dump(await self.function(context, *args, **kwargs))
+        result = await self.function(context, *args, **kwargs)
+        if isinstance(result, WRAPPERS):
+            raise self.journal.refuse(
+                f"Workflow function {self.label!r} returned a {type(result).__name__}, but was called, and only a "
+                "step writes the state. Return the value itself."
+            )
+        return self.dump(result)
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

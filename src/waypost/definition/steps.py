@@ -35,22 +35,6 @@ else:
 
 
 @dataclass(frozen=True, slots=True)
-class Replace:
-    """A write that bypasses its key's reducer."""
-
-    value: JsonValue
-
-
-@dataclass(slots=True)
-class WorkflowFunctionResult:
-    """What a step returns to write more of the state than its output key."""
-
-    output: JsonValue = None
-    state_patch: Mapping[str, JsonValue] = field(default_factory=dict)
-    metadata: Mapping[str, JsonValue] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
 class WorkflowContext(Generic[State]):
     """What an edge's condition is given, and a route's `choose`. `State` is the workflow's `state_type`."""
 

@@ -114,6 +114,26 @@ class StepTypes:
             return self._output.accept(value, what)
         return self._written(key, self._output, value, what, replaces)
 
+    def takes_output(self, value: object) -> bool:
+        """Whether the value is of the type that is declared for where it goes."""
+        return any(codec.takes(value) for codec in self._output_codecs)
+
+    def recode_output(self, stored: JsonValue, wanted: Codec) -> JsonValue:
+        source = next((codec for codec in self._output_codecs if codec.is_typed and codec.fits(stored)), JSON)
+        return wanted.recode(stored, source)
+
+    @property
+    def _output_codecs(self) -> tuple[Codec, ...]:
+        if self._is_passed_on and not self._output.is_typed:
+            return (self.scope.result,)
+        is_reduced = self._step.output_key in self.scope.reduced and not self._step.for_each
+        return (self._output, self._output.item) if is_reduced else (self._output,)
+
+    def recode_arguments(self, stored: JsonObject, wanted: Mapping[str, Codec]) -> JsonObject:
+        """From the state, for the parameters of a workflow function."""
+        sources = {**self.scope.codecs, "item": self.input} if self._step.for_each else self.scope.codecs
+        return {key: wanted[key].recode(stored[key], sources.get(key, JSON)) for key in wanted if key in stored}
+
     def load_output(self, stored: JsonValue, what: str) -> Any:
         """What a reducer takes need not be of its key's type, and then stays JSON."""
         for codec in (self._output, self._output.item):

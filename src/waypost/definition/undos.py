@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.registry import WITH_UNDO
 from waypost.calls.tasks import Task
@@ -78,8 +80,10 @@ def _step_arguments(
     context.iteration, context.item_index = undo.iteration, undo.item_index
     if undo.input is not None:
         context.input = types.input.load(undo.input, f"The item of step {name!r}") if types else copy(undo.input)
-    if work.body and work.body.signature.result.is_typed:
-        return [context, _result(undo, work.body.signature.result.load, name)], {}
+    if work.body and (declared := work.body.signature.result).is_typed:
+        if types:
+            undo = replace(undo, result=types.recode_output(undo.result, declared))
+        return [context, _result(undo, declared.load, name)], {}
     return [context, _result(undo, types.load_output, name) if types else copy(undo.result)], {}
 
 

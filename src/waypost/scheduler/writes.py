@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from waypost.calls.returns import Replace
 from waypost.definition.plan import Plan
-from waypost.definition.steps import Replace
 from waypost.definition.typed_state import JSON
 from waypost.errors import ValidationError
 from waypost.history.codecs import Codec

@@ -63,6 +63,24 @@ class Codec:
                 raise
         return self.dump(self._load(given, what, lax=False), what)
 
+    def takes(self, value: object) -> bool:
+        """Whether a type is declared, and the value is of it."""
+        with contextlib.suppress(ValidationError):
+            if self.is_typed:
+                self.dump(value, "")
+                return True
+        return False
+
+    def recode(self, stored: JsonValue, source: "Codec") -> JsonValue:
+        """In this type's form, what another has stored. The two differ where only one needs a union's tag.
+
+        A value that is not of this type is left as it is, since its JSON may yet fit.
+        """
+        with contextlib.suppress(ValidationError):
+            if self.is_typed and source.is_typed and self.form.name != source.form.name:
+                return self.dump(source.load(stored, ""), "")
+        return stored
+
     def check(self, stored: JsonValue, what: str) -> None:
         """That JSON which came from elsewhere is the stored form of such a value."""
         if self.is_typed:

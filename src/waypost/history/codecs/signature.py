@@ -5,7 +5,7 @@ import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, Union, get_args, get_origin
 
 from waypost.errors import ValidationError
 from waypost.history.codecs.annotations import hints_of
@@ -20,6 +20,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 class Signature:
     """`skip` leaves out the first parameters, such as a context. `names` has local types that annotations may name.
 
+    `wrappers` are classes that it may return around its result, and that say nothing of that result's type.
     Annotations are read on first use, so they may name a class that is defined below the function.
     """
 
@@ -30,9 +31,10 @@ class Signature:
         *,
         skip: int = 0,
         names: Mapping[str, Any] | None = None,
+        wrappers: tuple[type, ...] = (),
     ) -> None:
         self.name = name or getattr(function, "__name__", type(function).__name__)
-        self._function, self._names = function, names
+        self._function, self._names, self._wrappers = function, names, wrappers
         whole = inspect.signature(function)
         self._signature = whole.replace(parameters=list(whole.parameters.values())[skip:])
         self.parameters = self._signature.parameters
@@ -67,7 +69,11 @@ class Signature:
 
     @functools.cached_property
     def result(self) -> Codec:
-        return codec_for(self._hints.get("return", Any))
+        declared = self._hints.get("return", Any)
+        members = get_args(declared) if get_origin(declared) in (Union, types.UnionType) else (declared,)
+        if len(bare := [each for each in members if each not in self._wrappers]) < len(members):
+            declared = Union[(*bare, None)] if set(bare) - {type(None)} else Any  # A wrapper may hold no result.
+        return codec_for(declared)
 
     @functools.cached_property
     def _conversions(self) -> list[tuple[str, object, Codec, str]]:

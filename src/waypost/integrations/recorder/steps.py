@@ -2,8 +2,9 @@
 
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.recording import Recording
+from waypost.calls.returns import Replace
 from waypost.definition.state_type import stored_state
-from waypost.definition.steps import Replace, WorkflowStep
+from waypost.definition.steps import WorkflowStep
 from waypost.definition.typed_state import StepTypes
 from waypost.errors import ValidationError
 from waypost.history.records import Reply

@@ -21,13 +21,14 @@ from waypost.calls.journal import Journal
 from waypost.calls.pending import check_awaited
 from waypost.calls.places import Place, estimate_tokens, report_usage
 from waypost.calls.retries import should_retry
+from waypost.calls.returns import Replace, WorkflowFunctionResult
 from waypost.calls.step_frame import StepFrame
 from waypost.calls.undos import has_lost_result, storing_result
 from waypost.calls.user_code import has_threads, outlast_threads
 from waypost.calls.workflow_frame import Restart, WorkflowFrame
 from waypost.definition.agents import AgentRunResult, library_of
 from waypost.definition.plan import Vertex
-from waypost.definition.steps import Replace, WorkflowFunctionResult, WorkflowStep
+from waypost.definition.steps import WorkflowStep
 from waypost.definition.typed_state import StepTypes
 from waypost.errors import ValidationError
 from waypost.history.failure import WorkflowFailure
@@ -103,8 +104,10 @@ async def run_here(
         context.input = types.input.load(given, f"The item of step {step.name!r}")
     if vertex.body:
         assert isinstance(frame, WorkflowFrame)
+        if types:
+            arguments = types.recode_arguments(arguments, vertex.body.signature.codecs)
         returned = await vertex.body.run(context, arguments, frame)
-        return as_completed(step, given, _as_declared(vertex.body, returned), types)
+        return as_completed(step, given, _as_declared(vertex.body, returned, types), types)
     assert isinstance(frame, StepFrame)
     if vertex.function:
         returned = await frame.call(vertex.function, context)
@@ -121,14 +124,17 @@ async def run_here(
         return as_completed(step, given, returned, types)
 
 
-def _as_declared(body: Body, returned: object) -> object:
-    """A workflow function's result in the stored form of its return type."""
+def _as_declared(body: Body, returned: object, types: StepTypes | None) -> object:
+    """A workflow function's result in the stored form of its return type, unless the state's type will store it."""
     codec, what = body.signature.result, f"The result of {body.name}"
     if not codec.is_typed:
         return returned
     if isinstance(returned, WorkflowFunctionResult):
-        return dataclasses.replace(returned, output=codec.dump(returned.output, what))
-    return codec.dump(returned, what)
+        return dataclasses.replace(returned, output=_as_declared(body, returned.output, types))
+    if isinstance(returned, Replace):
+        return Replace(_as_declared(body, returned.value, types))
+    stored = codec.dump(returned, what)
+    return returned if types and types.takes_output(returned) else stored
 
 
 def as_completed(step: WorkflowStep, given: JsonValue, returned: object, types: StepTypes | None) -> Completed:

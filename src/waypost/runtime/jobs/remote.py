@@ -8,8 +8,8 @@ from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.frame import Frame
 from waypost.calls.journal import Journal
+from waypost.calls.returns import Replace
 from waypost.definition.plan import Vertex
-from waypost.definition.steps import Replace
 from waypost.errors import (
     WorkflowRejectedError,
 )

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from waypost.adapters import WorkflowStepOutcome, WorkflowStepRequest
 from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.frame import Origin
+from waypost.calls.returns import Replace
 from waypost.calls.views import AnswersView, StateView
 from waypost.definition.plan import Vertex
-from waypost.definition.steps import Nestable, Replace
+from waypost.definition.steps import Nestable
 from waypost.definition.undos import undo_vertex
 from waypost.errors import (
     ValidationError,
