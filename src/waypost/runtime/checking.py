@@ -19,7 +19,7 @@ from waypost.calls.workflow_frame import WorkflowFrame
 from waypost.definition.plan import Plan
 from waypost.errors import ValidationError
 from waypost.history import calls
-from waypost.history.paths import static
+from waypost.history.paths import is_undo, static
 from waypost.history.records import Header
 from waypost.history.run import Run
 from waypost.runtime.jobs import attempts
@@ -27,6 +27,8 @@ from waypost.runtime.jobs.collector import Collector
 from waypost.runtime.jobs.runner import JobRunner
 from waypost.scheduler.jobs import Execute, Failed, Waiting
 from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.places import Places
+from waypost.scheduler.queries import input_of
 from waypost.scheduler.scheduler import Scheduler
 from waypost.stores.store import Store
 
@@ -77,6 +79,18 @@ async def replay_dry(run: Run, plan: Plan, children: DryChildren, deps: Any = No
         if isinstance(job, Execute) and job.place.vertex.body and (finding := await runner.replay(run, job, children)):
             return finding
     return None
+
+
+async def children_met(store: Store, run: Run, plan: Plan, deps: Any) -> DryChildren:
+    """The children that the run's workflow functions have started, but for those functions that have completed."""
+    bodies = {path for path, vertex in plan.leaves() if vertex.body}
+    children, places = DryChildren(store, run.header), Places(plan)
+    for path, view in run.views.items():
+        if path in run.records and static(path) in bodies and not is_undo(path):
+            place, node = places.at(path), run.nodes[path]
+            job = Execute(("step", path, node.turn), place, node, view, input_of(run, place, view))
+            await _DryRunner(None, deps).replay(run, job, children)
+    return children
 
 
 class _DryRunner(JobRunner):

@@ -15,7 +15,7 @@ from waypost.history.records import Header, StartingCall
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, copy
 from waypost.runtime.answers import Response, amend
-from waypost.runtime.checking import DryChildren, replay_dry
+from waypost.runtime.checking import children_met
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.operations import Operations, as_state, given_state, new_run
 from waypost.scheduler import commands
@@ -85,8 +85,21 @@ class ChildRequest(Generic[Value]):
         # On a thread, a repeated start would take the child itself for the run that it must reject or supersede.
         if new.header.thread_id is not None and await self._is_taken(run_id):
             return run_id, True
+        if new.header.thread_id is not None and not self.detached:
+            await self._check_thread(new.header.thread_id)
         stored = await self._queue(new, run_id, start, transitions.START, self._options.get("if_busy", "queue"))
         return (stored or new).run_id, stored is not new
+
+    async def _check_thread(self, thread_id: str) -> None:
+        below: Header | Head = self._parent
+        above_id = self._parent.parent_run_id
+        while above_id and below.tie == "attached" and (above := await self._head(above_id)):
+            if above.thread_id == thread_id:
+                raise ValidationError(
+                    f"A child cannot use the thread {thread_id!r} of run {above_id}, which it descends from, since "
+                    "each would wait for the other. Give it a thread of its own, or detach it and do not wait for it."
+                )
+            below, above_id = above, above.parent_id
 
     async def _queue(self, new: Run, run_id: str, start: StartingCall, kind: str, if_busy: Any = "queue") -> Run | None:
         """The run that is now stored under that id or under its idempotency key, or None if its id was taken."""
@@ -161,23 +174,23 @@ class ChildRequest(Generic[Value]):
             await amend(journal, child, lambda ledger: commands.cancel(ledger, reason))
 
 
-async def unserved_descendants(setup: Setup, run_id: str, deps: Any) -> list[tuple[str, ChildRequest[Any]]]:
-    """Those that only a caller could undo, each before its own children, and with their code.
+async def undo_children(setup: Setup, run_id: str, deps: Any) -> None:
+    """For a run that has failed or been cancelled: carry out the undos of its descendants that no worker serves.
 
-    Ask before the run is cancelled: that code is learnt by replaying the functions that started them.
+    Their code is learnt by replaying the functions that started them.
     """
     store = setup.storage.store
     if not isinstance(store, Store):
-        return []
+        return
     if not (run_ids := await store.database.read(lambda tx: reading.unserved(tx, store.namespace, run_id))):
-        return []
+        return
     run = await store.journal.load(run_id)
-    if run.status in FINISHED or run.ending or run.header.definition_digest != setup.plan.digest:
-        return []
-    await replay_dry(run, setup.plan, met := DryChildren(store, run.header), deps)
-    found = []
+    if run.header.definition_digest != setup.plan.digest:
+        return
+    met = await children_met(store, run, setup.plan, deps)
     async for child_id, child in reading.load_each(store, run_ids):
         request = child and (met.by_id.get(child_id) or met.inherited.get(child.header.workflow_name))
-        if child and request and child.header.definition_digest == request._setup.plan.digest:
-            found += [(child_id, request), *await unserved_descendants(request._setup, child_id, deps)]
-    return found
+        if child and request and was_cancelled_with_parent(child):
+            if child.ending and child.header.definition_digest == request._setup.plan.digest:
+                await request.drive(child_id, deps)
+            await undo_children(request._setup, child_id, deps)

@@ -20,6 +20,7 @@ class Head(NamedTuple):
     parent_id: str | None
     tie: str | None
     retried_as: str | None
+    thread_id: str | None
 
 
 class Prospect(NamedTuple):
@@ -30,7 +31,7 @@ class Prospect(NamedTuple):
 
 
 async def head(tx: Transaction, namespace: str, run_id: str) -> Head | None:
-    sql = "SELECT status, parent_id, tie, retried_as FROM waypost_runs WHERE namespace = $1 AND run_id = $2"
+    sql = "SELECT status, parent_id, tie, retried_as, thread_id FROM waypost_runs WHERE namespace = $1 AND run_id = $2"
     return next((Head(*row) for row in await tx.rows(sql, namespace, run_id)), None)
 
 
@@ -50,9 +51,11 @@ async def prospects(tx: Transaction, namespace: str, run_ids: Collection[str]) -
 
 
 async def unserved(tx: Transaction, namespace: str, parent_id: str) -> list[str]:
-    """The unfinished attached children that no live worker would take."""
+    """The attached children that no live worker would take, and the cancelled ones that may have such children."""
     sql = f"""SELECT run_id FROM waypost_runs r WHERE namespace = $1 AND parent_id = $2 AND tie = 'attached'
-              AND status IN ('running', 'suspended') AND NOT ({_IS_SERVED})"""
+              AND CASE WHEN status = 'cancelled' THEN (
+                  SELECT 1 FROM waypost_runs WHERE namespace = $1 AND parent_id = r.run_id LIMIT 1) IS NOT NULL
+              ELSE status IN ('running', 'suspended') AND NOT ({_IS_SERVED}) END"""
     return [run_id for (run_id,) in await tx.rows(sql, namespace, parent_id)]
 
 

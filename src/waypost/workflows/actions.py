@@ -21,7 +21,7 @@ from waypost.history.migration import migrate_workflow_checkpoint
 from waypost.history.snapshot import checkpoint_id as own_checkpoint_id
 from waypost.history.values import check_name
 from waypost.runtime.answers import Response, optional_object
-from waypost.runtime.children import unserved_descendants
+from waypost.runtime.children import undo_children
 from waypost.runtime.operations import IfBusy, Operations, as_state, new_run
 from waypost.stores.protocols import WorkflowCheckpointStore
 from waypost.stores.runs import no_such_run
@@ -102,7 +102,10 @@ async def resume_workflow(
     response = Response.of(
         named, resume_value, approved=approved, reason=reason, by=by, node_name=node_name, state_updates=updates
     )
-    return await call.resume(run_id, response)
+    result = await call.resume(run_id, response)
+    if result.status in ("failed", "cancelled"):
+        await undo_children(call.setup, run_id, deps)
+    return result
 
 
 async def fork_workflow(
@@ -139,10 +142,9 @@ async def cancel_workflow(
     serves. With `undo=False` it stops at once.
     """
     call = _call(workflow, deps, session)
-    descendants = await unserved_descendants(call.setup, check_name(run_id, "run_id"), deps) if undo else []
-    result = await call.cancel(run_id, reason, undo=undo)
-    for child_id, child in descendants if result.status != "completed" else ():
-        await child.drive(child_id, deps)
+    result = await call.cancel(check_name(run_id, "run_id"), reason, undo=undo)
+    if undo and result.status != "completed":
+        await undo_children(call.setup, run_id, deps)
     return result
 
 

@@ -20,7 +20,7 @@ from waypost.errors import ValidationError
 from waypost.history.records import Header
 from waypost.history.usage import WorkflowBudget
 from waypost.history.values import JsonObject, check_count
-from waypost.runtime.children import ChildRequest
+from waypost.runtime.children import ChildRequest, undo_children
 from waypost.runtime.driving.setup import Setup
 from waypost.runtime.driving.storage import Storage
 from waypost.runtime.events import WorkflowStream
@@ -246,7 +246,10 @@ class Workflow(Nestable, Generic[Value]):
             tenant=tenant,
             timeout_ms=timeout_ms,
         )
-        return await Operations(setup, deps, session).run(new, recover=recover_running)
+        result = await Operations(setup, deps, session).run(new, recover=recover_running)
+        if result.run_id != new.run_id and result.status in ("failed", "cancelled"):  # It may have ended unreplayed.
+            await undo_children(setup, result.run_id, deps)
+        return result
 
     def run_sync(self, **inputs: Unpack[RunInputs]) -> WorkflowRunResult[Value]:
         """`run`, for synchronous code."""

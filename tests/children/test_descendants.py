@@ -1,0 +1,50 @@
+"""Runs more than one level below a parent, with no worker."""
+
+import pytest
+
+from waypost import WorkflowClient, cancel_workflow, resume_workflow, task, workflow
+from waypost.testing import SkippingClock
+
+DAY_MS = 86_400_000
+
+
+@pytest.mark.parametrize("end", ["timeout", "timeout and key", "client", "cancel_workflow"])
+async def test_whoever_has_the_parents_code_undoes_its_descendants(store, end):
+    refunds = []
+
+    @task
+    async def charge(who: str) -> None: ...
+
+    @charge.undo
+    async def refund(_: None, who: str) -> None:
+        refunds.append(who)
+
+    @workflow
+    async def level(ctx, depth: int) -> None:
+        if depth != 1:  # With nothing to undo, that one ends at once.
+            await charge(f"level {depth}")
+        await (ctx.interrupt("go") if depth == 3 else (await ctx.start(level.with_args(depth + 1))).result())
+
+    flow = level.with_store(store).with_args(0)
+    with SkippingClock(auto=False) as clock:
+        run_id = (await flow.run(idempotency_key="key", timeout_ms=DAY_MS)).run_id
+        if end == "client":
+            await WorkflowClient(store).cancel(run_id)
+        elif end != "cancel_workflow":
+            clock.advance(2 * DAY_MS)
+        if end == "timeout and key":
+            await flow.run(idempotency_key="key")
+        else:
+            await (cancel_workflow if end == "cancel_workflow" else resume_workflow)(flow, run_id)
+    assert sorted(refunds) == ["level 0", "level 2", "level 3"]
+    assert [each.status for each in await WorkflowClient(store).runs()] == ["cancelled"] * 4
+
+
+async def test_a_grandchild_cannot_wait_for_its_grandparents_thread(store):
+    @workflow
+    async def level(ctx, depth: int) -> None:
+        if depth < 2:
+            await (await ctx.start(level.with_args(depth + 1), thread_id="chat" if depth else None)).result()
+
+    result = await level.with_store(store).with_args(0).run(thread_id="chat")
+    assert f"cannot use the thread 'chat' of run {result.run_id}" in str(result.error)
