@@ -6,16 +6,19 @@ from decimal import Decimal
 
 import pytest
 
-from tests.functions.kit import World
+from tests.functions.kit import DAY_MS, World
 from waypost import (
     Replace,
     SequentialAgent,
     ValidationError,
+    WorkflowBuilder,
     WorkflowFunctionResult,
     WorkflowRetryPolicy,
     WorkflowStep,
+    resume_workflow,
     workflow,
 )
+from waypost.testing import SkippingClock
 
 
 @pytest.mark.parametrize("called", [False, True])
@@ -128,3 +131,23 @@ async def test_a_wrapped_result_is_for_a_step_and_is_refused_in_a_call(memory, d
 
     assert await inner() == value
     assert "only a step writes the state" in str((await outer.run()).error)
+
+
+async def test_a_handler_knows_its_timeout_by_the_documented_type(memory):
+    @workflow
+    async def ask(ctx) -> None:
+        async with ctx.timeout("patience", DAY_MS):
+            await ctx.interrupt("ok")
+
+    builder = WorkflowBuilder("flow").add_step(ask).add_step(WorkflowStep("tell", lambda ctx: ctx.errors["ask"].type))
+    flow = builder.add_edge("ask", "tell", on_reject=True).build(checkpoint_store=memory)
+    with SkippingClock(auto=False) as clock:
+        waiting = await flow.run()
+        clock.advance(2 * DAY_MS)
+        assert (await resume_workflow(flow, waiting.run_id)).text == "WorkflowTimeoutError"
+
+
+def test_a_typed_list_must_have_room_for_the_items_that_may_fail():
+    step = WorkflowStep("groom", lambda ctx: ctx.input, for_each="pets", output_key="pets", max_failures=1)
+    with pytest.raises(ValidationError, match=r"has max_failures.*Cat \| Dog \| dict\[str, str\]"):
+        SequentialAgent(name="flow", steps=[step], state_type=Home)

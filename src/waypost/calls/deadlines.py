@@ -13,6 +13,9 @@ class DeadlinePassed(WorkflowTimeoutError, TimeoutError):
     """Both `except WorkflowTimeoutError` and `except TimeoutError` catch it."""
 
 
+DeadlinePassed.__name__ = WorkflowTimeoutError.__name__  # A stored failure's `type`, which handlers branch on.
+
+
 class Deadline:
     def __init__(self, frame: Frame, name: str, duration_ms: int) -> None:
         self._frame, self._duration_ms = frame, duration_ms

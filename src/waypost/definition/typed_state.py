@@ -281,6 +281,12 @@ def _check_step(scope: ScopeTypes, vertex: Any) -> None:
                 f"Step {step.name!r} captures its error as a dict in {step.output_key!r}, which is declared as "
                 f"{codec.form.name}. Declare it as {codec.form.name} | dict[str, str], or use an on_error edge."
             )
+        may_hold_errors = step.for_each and step.max_failures and step.output_key not in scope.reduced
+        if may_hold_errors and not codec.item.fits({"error": "", "step": step.name}):
+            raise ValidationError(
+                f"Step {step.name!r} has max_failures, so a failed item leaves a dict in {step.output_key!r}, which is "
+                f"declared as {codec.form.name}. Declare its items as {codec.item.form.name} | dict[str, str]."
+            )
     for setting in ("metadata_key", "history_key", "for_each"):
         if key := getattr(step, setting):
             scope.codec(key, f"The {setting} {where}")

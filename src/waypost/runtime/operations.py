@@ -92,9 +92,19 @@ def as_state(plan: Plan, given: object, what: str) -> JsonObject:
 def needs_upgrade(run: Run, plan: Plan) -> bool:
     if run.header.definition_digest != plan.digest:
         return True
-    return (
-        plan.types is not None and run.status not in FINISHED and _has_state(run) and plan.types.is_outdated(run.state)
-    )
+    if run.status in FINISHED or not _has_state(run):
+        return False
+    try:
+        _check_arguments(run, plan)
+    except ValidationError:
+        return True
+    return plan.types is not None and plan.types.is_outdated(run.state)
+
+
+def _check_arguments(run: Run, plan: Plan) -> None:
+    """A function's parameters, like a `state_type`, are no part of its digest."""
+    if plan.body:
+        plan.body.signature.load(run.state)
 
 
 def _has_state(run: Run) -> bool:
@@ -381,6 +391,11 @@ class Operations:
             if plan.types and _has_state(moved):
                 update_state(moved, plan.types.defaults(moved.state))
                 plan.types.check(moved.state, "Pass it in state_updates=.")
+            if _has_state(moved):
+                try:
+                    _check_arguments(moved, plan)
+                except ValidationError as error:
+                    raise ValidationError(f"{error} Pass it in state_updates=.") from None
             # A run that only waits for its start has nothing to reconsider.
             status: WorkflowRunStatus | None = "running" if latest.nodes or latest.interrupts else None
             detail: JsonObject = {"from": digest, "to": plan.digest, "renamed": dict(renamed)}
@@ -449,8 +464,12 @@ class Operations:
         return result
 
     def _check_edit(self, run: Run, state_updates: JsonObject) -> None:
-        if state_updates and (types := self.setup.plan.types):
-            types.check_own(run.state | state_updates)
+        plan = self.setup.plan
+        if state_updates and plan.types:
+            plan.types.check_own(run.state | state_updates)
+        elif plan.body:  # A key that is no parameter, and that the run does not have, is mistyped.
+            new = {key: value for key, value in state_updates.items() if key not in run.state}
+            plan.body.signature.accept(new, complete=False)
 
     def _check_name(self, run: Run) -> None:
         if run.header.workflow_name != self.setup.plan.name:
