@@ -1,8 +1,8 @@
-"""Runs more than one level below a parent, with no worker."""
+"""How the ends of runs pass up and down a family, with no worker."""
 
 import pytest
 
-from waypost import WorkflowClient, cancel_workflow, resume_workflow, task, workflow
+from waypost import WorkflowClient, cancel_workflow, resume_workflow, stream_events, task, workflow
 from waypost.testing import SkippingClock
 
 DAY_MS = 86_400_000
@@ -35,7 +35,8 @@ async def test_whoever_has_the_parents_code_undoes_its_descendants(store, end):
         if end == "timeout and key":
             await flow.run(idempotency_key="key")
         else:
-            await (cancel_workflow if end == "cancel_workflow" else resume_workflow)(flow, run_id)
+            call = (cancel_workflow if end == "cancel_workflow" else resume_workflow)(flow, run_id)
+            assert {event.run_id async for event in stream_events(call)} == {run_id}
     assert sorted(refunds) == ["level 0", "level 2", "level 3"]
     assert [each.status for each in await WorkflowClient(store).runs()] == ["cancelled"] * 4
 
@@ -48,3 +49,18 @@ async def test_a_grandchild_cannot_wait_for_its_grandparents_thread(store):
 
     result = await level.with_store(store).with_args(0).run(thread_id="chat")
     assert f"cannot use the thread 'chat' of run {result.run_id}" in str(result.error)
+
+
+async def test_a_parent_learns_who_refused_its_child_and_why(memory):
+    @workflow
+    async def child(ctx) -> None:
+        await ctx.interrupt("go")
+
+    @workflow(checkpoint_store=memory)
+    async def parent(ctx) -> None:
+        await (await ctx.start(child)).result()
+
+    waiting, client = await parent.run(), WorkflowClient(memory)
+    [asked] = await client.inbox()
+    await client.answer(asked.run_id, asked.interrupt.interrupt_id, approved=False, reason="too dear", by="Ada")
+    assert "refused by Ada: too dear" in str((await resume_workflow(parent, waiting.run_id)).error)

@@ -1,6 +1,7 @@
 """An undo as a step of its own, which is how it gets attempts, records, waits and a place on an engine."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +62,9 @@ def _calling(function: Callable[..., Any], arguments: _Arguments) -> Callable[..
     async def call(context: WorkflowFunctionContext[Any, Any]) -> None:
         args, kwargs = arguments(context)
         if is_async(function):
-            await function(*args, **kwargs)
+            if inspect.iscoroutine(unawaited := await function(*args, **kwargs)):
+                unawaited.close()
+                raise ValidationError(f"It returned {unawaited.__name__}(...) without awaiting it. Add the await.")
         else:
             frame: Any = context._frame
             await frame.call(function, *args, **kwargs)

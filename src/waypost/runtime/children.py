@@ -14,6 +14,7 @@ from waypost.history.children import was_cancelled_with_parent
 from waypost.history.records import Header, StartingCall
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, copy
+from waypost.runtime import events
 from waypost.runtime.answers import Response, amend
 from waypost.runtime.checking import children_met
 from waypost.runtime.driving.setup import Setup
@@ -72,10 +73,13 @@ class ChildRequest(Generic[Value]):
         return loaded
 
     async def drive(self, run_id: str, deps: Any) -> None:
-        with contextlib.suppress(WorkflowConflictError, WorkflowRunNotFoundError):  # Another process has it.
-            await Operations(self._setup, deps).resume(
-                run_id, Response.of(None, None, approved=True, reason=None, by=None)
-            )
+        listening = events.listener.set(None)  # It is no part of its parent's stream.
+        try:
+            with contextlib.suppress(WorkflowConflictError, WorkflowRunNotFoundError):  # Another process has it.
+                response = Response.of(None, None, approved=True, reason=None, by=None)
+                await Operations(self._setup, deps).resume(run_id, response)
+        finally:
+            events.listener.reset(listening)
 
     # Creating
 

@@ -10,6 +10,7 @@ from waypost.history.format import Change
 from waypost.history.records import Effect, Record, Wait
 from waypost.history.run import Run
 from waypost.scheduler.ledger import Ledger
+from waypost.scheduler.surroundings import failure_of_refusal
 from waypost.scheduler.waits import is_over
 
 
@@ -27,9 +28,16 @@ def outcome_of(child_id: str, child: Run | None) -> Record:
         last = next(reversed(child.outputs), None)
         return Record(value=None if last is None else child.outputs[last], at_ms=child.updated_at_ms or 0)
     why = child.failure if child else None
-    failure = WorkflowFailure(why.message, why.type) if why else WorkflowFailure("", "Cancelled")
+    failure = WorkflowFailure(why.message, why.type) if why else WorkflowFailure(_refusal_in(child), "Cancelled")
     about = {"run_id": child_id, "status": child.status if child else "deleted"}
     return Record("", about, failure, per_attempt=True, at_ms=(child.updated_at_ms or 0) if child else 0)
+
+
+def _refusal_in(child: Run | None) -> str:
+    """A run that a refusal has ended has no failure to tell why."""
+    is_refused = child and child.trace and child.trace[-1].type == transitions.FINISH
+    answers = reversed(child.answers.values()) if child and is_refused else ()
+    return next((failure_of_refusal(each, each.path).message for each in answers if not each.approved), "")
 
 
 def deliver(ledger: Ledger, outcomes: Mapping[str, Record]) -> None:

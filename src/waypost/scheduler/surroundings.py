@@ -71,6 +71,10 @@ def _refusal(run: Run, name: str, path: str) -> WorkflowFailure | None:
     answer = refusal_at(run, "after", path) or refusal_at(run, "before", path)
     if (answer := answer or next((each for each in within() if not each.approved), None)) is None:
         return None
+    return failure_of_refusal(answer, name)
+
+
+def failure_of_refusal(answer: Answer, name: str) -> WorkflowFailure:
     if answer.expired:
         message, kind = f"Nobody answered at step {name!r} before the deadline.", "WorkflowTimeoutError"
     else:
