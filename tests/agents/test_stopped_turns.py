@@ -6,7 +6,15 @@ from tests.agents.every_library.desk import Desk, heard
 from tests.agents.libraries import PydanticAI
 from tests.agents.model_server import calls, one_by_one
 from tests.inside_steps.flows import alone, output
-from waypost import WorkflowClient, WorkflowConflictError, resume_workflow, start_workflow
+from waypost import (
+    SequentialAgent,
+    WorkflowBuilder,
+    WorkflowClient,
+    WorkflowConflictError,
+    WorkflowStep,
+    resume_workflow,
+    start_workflow,
+)
 
 STOPPED = "[This turn was stopped before it was finished.]"
 
@@ -44,3 +52,31 @@ async def test_one_that_is_cancelled_in_the_queue_is_kept_once_in_its_place(serv
     await resume_workflow(flow, first)
     output(await flow.run(prompt="3", thread_id="t"))
     assert [heard(request) for request in server.requests] == [["1"], ["1", kept, "2", STOPPED, "3"]]
+
+
+def sorry(ctx):
+    return "Try again later."
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("between", ["nothing", "a failure", "a cancel"])
+async def test_the_tool_calls_before_a_handled_failure_are_kept_once(server, store, nested, between):
+    failure = [400] if between == "a failure" else []
+    server.script = one_by_one(calls(refund={"amount": 4}), 400, *failure, "Two.", "Three.")
+    step = WorkflowStep("reply", PydanticAI().agent(server.url, [Desk().refund]), history_key="messages")
+    if nested:
+        step = WorkflowStep("reply", SequentialAgent(name="inner", steps=[step]))
+    builder = WorkflowBuilder("chat").add_step(step).add_step(sorry).add_edge("reply", "sorry", on_error=True)
+    flow, client = builder.build(checkpoint_store=store), WorkflowClient(store)
+    first = await flow.run(prompt="1", thread_id="t")
+    assert first.status == "completed"
+    await client.compact(first.run_id)
+    if between == "a cancel":
+        await client.cancel(await start_workflow(flow, prompt="x", thread_id="t"))
+    elif failure:  # It is handled too, and has called no tool.
+        await flow.run(prompt="x", thread_id="t")
+
+    for text in "23":
+        await flow.run(prompt=text, thread_id="t")
+    kept = ["x", STOPPED] if between == "a cancel" else []
+    assert heard(server.requests[-1]) == ["1", None, "Refunded 4.", STOPPED, *kept, "2", "Two.", "3"]

@@ -1,7 +1,8 @@
 """What a thread's failed and cancelled turns add to its conversations.
 
 Such a turn leaves no state to its thread, and may have been stopped by a client that has none of the code. So it is
-the next turn that, as it joins the thread, reads the messages out of that run, and closes them.
+the next turn that, as it joins the thread, reads the messages out of that run, and closes them. So it does
+with the tool calls of an agent whose failure or refusal was handled, in a turn that then completed.
 """
 
 import importlib
@@ -16,13 +17,14 @@ from waypost.history import paths
 from waypost.history.paths import is_undo
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue
+from waypost.stores.recent import Heritage
 from waypost.stores.runs import Journal
 
 _STOPPED = "[This turn was stopped before it was finished.]"
 _UNDONE = "[This turn was stopped before it was finished, and those of its calls that have an undo were taken back.]"
 
 
-async def histories_after_stops(journal: Journal, run: Run, plan: Plan, inherited: JsonObject) -> JsonObject:
+async def histories_after_stops(journal: Journal, run: Run, plan: Plan, left: Heritage | None) -> JsonObject:
     """By key, the histories that the run starts from in place of the inherited ones."""
     steps = dict(_steps_with_history(plan))
     if not steps:
@@ -32,10 +34,13 @@ async def histories_after_stops(journal: Journal, run: Run, plan: Plan, inherite
         stopped.insert(0, await journal.load(run_id))
         if stopped[0].joined_thread:  # Then it began with what the earlier ones had added.
             break
+    else:
+        if left and left.has_leftovers:
+            stopped.insert(0, await journal.load(left.run_id))
     histories = {}
     for key in {step.history_key for step in steps.values() if step.history_key} - run.state.keys():
         own = {path: step for path, step in steps.items() if step.history_key == key}
-        history = inherited.get(key, [])
+        history = left.state.get(key, []) if left else []
         for turn in stopped:
             history = turn.state.get(key, history)
             if isinstance(history, list):
@@ -72,8 +77,12 @@ def _unsaved(turn: Run, key: str, steps: dict[str, WorkflowStep]) -> list[JsonVa
     for path, node in begun.items():
         if node.status != "completed" and (path in turn.views or path in turn.records):
             step = steps[paths.static(path)]
-            messages += _messages(step, _input_of(turn, path, step), turn, path)
-    if not any(node.status == "completed" for node in begun.values()) and not messages:
+            given = _input_of(turn, path, step)
+            said = _messages(step, given, turn, path)
+            # A completed turn has dealt with the user's message in its own way, so only tool calls are news.
+            if turn.status != "completed" or len(said) > len(_messages(step, given, turn, "")):
+                messages += said
+    if turn.status != "completed" and not messages and not any(node.status == "completed" for node in begun.values()):
         messages = _messages(next(iter(steps.values())), turn.header.prompt, turn, "")
     # Some providers refuse a user's message that follows another, or a tool's result.
     closing = {"role": "assistant", "content": _UNDONE if any(map(is_undo, turn.nodes)) else _STOPPED}

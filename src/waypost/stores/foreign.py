@@ -15,7 +15,6 @@ from waypost.history.records import Header
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.snapshot import from_checkpoint
-from waypost.history.values import JsonObject
 from waypost.stores.commit import Commit
 from waypost.stores.journal import KeyTaken, Outdated
 from waypost.stores.protocols import WorkflowCheckpointStore
@@ -108,7 +107,7 @@ class ForeignJournal:
     async def stopped_turns(self, header: Header) -> list[str]:
         return []
 
-    async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
+    async def thread_state(self, header: Header) -> None:
         raise ValidationError(f"thread_id needs a built-in store; {self._label} cannot look up a thread's runs.")
 
 

@@ -34,6 +34,7 @@ class Heritage(NamedTuple):
     run_id: str
     checksum: int  # Of that run's last entry.
     state: JsonObject
+    has_leftovers: bool  # A step of it made calls and did not complete, so the state does not tell of those.
     log_bytes: int  # What it takes to work the state out from the store.
     state_bytes: int  # When it was last measured.
 
@@ -144,9 +145,10 @@ class Recent:
         for turn in line.turns:
             turn.source = self._source
             with turn.reading():
-                state = turn.replay(Replay(inherited=latest.state if latest else None)).run().state
+                run = turn.replay(Replay(inherited=latest.state if latest else None)).run()
             log_bytes, state_bytes = (latest.log_bytes, latest.state_bytes) if latest else (0, 0)
-            latest = Heritage(turn.run_id, turn.entries[-1].checksum, state, log_bytes + turn.size, state_bytes)
+            checksum = turn.entries[-1].checksum
+            latest = Heritage(turn.run_id, checksum, run.state, bool(run.records), log_bytes + turn.size, state_bytes)
         if latest is None:
             return None
         if latest.is_worth_storing:  # Unless the state has grown too. Measuring it is as slow as storing it.

@@ -13,14 +13,14 @@ from waypost.history.checkpoint import FINISHED
 from waypost.history.format import Change
 from waypost.history.records import Header
 from waypost.history.run import Run
-from waypost.history.values import JsonObject, check_name
+from waypost.history.values import check_name
 from waypost.stores import family, journal
 from waypost.stores.attachments import StoredAttachments
 from waypost.stores.commit import Commit
 from waypost.stores.database import Database, Operation, Transaction
 from waypost.stores.log import Log, fetch_log, locate
 from waypost.stores.questions import fetch_question
-from waypost.stores.recent import Line, Recent
+from waypost.stores.recent import Heritage, Line, Recent
 from waypost.stores.stopped_turns import stopped_turns
 from waypost.threads import in_background
 
@@ -61,12 +61,8 @@ class Journal(Protocol):
     async def stopped_turns(self, header: Header) -> list[str]:
         """The thread's runs that failed or were cancelled since the last that completed, newest first."""
 
-    async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
-        """The id and the state of the thread's last completed run.
-
-        The new run refers to that id instead of storing the state again. It is None when following such references
-        has become much slower than reading a copy.
-        """
+    async def thread_state(self, header: Header) -> Heritage | None:
+        """What the thread's last completed run has left."""
 
 
 def no_such_run(run_id: str, store: object) -> WorkflowRunNotFoundError:
@@ -219,7 +215,7 @@ class SqlJournal:
     async def stopped_turns(self, header: Header) -> list[str]:
         return await self.database.read(lambda tx: stopped_turns(tx, self.namespace, header))
 
-    async def thread_state(self, header: Header) -> tuple[str | None, JsonObject]:
+    async def thread_state(self, header: Header) -> Heritage | None:
         thread_id = header.thread_id or ""
 
         async def fetch(tx: Transaction) -> Line | None:
@@ -230,9 +226,7 @@ class SqlJournal:
             return await self._recent.fetch_line(tx, thread_id, last) if last else None
 
         line = await self.database.read(fetch)
-        if line is None or (left := self._recent.heritage(line)) is None:
-            return None, {}
-        return None if left.is_worth_storing else left.run_id, left.state
+        return self._recent.heritage(line) if line else None
 
 
 async def last_completed(tx: Transaction, namespace: str, thread_id: str) -> str | None:

@@ -169,10 +169,12 @@ class Driver:
 
     async def _join_thread(self) -> None:
         journal, plan = self.setup.storage.journal, self.setup.plan
-        previous, state = await journal.thread_state(self.run.header)
+        left = await journal.thread_state(self.run.header)
+        state = left.state if left else {}
         values = plan.types.defaults(state | self.run.state) if plan.types else {}
-        values |= await histories_after_stops(journal, self.run, plan, state)
+        values |= await histories_after_stops(journal, self.run, plan, left)
         patches = {key: patch for key, value in values.items() if (patch := diff_member(state, key, value))}
+        previous = left.run_id if left and not left.is_worth_storing else None  # It stands for a copy of the state.
         self.tenure.ledger.add(
             Change(transitions.THREAD_JOINED, inherits=previous, inherited=state, state=dict(patches) or None)
         )
