@@ -97,7 +97,7 @@ def test_questions_can_be_left_for_later_or_refused(waypost):
 @pytest.mark.parametrize(("meaning", "code"), [("r", 4), ("a", 0), ("", 3)])
 def test_a_no_to_a_question_without_a_schema_is_not_taken_for_a_yes(waypost, meaning, code):
     with at_a_terminal("run", f"{FLOWS}:book") as screen:
-        screen.answer("Answer", "no")
+        screen.answer("Answer:", "no")
         screen.answer("Any answer lets the run go on.", meaning)
         if meaning == "r":
             screen.answer("Why not?", "")
