@@ -2,7 +2,18 @@
 
 import pytest
 
-from waypost import WorkflowClient, cancel_workflow, resume_workflow, stream_events, task, workflow
+from waypost import (
+    WorkflowBuilder,
+    WorkflowClient,
+    WorkflowConflictError,
+    WorkflowStep,
+    cancel_workflow,
+    fork_workflow,
+    resume_workflow,
+    stream_events,
+    task,
+    workflow,
+)
 from waypost.testing import SkippingClock
 
 DAY_MS = 86_400_000
@@ -64,3 +75,18 @@ async def test_a_parent_learns_who_refused_its_child_and_why(memory):
     [asked] = await client.inbox()
     await client.answer(asked.run_id, asked.interrupt.interrupt_id, approved=False, reason="too dear", by="Ada")
     assert "refused by Ada: too dear" in str((await resume_workflow(parent, waiting.run_id)).error)
+
+
+async def test_a_fork_does_not_go_on_without_the_child_of_a_handled_failure(memory):
+    @workflow
+    async def child(ctx) -> None:
+        await ctx.interrupt("go")
+
+    async def begin(ctx):
+        await ctx.start(child)
+        raise ConnectionError
+
+    builder = WorkflowBuilder("flow").add_step(begin).add_step(WorkflowStep("mend", lambda ctx: 1 / 0))
+    flow = builder.add_edge("begin", "mend", on_error=True).build(checkpoint_store=memory)
+    with pytest.raises(WorkflowConflictError, match="would not go on"):
+        await fork_workflow(flow, (await flow.run()).run_id)

@@ -1,6 +1,6 @@
 """What a run knows of the child runs that it has started."""
 
-from waypost.history.paths import made_in
+from waypost.history.paths import around, made_in
 from waypost.history.records import PENDING, StartingCall
 from waypost.history.run import Run
 
@@ -20,10 +20,10 @@ def was_cancelled_with_parent(run: Run) -> bool:
 
 def is_past(run: Run, start: StartingCall) -> bool:
     """Whether the code that made this call has finished, so that the run will never replay it."""
-    if (
-        run.nodes.get(start.path, PENDING).status == "completed"
-        or run.generations.get(start.path, 0) > start.generation
-    ):
+    nodes = (run.nodes.get(path, PENDING) for path in (start.path, *around(start.path)))
+    if any(node.done or node.status == "skipped" for node in nodes):
+        return True
+    if run.generations.get(start.path, 0) > start.generation:
         return True
     records, name = run.records.get(start.path, {}), start.call
     while name := made_in(name):
