@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.functions.kit import World, answer, signal
-from waypost import SequentialAgent, WorkflowStep, retry_workflow, workflow
+from waypost import SequentialAgent, WorkflowStep, resume_workflow, retry_workflow, upgrade_workflow, workflow
 
 
 async def test_an_item_goes_on_with_the_item_that_it_gave(memory):
@@ -60,3 +60,20 @@ async def test_a_retry_that_runs_an_earlier_step_again_repeats_no_earlier_round(
     world.broken.clear()
     assert (await retry_workflow(flow, failed.run_id)).status == "completed"
     assert world.done == ["page 1", "warm up", "page 2"]
+
+
+async def test_nor_does_a_retry_that_is_upgraded_to_have_a_step_before_it(memory):
+    world = World("page 2")
+
+    @workflow
+    async def read(ctx, page: int = 1) -> None:
+        await world.act(f"page {page}")
+        if page < 2:
+            await ctx.continue_as_new(page + 1)
+
+    old = SequentialAgent(name="flow", steps=[read], checkpoint_store=memory)
+    new = SequentialAgent(name="flow", steps=[WorkflowStep("log_in", lambda ctx: None), read], checkpoint_store=memory)
+    retry = await retry_workflow(old, (await old.run()).run_id, queue=True)
+    world.broken.clear()
+    await upgrade_workflow(new, retry.run_id)
+    assert ((await resume_workflow(new, retry.run_id)).status, world.done) == ("completed", ["page 1", "page 2"])

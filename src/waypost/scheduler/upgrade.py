@@ -313,7 +313,7 @@ class _Upgrade:
         self._paths.update(items)
         for each in (path, *items):
             node = self._run.nodes.get(each, PENDING)
-            if afresh:
+            if afresh and each not in self._run.generations:  # Such a view holds a function's latest arguments.
                 self._run.views.pop(each, None)
             if node.status in FINISHED:
                 self._past.add(each)
