@@ -149,7 +149,8 @@ class _SharedLoop:
     def close(self) -> None:
         """As `asyncio.run` would at its end, cancel what is left, so that runs are handed back."""
         if spare := self._turned_by:
-            self.loop.call_soon_threadsafe(self._cancel_tasks)
+            # Listed here: from Python 3.14 on, the loop's own thread sees only the tasks that were made on it.
+            self.loop.call_soon_threadsafe(self._cancel_tasks, *asyncio.all_tasks(self.loop))
             spare.join(_EXIT_SECONDS)
         if self._turned_by is None:
             if tasks := self._cancel_tasks():
@@ -157,8 +158,8 @@ class _SharedLoop:
             self.loop.run_until_complete(self.loop.shutdown_asyncgens())
             self.loop.close()
 
-    def _cancel_tasks(self) -> "set[asyncio.Task[Any]]":
-        return {task for task in asyncio.all_tasks(self.loop) if task.cancel()}
+    def _cancel_tasks(self, *known: "asyncio.Task[Any]") -> "set[asyncio.Task[Any]]":
+        return {task for task in asyncio.all_tasks(self.loop).union(known) if task.cancel()}
 
     def disown(self) -> None:
         """In a forked child. A client that the parent has used then fails at once, where it would wait for ever.

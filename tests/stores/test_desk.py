@@ -134,7 +134,7 @@ async def test_calling_one_of_a_long_line_takes_little_work(store_url):
         await store.database.write(lambda tx: tx.execute(sql))
         reads = []
         for number in range(16):
-            if number == 8:
+            if number == 8 and on_postgres:  # As its autovacuum will. Nothing analyses a SQLite file.
                 await store.database.write(lambda tx: tx.execute("ANALYZE waypost_tickets"))
             reads.append(await store.database.write(lambda tx, number=number: serve(tx, number)))
     assert 0 < max(reads) < 200

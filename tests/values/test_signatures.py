@@ -44,7 +44,8 @@ def test_a_call_is_stored_alike_however_it_is_spelled():
 
 def test_defaults_are_stored_only_on_request():
     assert SHIP.dump([Order(())], {}) == {"order": {"items": []}}
-    assert SHIP.accept({"order": {"items": []}}, defaults=True) == {"order": {"items": []}, "fee": "1", "note": None}
+    filled = {"order": {"items": []}, "fee": "1", "note": None, "more": [], "days": {}}
+    assert SHIP.accept({"order": {"items": []}}, defaults=True) == filled
     assert SHIP.load({"order": {"items": []}, "other": 1}) == ([Order(()), Decimal(1)], {})
 
 
