@@ -54,6 +54,7 @@ async def test_a_fork_from_a_call_keeps_those_before_it(store, page, visit):
     await press(page, "See the call", "link")
     await expect(section(page, "Error")).to_contain_text("no ship")
     await row(page, "pack").click()
+    await expect(section(page, "Result")).to_contain_text("pack")
     await press(page, "Fork before it")
     await expect(page.locator(".forecast")).to_contain_text(re.compile("order with act .2.*replays 1 finished call"))
     await page.get_by_label("State").fill('{"how": "collect"}')
