@@ -3,6 +3,8 @@
 import asyncio
 
 import pytest
+from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 from tests.undo.shop import chain
 from tests.workers.kit import until
@@ -11,10 +13,12 @@ from waypost import (
     ParallelAgent,
     Worker,
     WorkflowClient,
+    WorkflowStep,
     cancel_workflow,
     resume_workflow,
     retry_workflow,
     start_workflow,
+    task,
     workflow,
 )
 
@@ -157,3 +161,78 @@ async def test_a_wait_in_line_before_a_retry_does_not_hide_that_the_work_was_the
     leave.set()
     await asyncio.gather(other, going_on)
     assert shop.log[-2:] == ["charge", "-charge"]
+
+
+@pytest.fixture(params=["agent", "step", "task", "limited task"])
+def booking(request, memory, shop):
+    """A workflow whose work books, and then needs the bank."""
+    book, confirm = shop.task("book", undo=False), shop.task("confirm", undo=False, limit=BANK)
+
+    def undo(*_):
+        shop.log.append("-book")
+
+    async def reserve():
+        await book()
+        await confirm()
+
+    async def model(messages, info):
+        if len(messages) == 1:
+            return ModelResponse([ToolCallPart("tool", {})])
+        shop.log.append("confirm")
+        return ModelResponse([TextPart("Done.")])
+
+    async def tool():
+        await book()
+
+    if request.param == "agent":
+        agent = Agent(FunctionModel(model), tools=[tool])
+        return chain(memory, WorkflowStep("reserve", agent, prompt="Book it.", limit=BANK, undo=undo))
+    if request.param == "step":
+        return chain(memory, WorkflowStep("reserve", lambda ctx: reserve(), undo=undo))
+    whole = task(limit=BANK if request.param == "limited task" else None)(reserve)
+    whole.undo(undo)
+
+    @workflow(checkpoint_store=memory)
+    async def order(ctx):
+        await whole()
+
+    return order
+
+
+@pytest.mark.parametrize("owner", ["lives", "dies"])
+async def test_work_that_has_begun_and_waits_at_a_limit_is_finished_and_undone(memory, shop, booking, owner):
+    client, (begun, go) = WorkflowClient(memory), shop.hold("book")
+    run_id = await start_workflow(booking)
+    async with Worker([booking], grace_ms=0):
+        await begun.wait()
+        other, leave = await fill_the_bank(memory, shop)
+        go.set()
+        await until(lambda: someone_is_in_line(client))
+        if owner == "lives":
+            await client.cancel(run_id)
+            leave.set()
+            await client.wait(run_id)
+    if owner == "dies":
+        await client.cancel(run_id)
+        going_on = asyncio.create_task(resume_workflow(booking, run_id))
+        while not (going_on.done() or await someone_is_in_line(client)):
+            await asyncio.sleep(0.01)
+        leave.set()
+        await going_on
+    await other
+    assert ((await client.summary(run_id)).status, shop.log) == ("cancelled", ["book", "other", "confirm", "-book"])
+
+
+@pytest.mark.parametrize("booking", ["agent"], indirect=True)
+async def test_an_agent_in_line_for_its_first_request_has_not_begun(memory, shop, booking):
+    async def is_suspended():
+        return (await WorkflowClient(memory).summary(run_id)).status == "suspended"
+
+    other, leave = await fill_the_bank(memory, shop)
+    run_id = await start_workflow(booking)
+    async with Worker([booking]):
+        await until(is_suspended)
+    assert (await cancel_workflow(booking, run_id)).status == "cancelled"
+    leave.set()
+    await other
+    assert shop.log == ["other"]

@@ -5,7 +5,8 @@ run's driver ends when the call's ticket is called. The call then asks again.
 
 Inside a function that has been given a place, a wait is sat out in memory instead, at the front of the line. If it
 suspended the step, that function would have to run again, and would use up the very room that its call was woken for.
-So is the wait of work with an undo that a crash cut off. It may have taken effect, so no cancel may find it at rest.
+So is a wait inside work with an undo, and that of such work which a crash cut off. It may have taken effect, so no
+cancel may find it at rest.
 """
 
 import asyncio
@@ -17,14 +18,14 @@ import msgspec
 
 from waypost.calls.call import Call, Progress
 from waypost.calls.failures import with_pushback
-from waypost.calls.frame import Stage
+from waypost.calls.frame import Frame, Stage
 from waypost.calls.journal import Journal, Turnstile
 from waypost.calls.step_frame import StepFrame, call_guard
 from waypost.calls.waits import Pause
 from waypost.history.calls import Ask
 from waypost.history.failure import WorkflowFailure
 from waypost.history.limits import Limit
-from waypost.history.paths import made_in, numbered, record_base
+from waypost.history.paths import made_in, numbered, record_base, record_kind
 from waypost.history.records import Effect, Record, Wait
 from waypost.history.usage import WorkflowUsage
 
@@ -82,7 +83,7 @@ def _turnstile(journal: Journal) -> Turnstile:
 
 
 @contextlib.contextmanager
-def _stopped(*frames: StepFrame) -> Iterator[None]:
+def _stopped(*frames: Frame) -> Iterator[None]:
     """Their timeouts stand still meanwhile."""
     for frame in frames:
         if frame.stopwatch:
@@ -93,6 +94,24 @@ def _stopped(*frames: StepFrame) -> Iterator[None]:
         for frame in frames:
             if frame.stopwatch and frame.stage is Stage.OPEN and not frame.is_blocked:
                 frame.stopwatch.start()
+
+
+def _under_way(frame: StepFrame) -> list[Frame]:
+    """The functions around this one that must not come to rest: they have a place, or have begun work with an undo."""
+    journal, name, found = frame.journal, frame.name, list[Frame]()
+    if isinstance(place := call_guard.get(), Place) and place._journal is journal:
+        found.append(place._frame)
+    if name and journal.shield.step and not _is_before_first_reply(journal):
+        found.append(journal.shield.step)
+    while journal.shield.calls and (name := made_in(name)):
+        if (call := journal.shield.calls.get(name)) and call.frame and journal.records[name].has_undo:
+            found.append(call.frame)
+    return found
+
+
+def _is_before_first_reply(journal: Journal) -> bool:
+    """Until then an agent's step has done nothing."""
+    return bool(journal.model_limits) and all(record_kind(name) == "pause" for name in journal.records)
 
 
 class Place:
@@ -112,12 +131,9 @@ class Place:
 
         `must_finish` is for work with an undo that an earlier owner had begun.
         """
-        frame = self._frame
-        if isinstance(around := call_guard.get(), Place) and around._journal is self._journal:
-            with _stopped(frame, around._frame):
-                receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
-        elif must_finish and not ((last := _last_wait(frame)) and last.open):  # Else it had only stood in line.
-            with _stopped(frame):
+        frame, around = self._frame, _under_way(self._frame)
+        if around or (must_finish and not ((last := _last_wait(frame)) and last.open)):  # Else it only stood in line.
+            with _stopped(frame, *around):
                 receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
         else:
             receipt = await self._stand_in_line(estimate)

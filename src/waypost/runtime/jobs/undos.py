@@ -11,6 +11,7 @@ from waypost.errors import ValidationError
 from waypost.history.run import Run
 from waypost.history.undos import Undo, unfinished
 from waypost.scheduler.jobs import Execute
+from waypost.scheduler.undo_book import runs_to_its_end
 
 logger = logging.getLogger("waypost")
 
@@ -38,6 +39,7 @@ def prepare_shield(
                 del shield.orphans[undo.call]
         await finish_calls(execution.journal, calls)
 
+    shield.step = execution.frame if runs_to_its_end(job.place) else None
     shield.orphans = {undo.call: undo for undo in unfinished(run.undos[job.place.path], job.node) if undo.call}
     shield.adopt = lambda: execution.journal.loop.create_task(adopt())
     if job.halted:
