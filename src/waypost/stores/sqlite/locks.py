@@ -106,8 +106,11 @@ class Locks:
             self.database.take(_DELETE_LOG, shared=True, seconds=seconds)
 
     def let_log_go(self) -> None:
+        """From 3.51 on, SQLite also leaves the files while anyone has a lock on the index."""
         if self.database:
             self.database.release(_DELETE_LOG)
+        if self._index:
+            self._index.release(_RESET_INDEX)
 
     def keep_index(self, seconds: float) -> None:
         """No connection that opens takes itself for the first, and empties the -shm file.
