@@ -1,19 +1,24 @@
 """A turn that fails or is cancelled, beside pruning and a thread's queue."""
 
+from typing import TypedDict
+
 import pytest
+from pydantic_ai import ModelMessage
 
 from tests.agents.every_library.desk import Desk, heard
 from tests.agents.libraries import PydanticAI
 from tests.agents.model_server import calls, one_by_one
-from tests.inside_steps.flows import alone, output
+from tests.inside_steps.flows import alone, answer, output
 from waypost import (
     SequentialAgent,
+    ValidationError,
     WorkflowBuilder,
     WorkflowClient,
     WorkflowConflictError,
     WorkflowStep,
     resume_workflow,
     start_workflow,
+    task,
 )
 
 STOPPED = "[This turn was stopped before it was finished.]"
@@ -80,3 +85,56 @@ async def test_the_tool_calls_before_a_handled_failure_are_kept_once(server, sto
         await flow.run(prompt=text, thread_id="t")
     kept = ["x", STOPPED] if between == "a cancel" else []
     assert heard(server.requests[-1]) == ["1", None, "Refunded 4.", STOPPED, *kept, "2", "Two.", "3"]
+
+
+@pytest.mark.parametrize(
+    ("how", "told"),
+    [
+        ("refused", "those of its calls that have an undo were taken back"),
+        ("handled", "only the following was taken back: the call 'book"),
+        ("half left", "only the following was taken back: the call 'book"),
+        ("left", "Done."),
+    ],
+)
+async def test_the_next_turn_is_told_just_what_was_undone_after_its_agent_had_replied(server, how, told):
+    @task
+    async def book() -> str:
+        return "Booked."
+
+    @task
+    async def pay() -> str:
+        return "Paid."
+
+    @book.undo
+    async def release(result: str) -> None:
+        assert how != "left"
+
+    @pay.undo
+    async def refund(result: str) -> None:
+        assert "left" not in how
+
+    def send(ctx):
+        raise ConnectionError
+
+    server.script = one_by_one(calls(book={}), calls(pay={}), "Done.", "Two.")
+    steps = [WorkflowStep("reply", PydanticAI().agent(server.url, [book, pay]), history_key="messages"), send]
+    flow = SequentialAgent(name="chat", steps=steps, interrupt_before=[] if how == "handled" else ["send"])
+    if how == "handled":
+        builder = WorkflowBuilder("outer").add_step(WorkflowStep("chat", flow)).add_step(sorry)
+        flow = builder.add_edge("chat", "sorry", on_error=True).build()
+    result = await flow.run(prompt="1", thread_id=how)
+    while result.interrupts:
+        result = await answer(flow, result, approved=False)
+
+    await flow.run(prompt="2", thread_id=how)
+    assert told in heard(server.requests[-1])[-2]
+    assert ("'pay" in heard(server.requests[-1])[-2]) == (how == "handled")
+
+
+def test_a_history_that_is_declared_as_the_librarys_classes_is_refused(server):
+    class State(TypedDict):
+        messages: list[ModelMessage]
+
+    step = WorkflowStep("reply", PydanticAI().agent(server.url), history_key="messages")
+    with pytest.raises(ValidationError, match=r"Declare it as list\[dict\[str, Any\]\]"):
+        SequentialAgent(name="chat", steps=[step], state_type=State)

@@ -18,6 +18,7 @@ from waypost.history.codecs.classes import no_such
 from waypost.history.values import JsonObject, JsonValue, is_json, to_json
 
 JSON = codec_for(Any)
+_PLAIN_TURN: JsonValue = [{"role": "user", "content": ""}]  # Any history may be given one, to close a stopped turn.
 
 
 class Workflow(Protocol):
@@ -290,6 +291,11 @@ def _check_step(scope: ScopeTypes, vertex: Any) -> None:
     for setting in ("metadata_key", "history_key", "for_each"):
         if key := getattr(step, setting):
             scope.codec(key, f"The {setting} {where}")
+    if step.history_key and not (codec := scope.codec(step.history_key, where)).fits(_PLAIN_TURN):
+        raise ValidationError(
+            f"Step {step.name!r} keeps its messages as JSON in {step.history_key!r}, which is declared as "
+            f"{codec.form.name}. Declare it as list[dict[str, Any]]."
+        )
     for gate in filter(None, (vertex.before, vertex.after)):
         for key in gate.show:
             if not (vertex.plan and key in scope.of_step(step.name).inside.codecs):

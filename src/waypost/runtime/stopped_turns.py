@@ -6,7 +6,7 @@ with the tool calls of an agent whose failure or refusal was handled, in a turn 
 """
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from waypost.definition import template
 from waypost.definition.agents import library_of
@@ -14,14 +14,15 @@ from waypost.definition.plan import Plan
 from waypost.definition.steps import WorkflowStep
 from waypost.errors import ValidationError, WorkflowConflictError
 from waypost.history import paths
-from waypost.history.paths import is_undo
 from waypost.history.run import Run
+from waypost.history.undos import each_undo
 from waypost.history.values import JsonObject, JsonValue
 from waypost.stores.recent import Heritage
 from waypost.stores.runs import Journal
 
 _STOPPED = "[This turn was stopped before it was finished.]"
 _UNDONE = "[This turn was stopped before it was finished, and those of its calls that have an undo were taken back.]"
+_PARTLY_UNDONE = "[Of this turn's work, only the following was taken back: {}.]"
 
 
 async def histories_after_stops(journal: Journal, run: Run, plan: Plan, left: Heritage | None) -> JsonObject:
@@ -85,8 +86,19 @@ def _unsaved(turn: Run, key: str, steps: dict[str, WorkflowStep]) -> list[JsonVa
     if turn.status != "completed" and not messages and not any(node.status == "completed" for node in begun.values()):
         messages = _messages(next(iter(steps.values())), turn.header.prompt, turn, "")
     # Some providers refuse a user's message that follows another, or a tool's result.
-    closing = {"role": "assistant", "content": _UNDONE if any(map(is_undo, turn.nodes)) else _STOPPED}
-    return [*messages, closing] if messages else []
+    closing = _undone(turn, begun) or (_STOPPED if messages else None)
+    return [*messages, {"role": "assistant", "content": closing}] if closing else []
+
+
+def _undone(turn: Run, begun: Collection[str]) -> str | None:
+    """What the model must know of the undos of these steps, and of the workflows around them."""
+    holders = {holder for path in begun for holder in (path, *paths.around(path))}
+    work = [(path, undo) for path, _, undo in each_undo(turn.undos) if path in holders]
+    undone = [undo.describe(path) for path, undo in work if undo.state == "undone"]
+    if not undone:
+        return None
+    is_whole = len(undone) == len(work) and turn.status != "completed"
+    return _UNDONE if is_whole else _PARTLY_UNDONE.format(", ".join(undone))
 
 
 def _messages(step: WorkflowStep, given: JsonValue, turn: Run, path: str) -> list[JsonValue]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from waypost.history.attachments import Source
+from waypost.history.paths import is_undo
 from waypost.history.replay import Replay
 from waypost.history.run import Run
 from waypost.history.tables import clone
@@ -34,7 +35,7 @@ class Heritage(NamedTuple):
     run_id: str
     checksum: int  # Of that run's last entry.
     state: JsonObject
-    has_leftovers: bool  # A step of it made calls and did not complete, so the state does not tell of those.
+    has_leftovers: bool  # The state does not tell all: a step made calls and did not complete, or work was undone.
     log_bytes: int  # What it takes to work the state out from the store.
     state_bytes: int  # When it was last measured.
 
@@ -147,8 +148,8 @@ class Recent:
             with turn.reading():
                 run = turn.replay(Replay(inherited=latest.state if latest else None)).run()
             log_bytes, state_bytes = (latest.log_bytes, latest.state_bytes) if latest else (0, 0)
-            checksum = turn.entries[-1].checksum
-            latest = Heritage(turn.run_id, checksum, run.state, bool(run.records), log_bytes + turn.size, state_bytes)
+            checksum, has_leftovers = turn.entries[-1].checksum, bool(run.records) or any(map(is_undo, run.nodes))
+            latest = Heritage(turn.run_id, checksum, run.state, has_leftovers, log_bytes + turn.size, state_bytes)
         if latest is None:
             return None
         if latest.is_worth_storing:  # Unless the state has grown too. Measuring it is as slow as storing it.
