@@ -77,6 +77,18 @@ def is_uncaught_refusal(record: Record) -> bool:
     return record.refusal is not None and not (record.caught or record.abandoned)
 
 
+def uncaught_refusals(records: Mapping[str, Record]) -> list[str]:
+    """Those that no function around them has gone on from either."""
+    return [
+        name
+        for name, record in records.items()
+        if is_uncaught_refusal(record)
+        and all(
+            outer.open or is_uncaught_refusal(outer) for outer in filter(None, map(records.get, _calls_around(name)))
+        )
+    ]
+
+
 def followers(records: Mapping[str, Record]) -> dict[str, str]:
     """From each setback that the code went on from, to the first lasting call that followed it.
 

@@ -217,7 +217,9 @@ class Run(StoredRun):
                 item = self.items[change.item[0]][change.item[1]]
                 self.private[path] = {**self.space(change.space), "item": item}
             if self.was == "pending" and (records := self.records.get(path)):
-                self.records[path] = calls.for_next_attempt(records)
+                # An undo begins anew only when a person has said to try again, so what was refused is asked again.
+                again = calls.uncaught_refusals(records) if is_undo(path) and not before.attempt else ()
+                self.records[path] = calls.for_next_attempt(records, again=again)
             return
         self.takeovers = 0
         if node.status == "completed":
@@ -335,6 +337,8 @@ class Run(StoredRun):
             kind = self.interrupts[answer.interrupt_id].kind
             if kind == "crashes":
                 self.takeovers = 0
+            elif kind == "budget" and not (answer.approved or is_undo(answer.path)):
+                self.budget_refusal = answer
             if answer.approved:
                 self.resume_values[answer.interrupt_id] = self.resume_values[answer.path] = answer.value
                 if answer.path in self.arrivals:  # A step's name stands for its latest visit.

@@ -31,11 +31,7 @@ def shed(run: Run, spent: Mapping[str, Collection[int]]) -> None:
     for path, numbers in spent.items():
         through = max(*numbers, run.shed[path].through if path in run.shed else 0)
         run.shed[path] = Shed(through, tuple(each for each in at_hand(run, path, through) if each not in numbers))
-    # A refusal that is no gate's may be of the budget, which stands for later steps too.
-    gates = set(run.gates.values())
-    run.answers = {
-        key: each for key, each in run.answers.items() if stays(each.path) or not (each.approved or key in gates)
-    }
+    run.answers = {key: each for key, each in run.answers.items() if stays(each.path)}
     tables.keep_paths(run, stays)
     run.completed, run.lines, run.longest = Outputs(run.completed, run.lines, run.longest).tidied()
     run.trace = run.trace[-1:]

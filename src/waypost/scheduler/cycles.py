@@ -73,7 +73,9 @@ class Cycles:
         tour, node, before = place.scope.tour_of(name), run.nodes[place.path], run.departures.get(place.path)
         # A recheck has made its hop already. Only a refusal can add to that.
         stops = place.blocked or (before and not place.refused) or (place.refused and refused_to_go_on(run, place.path))
-        edges = [] if stops else [edge for edge in vertex.unrouted if applies(edge, node, refused=place.refused)]
+        edges = (
+            [] if stops else [each for each in vertex.unrouted if applies(run, each, place.path, refused=place.refused)]
+        )
         with_route = not stops and takes_route(run, place)
         if (taken := self._edges.out_of(place, edges, verdict, with_route=with_route)) is None:
             return False

@@ -11,17 +11,18 @@ from waypost.errors import ValidationError
 from waypost.history import transitions
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.records import Node
 from waypost.history.run import Run
 from waypost.scheduler.board import Board
+from waypost.scheduler.gates import was_refused_budget
 from waypost.scheduler.jobs import CheckEdges, Verdict
 from waypost.scheduler.tree import Place
 
 
-def applies(edge: WorkflowEdge, source: Node, *, refused: bool) -> bool:
-    """Whether the edge is of the kind that follows the way in which its source ended."""
+def applies(run: Run, edge: WorkflowEdge, path: str, *, refused: bool) -> bool:
+    """Whether the edge is of the kind that follows the way in which its source, at `path`, ended."""
     if refused or edge.on_reject:
-        return refused and edge.on_reject
+        return refused and edge.on_reject and not was_refused_budget(run, path)
+    source = run.nodes[path]
     return source.status != "skipped" and edge.on_error == source.handled
 
 
@@ -49,7 +50,7 @@ class Edges:
             # An edge out of a cycle is recorded when a visit takes it, and else never.
             if decision is None and source and not source.tour:
                 refused = source.refused and not (edge.on_error and source.handlers_released)
-                decision = not edge.routed and applies(edge, run.nodes[source.path], refused=refused)
+                decision = not edge.routed and applies(run, edge, source.path, refused=refused)
                 if decision and edge.condition:
                     if verdicts:
                         decision = next(verdicts)

@@ -19,11 +19,21 @@ from msgspec.structs import replace
 from waypost.definition.plan import Vertex
 from waypost.definition.steps import WorkflowGate
 from waypost.history import transitions
-from waypost.history.calls import is_uncaught_refusal
+from waypost.history.calls import is_uncaught_refusal, uncaught_refusals
 from waypost.history.checkpoint import WorkflowInterruptPhase
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
-from waypost.history.paths import around, gate_id, indexed, made_within, record_kind, split_gate
+from waypost.history.paths import (
+    around,
+    gate_id,
+    indexed,
+    inside,
+    is_undo,
+    made_within,
+    record_kind,
+    record_label,
+    split_gate,
+)
 from waypost.history.records import PENDING, Answer, Node, Wait
 from waypost.history.run import Run
 from waypost.history.values import JsonObject
@@ -127,6 +137,16 @@ def refusal_at(run: Run, which: str, path: str) -> Answer | None:
 def refused_to_go_on(run: Run, visit: str) -> bool:
     """Whether `max_visits` has stopped it. That takes no `on_reject` edge, which could lead round again."""
     return refusal_at(run, "visits", visit) is not None
+
+
+def was_refused_budget(run: Run, path: str) -> bool:
+    """Whether that has stopped the step, or one inside it. It stands for the whole run, so no handler can mend it."""
+    return run.budget_refusal is not None and any(
+        (record_kind(name), record_label(name)) == ("pause", "budget")
+        for step, records in run.records.items()
+        if (step == path or inside(step, path)) and not is_undo(step)
+        for name in uncaught_refusals(records)
+    )
 
 
 def is_handled(run: Run, prefix: str, refused: Vertex) -> bool:

@@ -8,6 +8,7 @@ from waypost.history import transitions
 from waypost.history.calls import Ask
 from waypost.history.checkpoint import WorkflowInterrupt
 from waypost.history.format import Change
+from waypost.history.paths import is_undo
 from waypost.history.records import Answer, Effect, Mark, Node, Record, Wait
 from waypost.history.run import Run
 from waypost.scheduler.jobs import Waiting
@@ -87,7 +88,8 @@ def _begun(ledger: Ledger, path: str, ask: Ask, wait: Wait, interrupts: dict[str
     """The wait with its deadline and its question, which is added to `interrupts`."""
     if ask.timeout_ms is not None:
         wait = replace(wait, due_at_ms=ledger.now_ms + ask.timeout_ms)
-    if wait.kind in _ASKS_A_PERSON:
+    # An undo asks for a budget by itself, since the run's question may be the very reason for it.
+    if wait.kind in _ASKS_A_PERSON or (wait.kind == "budget" and is_undo(path)):
         metadata = {**ask.metadata, "kind": wait.kind, "record": wait.name, "hash": wait.hash}
         interrupt = ledger.interrupt(path, ask.reason, ask.payload, metadata, ask.timeout_ms)
         interrupts[interrupt.interrupt_id] = interrupt
@@ -112,7 +114,7 @@ def marking(run: Run, path: str, mark: Mark) -> Change:
 def _ask_for_budget(ledger: Ledger, path: str, ask: Ask) -> dict[str, WorkflowInterrupt | None]:
     """The question is the run's: the first step to reach a budget opens it, and no step's end withdraws it."""
     run, interrupt_id = ledger.run, _budget_question(ledger, ask.wait)
-    if interrupt_id in run.interrupts or interrupt_id in run.answers or is_over(run, path, ask.wait):
+    if interrupt_id in run.interrupts or _budget_refusal(run, interrupt_id) or is_over(run, path, ask.wait):
         return {}
     interrupt = ledger.interrupt(path, ask.reason, ask.payload, {**ask.metadata, "kind": "budget"})
     return {interrupt_id: dataclasses.replace(interrupt, interrupt_id=interrupt_id)}
@@ -120,6 +122,12 @@ def _ask_for_budget(ledger: Ledger, path: str, ask: Ask) -> dict[str, WorkflowIn
 
 def _budget_question(ledger: Ledger, wait: Wait) -> str:
     return ledger.mint("wfi", f"budget\0{wait.hash}")
+
+
+def _budget_refusal(run: Run, interrupt_id: str) -> Answer | None:
+    """An approval would have ended the wait. A snapshot of format 1 has a refusal only among its answers."""
+    refusal = run.budget_refusal
+    return refusal if refusal and refusal.interrupt_id == interrupt_id else run.answers.get(interrupt_id)
 
 
 def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
@@ -135,7 +143,7 @@ def serve_waits(ledger: Ledger, path: str, node: Node) -> bool:
         elif wait.interrupt_id:
             expire_if_due(ledger, run.interrupts[wait.interrupt_id])
         elif wait.kind == "budget":
-            if refusal := run.answers.get(_budget_question(ledger, wait)):  # An approval would have ended the wait.
+            if refusal := _budget_refusal(run, _budget_question(ledger, wait)):
                 record = Record(wait.hash, refusal="rejected", reason=refusal.reason, by=refusal.by)
                 ledger.add(
                     Change(transitions.EFFECT, path, detail={"name": wait.name}, effect=Effect(wait.name, record))
