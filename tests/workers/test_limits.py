@@ -267,17 +267,18 @@ async def test_a_retry_waits_for_retry_after_without_any_limit(memory, as_task):
     assert result.status == "completed" and 3000 <= times[1] - times[0] < 4000
 
 
-async def test_a_429_pauses_all_who_share_the_limit(store, client, clock):
+@pytest.mark.parametrize(("seconds", "pause_ms"), [("30", 30_000), ("99999999999", 3_600_000)])
+async def test_a_429_pauses_all_who_share_the_limit_for_up_to_an_hour(store, client, clock, seconds, pause_ms):
     def refused(ctx):
-        raise too_many(**{"Retry-After": "30"})
+        raise too_many(**{"Retry-After": seconds})
 
     gauge = Gauge()
     await chain(store, WorkflowStep("call", refused, limit=ONE), name="refused").run()
     flow = limited(store, gauge, ONE)
     async with Worker(flow):
         run_id = await in_line(client, flow)
-        assert (await client.status()).limits[0].paused_until_ms > now_ms() + 20_000
-        clock.advance(30_000)
+        assert pause_ms / 2 < (await client.status()).limits[0].paused_until_ms - now_ms() <= pause_ms
+        clock.advance(pause_ms)
         assert (await client.wait(run_id)).status == "completed"
 
 

@@ -33,6 +33,7 @@ _BYTES_A_TOKEN = 3  # Prose has about four, and code and JSON fewer.
 _USUAL_REPLY_TOKENS = 1000
 _FILE_TOKENS = 1500
 _PAUSE_MS = 1000  # After a 429 that names no time.
+_LONGEST_PAUSE_MS = 3_600_000  # One bad header must not stop all who share a limit for good.
 
 
 def estimate_tokens(sent: object, *, max_tokens: int | None = None, files: int = 0) -> int:
@@ -159,7 +160,7 @@ class Place:
     def _settle(self, receipt: object) -> None:
         pause_ms = (self.failure.retry_after_ms or _PAUSE_MS) if self.failure and self.failure.rate_limited else 0
         turnstile, path = _turnstile(self._journal), self._journal.path
-        turnstile.settle(receipt, self.used_tokens, pause_ms)
+        turnstile.settle(receipt, self.used_tokens, min(pause_ms, _LONGEST_PAUSE_MS))
         if self._is_held:
             turnstile.release(path, self._frame.name)
 
