@@ -20,6 +20,7 @@ from waypost import (
     current_step,
     open_store,
     resume_workflow,
+    retry_workflow,
     start_workflow,
     task,
     workflow,
@@ -303,6 +304,22 @@ async def test_mistakes_are_named_and_start_nothing(memory, start, message):
     result = await mistaken.run(thread_id="t")
     assert message in str(result.error)
     assert len(await memory.list("ask")) == len(await memory.list("square")) == 0
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+async def test_a_child_cannot_be_a_run_above_it_nor_the_retry_of_that(memory, depth):
+    async def again(ctx):
+        await (await ctx.start(top, idempotency_key="k")).result()
+
+    middle = workflow(again)
+
+    @workflow(checkpoint_store=memory)
+    async def top(ctx):
+        await ((await ctx.start(middle)).result() if depth else again(ctx))
+
+    failed = await top.run(idempotency_key="k")
+    for result in (failed, await retry_workflow(top, failed.run_id)):
+        assert "cannot have the idempotency key 'k'" in str(result.error)
 
 
 async def test_where_there_is_no_queue_it_is_refused():

@@ -92,7 +92,22 @@ class ChildRequest(Generic[Value]):
         if new.header.thread_id is not None and not self.detached:
             await self._check_thread(new.header.thread_id)
         stored = await self._queue(new, run_id, start, transitions.START, self._options.get("if_busy", "queue"))
+        if stored and stored.run_id != run_id:
+            await self._check_not_above(stored)
         return (stored or new).run_id, stored is not new
+
+    async def _check_not_above(self, keyed: Run) -> None:
+        """The child's idempotency key belongs to this run, or to its retry if it has one."""
+        child_id, _ = await self._latest(keyed.run_id)
+        above_id: str | None = self._parent.run_id
+        while above_id and (above := await self._head(above_id)):
+            if (await self._latest(above_id))[0] == child_id:
+                whose = "its parent" if above_id == self._parent.run_id else "which it descends from"
+                raise ValidationError(
+                    f"A child cannot have the idempotency key {keyed.header.idempotency_key!r} of run {above_id}, "
+                    f"{whose}, since that run would then wait for itself. Give it a key of its own, or none."
+                )
+            above_id = above.parent_id
 
     async def _check_thread(self, thread_id: str) -> None:
         below: Header | Head = self._parent
