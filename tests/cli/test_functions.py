@@ -180,6 +180,15 @@ def test_progress_has_a_functions_calls_and_their_undos(waypost):
     }
 
 
+def test_a_fork_does_not_show_an_undone_call_as_finished(waypost):
+    Path("saga.py").write_text(SAGA)
+    waypost("run", "saga.py")
+    waypost("answer", "wf_", "true", "--continue", "saga.py", code=1)
+    lines = progress(waypost("fork", "wf_", "saga.py").out)
+    assert [line for line in lines if "finished earlier" in line] == ["order count 30 times finished earlier"]
+    assert "order charge(cents=40) completed" in lines
+
+
 def test_a_terminal_has_a_row_for_each_task(waypost):
     Path("saga.py").write_text(SAGA)
     with at_a_terminal("run", "saga.py") as screen:

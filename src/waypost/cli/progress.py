@@ -13,6 +13,7 @@ from waypost import clock
 from waypost.cli.terminal import STYLES, Part, Terminal, brief, duration, styled
 from waypost.definition.shape import Shape
 from waypost.history import transitions
+from waypost.history.calls import is_spent
 from waypost.history.paths import is_indexed, is_undo, made_in, parent, record_kind, record_label, static, undone_step
 from waypost.history.run import Run
 from waypost.runtime.events import WorkflowEvent
@@ -141,7 +142,8 @@ class Progress:
     def _recall(self, run: Run) -> None:
         for path, records in run.records.items():
             for name, record in records.items():
-                if not (record.open or record.failure) and (row := self._call_row(path, name)):
+                stands = not (record.open or record.failure or is_spent(records, name))
+                if stands and (row := self._call_row(path, name)):
                     row.status = "completed"
                     row.times["completed"] += 1
 

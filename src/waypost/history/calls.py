@@ -17,6 +17,7 @@ from waypost.history.values import JsonObject, JsonValue
 Records: TypeAlias = dict[str, Record]  # One step's, by name.
 
 WAIT_KINDS = frozenset({"ask", "sleep", "signal", "timer", "child", "pause"})
+_SPENT = "undone"  # A hash that no call's arguments have.
 
 
 class Ask(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -149,8 +150,13 @@ def for_next_attempt(records: Records, *, within: str = "", again: Collection[st
 def _to_be_redone(record: Record) -> Record:
     """A service has spent the key of a call that was undone. So its record only keeps that name from being reused."""
     if record.has_undo and record.start:
-        return Record("undone", start=replace(record.start, undo=None), optional=True)
+        return Record(_SPENT, start=replace(record.start, undo=None), optional=True)
     return Record(record.hash, start=record.start, open=True, optional=True, order=record.order)
+
+
+def is_spent(records: Mapping[str, Record], name: str) -> bool:
+    """Whether the call, or one around it, was undone, and will be made anew instead of being replayed."""
+    return any(each in records and records[each].hash == _SPENT for each in (name, *_calls_around(name)))
 
 
 def _is_spent_pause(name: str, record: Record) -> bool:
