@@ -1,7 +1,7 @@
 """A workflow function's own settings and types, where it is a step or is called."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 import pytest
@@ -151,3 +151,32 @@ def test_a_typed_list_must_have_room_for_the_items_that_may_fail():
     step = WorkflowStep("groom", lambda ctx: ctx.input, for_each="pets", output_key="pets", max_failures=1)
     with pytest.raises(ValidationError, match=r"has max_failures.*Cat \| Dog \| dict\[str, str\]"):
         SequentialAgent(name="flow", steps=[step], state_type=Home)
+
+
+@dataclass
+class Basket:
+    pet: Cat | Dog = field(default_factory=lambda: Dog("Rex"))
+
+
+@workflow(state_type=Basket)
+async def walk(ctx, pet: Dog | None = None) -> str:
+    if await ctx.interrupt("another?"):
+        await ctx.continue_as_new(Dog("Bo"))
+    return pet.name
+
+
+MISMATCH = "parameter 'pet' of walk is declared as Dog | None, but Basket.pet as Cat | Dog"
+
+
+@pytest.mark.parametrize("thread_id", [None, "t"])
+async def test_an_argument_that_its_own_field_cannot_read_is_refused_with_both_types(thread_id):
+    for flow, state in [(walk.with_args(Dog("Bo")), None), (walk, {"pet": Dog("Bo")})]:
+        with pytest.raises(ValidationError) as refused:
+            await flow.run(state=state, thread_id=thread_id)
+        assert MISMATCH in str(refused.value)
+
+
+@pytest.mark.parametrize("another", [False, True])
+async def test_a_parameter_reads_its_fields_default_but_cannot_continue_with_another_form(another):
+    result = await resume_workflow(walk, (await walk.run()).run_id, node_name="walk", resume_value=another)
+    assert MISMATCH in str(result.error) if another else result.value == "Rex"

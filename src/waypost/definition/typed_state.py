@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self
 
+from waypost.calls.bodies import Body
 from waypost.calls.views import StateView
 from waypost.definition.state_type import StateType
 from waypost.definition.steps import WorkflowStep
@@ -25,6 +26,7 @@ class Workflow(Protocol):
     """As much of a `Plan` as is needed here."""
 
     state_type: StateType | None
+    body: Body | None
 
     @property
     def reducers(self) -> Mapping[str, object]: ...
@@ -132,6 +134,8 @@ class StepTypes:
 
     def recode_arguments(self, stored: JsonObject, wanted: Mapping[str, Codec]) -> JsonObject:
         """From the state, for the parameters of a workflow function."""
+        assert self.scope.plan is not None
+        check_parameters(self.scope.plan, stored)
         sources = {**self.scope.codecs, "item": self.input} if self._step.for_each else self.scope.codecs
         return {key: wanted[key].recode(stored[key], sources.get(key, JSON)) for key in wanted if key in stored}
 
@@ -164,6 +168,20 @@ class StepTypes:
         if self.has_no_field:
             return not (output is None or self._is_read_elsewhere or self._is_passed_on)
         return not (output is None and has_patch and not self._output.fits(None))
+
+
+def check_parameters(plan: Workflow, stored: JsonObject) -> None:
+    """A function's arguments are stored as its parameters say, and its own `state_type` must read them too."""
+    if not (plan.body and plan.state_type):
+        return
+    for key, parameter in plan.body.signature.codecs.items():
+        if key in stored and parameter.is_typed and (field := plan.state_type.fields.get(key)):
+            own, other = parameter.form.name, field.codec.form.name
+            if own != other and parameter.fits(stored[key]) and not field.codec.fits(stored[key]):
+                raise ValidationError(
+                    f"The parameter {key!r} of {plan.body.name} is declared as {own}, but {plan.state_type.name}.{key} "
+                    f"as {other}, which cannot read this argument. They are one key of the state: give them one type."
+                )
 
 
 def _scopes(scope: ScopeTypes, *, items: bool) -> Iterator[ScopeTypes]:
@@ -223,6 +241,7 @@ class RunTypes:
         """That a whole state fits the workflow's own type."""
         if (root := self._plan.state_type) is None:
             return
+        check_parameters(self._plan, state)
         for key, field in root.fields.items():
             if key in state:
                 field.codec.check(state[key], f"The state's {key!r}")

@@ -16,6 +16,7 @@ from waypost.definition.plan import Plan
 from waypost.definition.prompts import Prompt, stored_prompt
 from waypost.definition.results import WorkflowRunResult
 from waypost.definition.shape import differences
+from waypost.definition.typed_state import check_parameters
 from waypost.errors import (
     ValidationError,
     WorkflowConflictError,
@@ -86,6 +87,7 @@ def as_state(plan: Plan, given: object, what: str) -> JsonObject:
         return plan.types.accept(given, what) if plan.types else optional_object(given, what)
     rest = {key: value for key, value in given.items() if key not in plan.body.signature.parameters}
     arguments = plan.body.signature.accept(plan.body.own_part(given), complete=False)
+    check_parameters(plan, arguments)
     return (plan.types.accept(rest, what) if plan.types else optional_object(rest, what)) | arguments
 
 
@@ -104,7 +106,8 @@ def needs_upgrade(run: Run, plan: Plan) -> bool:
 def _check_arguments(run: Run, plan: Plan) -> None:
     """A function's parameters, like a `state_type`, are no part of its digest."""
     if plan.body:
-        plan.body.signature.load(run.state)
+        types, signature = plan.types_at(plan.body.name), plan.body.signature
+        signature.load(types.recode_arguments(run.state, signature.codecs) if types else run.state)
 
 
 def _has_state(run: Run) -> bool:
@@ -115,6 +118,7 @@ def _has_state(run: Run) -> bool:
 def given_state(setup: Setup, session: AgentSession | None, stated: JsonObject) -> JsonObject:
     """As much of a first state as the caller gave: in its session, through `with_args`, and in `state=`."""
     _check_session(session)
+    check_parameters(setup.plan, setup.arguments or {})
     return as_state(setup.plan, session and session.state, "session.state") | (setup.arguments or {}) | stated
 
 
