@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -11,9 +11,6 @@ from waypost.history.calls import Records
 from waypost.history.paths import made_within
 from waypost.history.records import Mark, Record
 from waypost.history.undos import Undo
-
-if TYPE_CHECKING:
-    from waypost.calls.frame import Frame
 
 _IN_DOUBT = "_waypost_in_doubt"
 
@@ -23,7 +20,7 @@ class Shielded(Protocol):
 
     is_left: bool  # Its caller has let go of it.
     over: "asyncio.Future[None]"
-    frame: "Frame | None"
+    frame: Any  # While an attempt runs.
 
     def cut_off(self) -> None: ...
 
@@ -33,7 +30,7 @@ class Shield:
 
     def __init__(self) -> None:
         self.calls: dict[str, Shielded] = {}
-        self.step: Frame | None = None  # The step's own, if that has an undo and so runs to its end.
+        self.step: Any = None  # The step's own frame, if that has an undo and so runs to its end.
         self.orphans: dict[str, Undo] = {}  # A dead owner had begun them, and this pass has not taken them up.
         self.adopt: Callable[[], asyncio.Task[None]] | None = None  # Starts finishing the `unwanted_orphans`.
         self._adopting: asyncio.Task[None] | None = None
