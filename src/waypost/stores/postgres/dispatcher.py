@@ -14,7 +14,7 @@ from waypost.stores.database import Operation
 from waypost.stores.postgres.commits import Waiting, take_group, write_group
 from waypost.stores.postgres.pool import Pool
 from waypost.stores.postgres.watchdog import WatchedConnection
-from waypost.threads import call_soon, settle
+from waypost.stores.replies import CommitReplies, Reply, deliver
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._waiting: list[Waiting] = []
         self._committing = False
+        self._commit_replies = CommitReplies()
 
     def submit(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Future[T]":
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -40,13 +41,18 @@ class Dispatcher:
     def commit(self, row: CommitRow | None, general_path: Operation[None]) -> "asyncio.Future[None]":
         if row is None:
             return self.submit(lambda: self.pool.write(general_path))
-        waiting = Waiting(row, general_path, asyncio.get_running_loop().create_future())
+        send = functools.partial(self._line_up, row, general_path)
+        if asyncio.get_running_loop() is not self.loop:
+            return self._commit_replies.await_one(row.run_id, send)
+        send(reply := self.loop.create_future())
+        return reply
+
+    def _line_up(self, row: CommitRow, general_path: Operation[None], reply: Reply) -> None:
         with self._lock:
-            self._waiting.append(waiting)
+            self._waiting.append(Waiting(row, general_path, reply))
             idle, self._committing = not self._committing, True
         if idle:
             self._start(self._commit_groups)
-        return waiting.future
 
     def _start(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         def start() -> None:
@@ -114,12 +120,4 @@ class Dispatcher:
 
 
 def _settle_all(futures: "list[asyncio.Future[Any]]", result: object, error: Exception | None) -> None:
-    """Each loop is woken once."""
-
-    def settle_those_of(loop: asyncio.AbstractEventLoop) -> None:
-        for future in futures:
-            if future.get_loop() is loop:
-                settle(future, result, error)
-
-    for loop in {future.get_loop() for future in futures}:
-        call_soon(loop, settle_those_of, loop)
+    deliver((future, (result, error)) for future in futures)

@@ -15,12 +15,11 @@ from waypost.stores.database import Database, Operation, Row, Transaction
 from waypost.stores.journal import write_commit
 from waypost.stores.migrations import FORMAT_VERSION, check_format
 from waypost.stores.migrations.older import as_current
+from waypost.stores.replies import Outcome
 from waypost.stores.sealing.sealer import Sealer
 from waypost.stores.sqlite import commits
 
 T = TypeVar("T")
-
-Outcome = tuple[Any, BaseException | None]
 
 
 class Request(NamedTuple):

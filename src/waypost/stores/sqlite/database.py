@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import sqlite3
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from waypost.errors import ValidationError, WorkflowStoreError
 from waypost.stores.commit import Commit
 from waypost.stores.database import BATCH_BYTES, Database, Operation
+from waypost.stores.replies import CommitReplies, Reply
 from waypost.stores.sqlite import backup, scrubbing
 from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
@@ -37,6 +39,7 @@ class SQLiteDatabase(Database):
         self._file = StoreFile(Path(name).expanduser().resolve(), create=create)
         self.label = self.identity = str(self._file.path)
         self._threads = _Threads(self._file)
+        self._commit_replies = CommitReplies()
         weakref.finalize(self, self._threads.stop).atexit = False
 
     def read(self, operation: Operation[T]) -> Awaitable[T]:
@@ -46,7 +49,8 @@ class SQLiteDatabase(Database):
         return self._threads.submit(Request(self.admitted(operation, writes=True)), self.owner_id)
 
     def commit(self, namespace: str, commit: Commit) -> Awaitable[None]:
-        return self._threads.submit(Request.to_commit(self, namespace, commit), self.owner_id)
+        send = functools.partial(self._threads.send, Request.to_commit(self, namespace, commit), self.owner_id)
+        return self._commit_replies.await_one(commit.run_id, send)
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         return self._threads.watch(wake)
@@ -106,11 +110,15 @@ class _Threads(ForkAware):
         self._watches: list[tuple[threading.Thread, threading.Event]] = []
         super().__init__()
 
-    def submit(self, request: Request, owner_id: str | None) -> "asyncio.Future[Any]":
+    def submit(self, request: Request, owner_id: str | None) -> Reply:
+        self.send(request, owner_id, reply := asyncio.get_running_loop().create_future())
+        return reply
+
+    def send(self, request: Request, owner_id: str | None, reply: Reply) -> None:
         with self.mutex:
             if owner_id not in self._by_owner:
                 self._by_owner[owner_id] = SessionThread(self._file, owner_id)
-            return self._by_owner[owner_id].submit(request)
+            self._by_owner[owner_id].submit(request, reply)
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         stopped = threading.Event()

@@ -1,32 +1,29 @@
 """A thread with a session. Whatever has queued while it was busy shares its next transaction."""
 
-import asyncio
 import contextlib
 import queue
 import sqlite3
 import threading
-from typing import Any
+from collections.abc import Sequence
 
 from waypost.errors import WorkflowStoreError
+from waypost.stores.replies import Outcome, Reply, deliver
 from waypost.stores.sqlite.commits import MAX_GROUP
-from waypost.stores.sqlite.connection import Outcome, Request
+from waypost.stores.sqlite.connection import Request
 from waypost.stores.sqlite.file import StoreFile
 from waypost.stores.sqlite.session import Session
-from waypost.threads import call_soon, settle
 
 
 class SessionThread:
     def __init__(self, file: StoreFile, owner_id: str | None) -> None:
         self._file = file
         self._owner_id = owner_id
-        self._waiting: queue.SimpleQueue[tuple[Request, asyncio.Future[Any]] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Request, Reply] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="waypost-sqlite", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> "asyncio.Future[Any]":
-        future = asyncio.get_running_loop().create_future()
-        self._waiting.put((request, future))
-        return future
+    def submit(self, request: Request, reply: Reply) -> None:
+        self._waiting.put((request, reply))
 
     def stop(self) -> threading.Thread:
         """The thread ends once it has served what is waiting."""
@@ -44,15 +41,11 @@ class SessionThread:
         while not self._waiting.empty() and len(taken) < MAX_GROUP:
             taken.append(self._waiting.get())
         if batch := [each for each in taken if each]:
-            outcomes = self._transact(session, [request for request, _ in batch])
-            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Outcome]]] = {}
-            for (_, future), outcome in zip(batch, outcomes, strict=True):
-                by_loop.setdefault(future.get_loop(), []).append((future, outcome))
-            for loop, settled in by_loop.items():
-                call_soon(loop, _deliver, settled)
+            requests, replies = zip(*batch, strict=True)
+            deliver(zip(replies, self._transact(session, requests), strict=True))
         return len(batch) == len(taken)
 
-    def _transact(self, session: Session, requests: list[Request]) -> list[Outcome]:
+    def _transact(self, session: Session, requests: Sequence[Request]) -> list[Outcome]:
         try:
             with session.transaction() as connection:
                 return connection.write(requests) if self._owner_id else connection.read(requests)
@@ -71,8 +64,3 @@ class SessionThread:
         described = WorkflowStoreError(f"The store {self._file.path} failed: {error}. {advice}")
         described.__cause__ = error
         return described
-
-
-def _deliver(settled: "list[tuple[asyncio.Future[Any], Outcome]]") -> None:
-    for future, (result, error) in settled:
-        settle(future, result, error)
