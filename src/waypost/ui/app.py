@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
 from fastapi import Depends, FastAPI, Request
@@ -54,7 +55,14 @@ def create_app(
     app = FastAPI(title="Waypost inspector", version=version("waypost"), docs_url=None, redoc_url=None)
     app.state.token, app.state.inspector = token, inspector
     app.include_router(routes.router)
-    app.openapi()["components"]["schemas"] |= routes.schemas
+
+    def describe() -> dict[str, Any]:
+        """Not before it is asked for: FastAPI learns only from that request under which prefix it is mounted."""
+        described = FastAPI.openapi(app)
+        described["components"]["schemas"] |= routes.schemas
+        return described
+
+    app.openapi = describe  # type: ignore[method-assign]
     app.add_middleware(SameSiteOnly, allowed_hosts=[allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)
     app.add_middleware(SafeResponses)
     app.add_exception_handler(WaypostError, _refused)
