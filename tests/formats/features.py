@@ -19,8 +19,10 @@ from waypost import (
     Schedule,
     SequentialAgent,
     Worker,
+    WorkflowBudget,
     WorkflowBuilder,
     WorkflowClient,
+    WorkflowRejectedError,
     WorkflowRetryPolicy,
     WorkflowStep,
     current_step,
@@ -118,6 +120,19 @@ async def meter(ctx, total: int = 0) -> int:
     if not (reading := await ctx.wait_for_signal("reading")):
         return total
     await ctx.continue_as_new(total + reading)
+
+
+@workflow(budget=WorkflowBudget(max_tokens=10))
+async def thrifty(ctx, rounds: int = 0) -> str:
+    with contextlib.suppress(WorkflowRejectedError):
+        await price()
+    if rounds < 30:
+        await ctx.continue_as_new(rounds + 1)
+    await ctx.interrupt("again")
+    try:
+        return str(await price())
+    except WorkflowRejectedError:
+        return "still refused"
 
 
 @workflow
@@ -255,6 +270,9 @@ async def fill(store):
     metered = await run(meter, "meter")
     await client.signal(metered.run_id, "reading", 5, idempotency_key="first")
     await resume(meter, metered)
+    spent = await run(thrifty, "thrifty")
+    await resume(thrifty, spent, interrupt_id=spent.interrupts[0].interrupt_id, approved=False)
+    await client.compact(spent.run_id, force=True)
     changed = await run(edited("old"), "changed")
     await client.signal(changed.run_id, "go", "gone")
     await resume(edited("new"), changed)

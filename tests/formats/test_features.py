@@ -39,7 +39,7 @@ async def test_every_checkpoint_reads_as_it_was_written(old):
     assert not (await old.client.verify()).damaged
     [labelled] = await old.client.runs(tenant="acme", metadata={"team": "ops"})
     assert (labelled.idempotency_key, labelled.priority) == ("racing", 2)
-    assert sum(each.usage.cost_usd or 0 for each in await old.client.spending()) == 0.25
+    assert sum(each.usage.cost_usd or 0 for each in await old.client.spending()) == 0.5
 
 
 async def test_the_runs_go_on_and_repeat_nothing(old):
@@ -59,6 +59,7 @@ async def test_the_runs_go_on_and_repeat_nothing(old):
     assert not await old.client.signal(ids["meter"], "reading", 5, idempotency_key="first")
     await old.client.signal(ids["meter"], "reading", 0)
     assert (await go_on(features.meter, "meter")).value == 5
+    assert (await go_on(features.thrifty, "thrifty", None)).value == "still refused"
     assert (await go_on(features.order, "undoing", None)).status == "failed"
     await cancel_workflow(features.order.with_store(old.store), ids["charged"], deps=old.done)
     assert (await go_on(features.order, "charged")).status == "cancelled"
