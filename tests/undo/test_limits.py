@@ -15,6 +15,7 @@ from waypost import (
     WorkflowClient,
     WorkflowStep,
     cancel_workflow,
+    current_step,
     resume_workflow,
     retry_workflow,
     start_workflow,
@@ -236,3 +237,45 @@ async def test_an_agent_in_line_for_its_first_request_has_not_begun(memory, shop
     leave.set()
     await other
     assert shop.log == ["other"]
+
+
+def with_timeout(store, kind, work, timeout_ms):
+    if kind == "step":
+        return chain(store, WorkflowStep("work", lambda ctx: work(), timeout_ms=timeout_ms, undo=lambda *_: None))
+    whole = task(name="work", timeout_ms=timeout_ms)(work)
+    whole.undo(lambda _: None)
+    return chain(store, WorkflowStep("outer", lambda ctx: whole()))
+
+
+@pytest.mark.parametrize("kind", ["step", "task"])
+async def test_a_timeout_stands_still_for_as_long_as_all_calls_are_in_line(memory, shop, kind):
+    charge, check, seen = shop.task("charge", undo=False, limit=BANK), shop.task("check", undo=False), []
+
+    async def work():
+        stopwatch = current_step()._frame.stopwatch
+        charges = asyncio.gather(charge("1"), charge("2"))
+        await until(lambda: someone_is_in_line(WorkflowClient(memory)))
+        await check()
+        await until(lambda: not stopwatch.is_running)
+        leave.set()
+        await charges
+        seen.append(stopwatch.is_running)
+
+    other, leave = await fill_the_bank(memory, shop)
+    assert ((await with_timeout(memory, kind, work, 60_000).run()).status, seen) == ("completed", [True])
+    await other
+
+
+@pytest.mark.parametrize("kind", ["step", "task"])
+async def test_a_timeout_ends_a_call_that_hangs_in_the_place_that_another_waits_for(memory, shop, kind):
+    charge, (begun, _) = shop.task("charge", undo=False, limit=BANK), shop.hold("charge1")
+
+    async def second():
+        await begun.wait()
+        await charge("2")
+
+    async def work():
+        await asyncio.gather(charge("1"), second())
+
+    result = await with_timeout(memory, kind, work, 200).run()
+    assert [each.kind for each in result.interrupts] == ["undo"]

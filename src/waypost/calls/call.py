@@ -33,6 +33,9 @@ class Caller(Protocol):
 
     def move(self, call: "Call", progress: Progress) -> None: ...
 
+    def line_up(self, call: "Call", in_line: bool) -> None:
+        """A running call does nothing but wait at limits, or no longer."""
+
     def arrive(self, call: "Call", record: Record) -> None:
         """A wait has ended, and the run has its record."""
 

@@ -9,10 +9,11 @@ What "idle" means is left to the subclasses: a `WorkflowFrame` knows exactly, an
 
 import abc
 import asyncio
+import contextlib
 import contextvars
 import enum
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
 from waypost.calls.call import Call, Progress, Suspended
@@ -74,6 +75,8 @@ class Frame(abc.ABC):
         # or a cancellation in between may be why it never does.
         self.unawaited: dict[int, tuple[str, int]] = {}
         self.upsets = 0
+        self.on_in_line: Callable[[bool], None] = _ignore
+        self._waits_in_line = 0
         self._on_blocked = on_blocked
         self._follows = origin.follows
         self._sequencer: Sequencer | None = None  # Most functions make no call.
@@ -323,6 +326,26 @@ class Frame(abc.ABC):
                 (self.stopwatch.stop if blocked else self.stopwatch.start)()
             self._on_blocked(blocked)
 
+    # Waiting at limits
+
+    @contextlib.contextmanager
+    def in_line(self) -> Iterator[None]:
+        """The function itself waits at a limit meanwhile, in memory."""
+        self._waits_in_line += 1
+        self.check_line()
+        try:
+            yield
+        finally:
+            self._waits_in_line -= 1
+            self.check_line()
+
+    def check_line(self) -> None:
+        """The timeout stands still only while no call is at work, or one that hangs in its place would never end."""
+        in_line = self._waits_in_line > 0 or (self._sequencer is not None and self._sequencer.is_in_line)
+        if self.stopwatch:
+            self.stopwatch.hold(in_line)
+        self.on_in_line(in_line)
+
     # Being stopped
 
     def abort(self, call: Call, error: BaseException) -> None:
@@ -365,7 +388,8 @@ class Frame(abc.ABC):
         self._shut(calls)
 
     def _shut(self, calls: list[Call]) -> None:
-        self._on_blocked = _ignore  # It refers back, and the cycle would keep the step's state in memory.
+        self.on_in_line(False)
+        self._on_blocked = self.on_in_line = _ignore  # They refer back, which would keep the step's state in memory.
         if self.stopwatch:
             self.stopwatch.stop()
         if self._sequencer:
@@ -377,5 +401,5 @@ class Frame(abc.ABC):
             self._interrupt(calls, self._denial())
 
 
-def _ignore(blocked: bool) -> None:
+def _ignore(_: bool) -> None:
     pass

@@ -11,14 +11,14 @@ cancel may find it at rest.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from waypost.calls.call import Call, Progress
 from waypost.calls.failures import with_pushback
-from waypost.calls.frame import Frame, Stage
+from waypost.calls.frame import Stage
 from waypost.calls.journal import Journal, Turnstile
 from waypost.calls.step_frame import StepFrame, call_guard
 from waypost.calls.waits import Pause
@@ -83,31 +83,15 @@ def _turnstile(journal: Journal) -> Turnstile:
     return journal.host.turnstile
 
 
-@contextlib.contextmanager
-def _stopped(*frames: Frame) -> Iterator[None]:
-    """Their timeouts stand still meanwhile."""
-    for frame in frames:
-        if frame.stopwatch:
-            frame.stopwatch.stop()
-    try:
-        yield
-    finally:
-        for frame in frames:
-            if frame.stopwatch and frame.stage is Stage.OPEN and not frame.is_blocked:
-                frame.stopwatch.start()
-
-
-def _under_way(frame: StepFrame) -> list[Frame]:
-    """The functions around this one that must not come to rest: they have a place, or have begun work with an undo."""
-    journal, name, found = frame.journal, frame.name, list[Frame]()
-    if isinstance(place := call_guard.get(), Place) and place._journal is journal:
-        found.append(place._frame)
-    if name and journal.shield.step and not _is_before_first_reply(journal):
-        found.append(journal.shield.step)
+def _is_in_work_under_way(frame: StepFrame) -> bool:
+    """Whether a function around this one must not come to rest: it has a place, or has begun work with an undo."""
+    journal, name = frame.journal, frame.name
+    if is_in_place(journal) or (name and journal.shield.covers_step and not _is_before_first_reply(journal)):
+        return True
     while journal.shield.calls and (name := made_in(name)):
-        if (call := journal.shield.calls.get(name)) and call.frame and journal.records[name].has_undo:
-            found.append(call.frame)
-    return found
+        if name in journal.shield.calls and journal.records[name].has_undo:
+            return True
+    return False
 
 
 def _is_before_first_reply(journal: Journal) -> bool:
@@ -132,9 +116,10 @@ class Place:
 
         `must_finish` is for work with an undo that an earlier owner had begun.
         """
-        frame, around = self._frame, _under_way(self._frame)
-        if around or (must_finish and not ((last := _last_wait(frame)) and last.open)):  # Else it only stood in line.
-            with _stopped(frame, *around):
+        frame = self._frame
+        only_stood_in_line = (last := _last_wait(frame)) and last.open
+        if _is_in_work_under_way(frame) or (must_finish and not only_stood_in_line):
+            with frame.in_line():
                 receipt = await _turnstile(self._journal).wait(self._journal.path, frame.name, self._limits, estimate)
         else:
             receipt = await self._stand_in_line(estimate)
@@ -168,7 +153,7 @@ class Place:
         frame, journal = self._frame, self._journal
         frame.can_park = True  # No code of the user's is in the way yet.
         while True:
-            with _stopped(frame):
+            with frame.in_line():
                 receipt = await _turnstile(journal).take(journal.path, frame.name, self._limits, estimate)
             if receipt is not None:
                 frame.can_park = False
@@ -203,10 +188,10 @@ class Place:
             _turnstile(self._journal).release(self._journal.path, self._frame.name)
 
     async def _take_back(self, frame: StepFrame) -> None:
-        async with self._taking_back:
-            if self._lendable and not (self._is_held or self._borrowers):
-                with _stopped(frame, self._frame):
+        with frame.in_line():
+            async with self._taking_back:
+                if self._lendable and not (self._is_held or self._borrowers):
                     await _turnstile(self._journal).wait(self._journal.path, self._frame.name, self._lendable, None)
-                self._is_held = True
-                if self._borrowers or not self._lendable:  # Another of its tasks has moved on meanwhile.
-                    self._lend()
+                    self._is_held = True
+                    if self._borrowers or not self._lendable:  # Another of its tasks has moved on meanwhile.
+                        self._lend()

@@ -36,6 +36,9 @@ class Code(Protocol):
     def stir(self) -> None:
         """Something has moved, and `next` is worth asking once the code is idle."""
 
+    def check_line(self) -> None:
+        """`is_in_line` may have changed."""
+
     def abort(self, call: Call, error: BaseException) -> None: ...
 
     def has_caught_up(self, stalled: list[Call], awaited: list[Record]) -> bool:
@@ -58,6 +61,7 @@ class Sequencer:
         self.awaited = 0  # How many waits keep the code from going on.
         self.stalled: dict[str, Call] = {}
         self.is_heard = True  # The code is still there to get outcomes.
+        self._in_line: set[str] = set()  # The running calls that only wait at limits.
         self._unordered: list[Call] = []  # With an outcome that has no place in the order yet.
         self._arrived: collections.deque[Call] = collections.deque()
         self._redoing: set[str] = set()  # Calls that are made again, and that later records may depend on.
@@ -71,6 +75,10 @@ class Sequencer:
     @property
     def asks_about_change(self) -> bool:
         return self._change_question is not None
+
+    @property
+    def is_in_line(self) -> bool:
+        return 0 < len(self._in_line) == self.at_work
 
     # Taking calls
 
@@ -208,7 +216,13 @@ class Sequencer:
         if progress is Progress.OVER:
             self.calls.pop(call.name, None)
             self._redoing.discard(call.name)
+        if self._in_line:
+            self.line_up(call, call.name in self._in_line)
         self.code.stir()
+
+    def line_up(self, call: Call, in_line: bool) -> None:
+        (self._in_line.add if in_line and call.progress is Progress.RUNNING else self._in_line.discard)(call.name)
+        self.code.check_line()
 
     def arrive(self, call: Call, record: Record) -> None:
         call.record = record

@@ -168,6 +168,9 @@ class _Guardian:
     def move(self, call: Call, progress: Progress) -> None:
         call.progress = progress
 
+    def line_up(self, call: Call, in_line: bool) -> None:
+        pass
+
     def arrive(self, call: Call, record: Record) -> None:
         raise AssertionError("Only a wait arrives.")
 

@@ -20,7 +20,6 @@ class Shielded(Protocol):
 
     is_left: bool  # Its caller has let go of it.
     over: "asyncio.Future[None]"
-    frame: Any  # While an attempt runs.
 
     def cut_off(self) -> None: ...
 
@@ -30,7 +29,7 @@ class Shield:
 
     def __init__(self) -> None:
         self.calls: dict[str, Shielded] = {}
-        self.step: Any = None  # The step's own frame, if that has an undo and so runs to its end.
+        self.covers_step = False  # The step has an undo itself, and so runs to its end.
         self.orphans: dict[str, Undo] = {}  # A dead owner had begun them, and this pass has not taken them up.
         self.adopt: Callable[[], asyncio.Task[None]] | None = None  # Starts finishing the `unwanted_orphans`.
         self._adopting: asyncio.Task[None] | None = None
@@ -91,7 +90,7 @@ class Shield:
         return [*marks, Mark(name, undone=True)] if marks or record.has_undo else []
 
     def cut_off(self) -> None:
-        self.on_over = self.adopt = self.step = None
+        self.on_over = self.adopt = None
         if self._adopting:
             self._adopting.cancel()
         for call in list(self.calls.values()):

@@ -113,6 +113,7 @@ class Work(Call):
             raise journal.misuse
         origin = Origin(self.name, self.key, self.caller.depth + 1, () if self.lasting else self.follows)
         frame = self.frame = self.frame_type(journal, self._on_blocked, origin)
+        frame.on_in_line = self._on_in_line
         timeout = None
         if self.timeout_ms is not None:
             timeout = Timeout(self.timeout_ms, f"The call {self.label!r} timed out after {self.timeout_ms} ms.")
@@ -141,6 +142,10 @@ class Work(Call):
         self.caller.move(self, Progress.WAITING if blocked else Progress.RUNNING)
         if blocked and self.abandoned:
             self.caller.leave(self, questions=True)
+
+    def _on_in_line(self, in_line: bool) -> None:
+        if self.progress is not Progress.OVER:
+            self.caller.line_up(self, in_line)
 
     def _succeeded(self, value: JsonValue) -> None:
         self._finish(Effect(self.name, Record(self.digest, value, per_attempt=self.per_attempt), self.usage))

@@ -39,7 +39,7 @@ def prepare_shield(
                 del shield.orphans[undo.call]
         await finish_calls(execution.journal, calls)
 
-    shield.step = execution.frame if runs_to_its_end(job.place) else None
+    shield.covers_step = runs_to_its_end(job.place)
     shield.orphans = {undo.call: undo for undo in unfinished(run.undos[job.place.path], job.node) if undo.call}
     shield.adopt = lambda: execution.journal.loop.create_task(adopt())
     if job.halted:
