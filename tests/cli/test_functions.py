@@ -217,3 +217,24 @@ def test_check_replays_a_parent_and_starts_no_child(waypost):
     assert waypost.json("check", "old.py") == {"checked": 2, "findings": []}
     assert [each["verdict"] for each in waypost("check", "new.py", "--json", code=1).json["findings"]] == ["changed"]
     assert stored() == before
+
+
+ROUNDS = """
+from waypost import task, workflow
+
+@task
+def count(n: int) -> None: ...
+
+@workflow
+async def rounds(ctx, n: int = 0) -> None:
+    await count(n)
+    if n < 1:
+        await ctx.continue_as_new(n + 1)
+"""
+
+
+@pytest.mark.parametrize("options", [(), ("--step", "rounds")])
+def test_show_tells_where_a_function_continued_as_new(waypost, options):
+    Path("rounds.py").write_text(ROUNDS)
+    waypost("run", "rounds.py")
+    assert re.search(r"count\(n=0\).*\n +continued as new\n.*count\(n=1\)", waypost("show", "wf_", *options).out)

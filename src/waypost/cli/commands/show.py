@@ -237,7 +237,7 @@ def _call_rows(story: Story, rows: Iterable[CallRow]) -> Iterator[list[Part]]:
     for row in rows:
         call = story.calls.by_step[row.path][row.index]
         if row.generation > generation:
-            yield ["", ("continued as new", "dim")]
+            yield ["", ("continued as new", "dim"), "", "", "", ""]
         generation = max(generation, row.generation)
         backoffs = [span.end_ms - span.start_ms for span in call.spans if span.kind == "backoff" and span.end_ms]
         notes = [
