@@ -8,10 +8,21 @@ import pytest
 
 from tests.functions.kit import signal
 from tests.ui.showcase import triage
-from waypost import SequentialAgent, WorkflowRetryPolicy, WorkflowStep, open_store, task, workflow
+from tests.undo.shop import Shop
+from waypost import (
+    SequentialAgent,
+    WorkflowRetryPolicy,
+    WorkflowStep,
+    fork_workflow,
+    open_store,
+    resume_workflow,
+    task,
+    workflow,
+)
 from waypost.inspection.call_tree import call_rows
 from waypost.inspection.story import Story
 from waypost.testing import SkippingClock
+from waypost.ui.inspector import Inspector
 
 
 @pytest.fixture
@@ -96,3 +107,31 @@ async def test_an_agents_calls_follow_one_another_from_the_start_of_their_step(s
     spans = [span for call in story.calls.by_step["triage"] for span in call.spans]
     assert [row.kind for row in call_rows(story)] == ["model", "tool", "model"]
     assert [span.start_ms for span in spans] == [story.spans.all[0].start_ms, spans[0].end_ms, spans[1].end_ms]
+
+
+async def test_a_fork_is_said_to_make_undone_calls_again_and_to_wait_in_a_workflow_that_it_enters_again(store):
+    charge = Shop().task("charge")
+
+    @workflow
+    async def confirm(ctx):
+        await charge("2")
+        await ctx.interrupt("sure?")
+
+    @workflow(checkpoint_store=store)
+    async def order(ctx):
+        await charge("1")
+        await confirm()
+        raise LookupError
+
+    run_id = (await order.run()).run_id
+    await resume_workflow(order, run_id, node_name="order")
+    [repeat] = (await Inspector(store, order).forecast(run_id, "fork", None, {}, ())).again
+    assert (repeat.calls, repeat.replayed) == ({"charge": 2}, 0)
+
+    fork = await fork_workflow(order, run_id)
+    assert sorted((row.name, row.status) for row in call_rows(await told(store, fork.run_id))) == [
+        ("charge", "completed"),
+        ("charge", "completed"),
+        ("confirm", "suspended"),
+        ("sure?", "suspended"),
+    ]

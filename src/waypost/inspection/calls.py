@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from waypost.history import transitions
-from waypost.history.calls import WAIT_KINDS
+from waypost.history.calls import WAIT_KINDS, is_spent
 from waypost.history.failure import WorkflowFailure
 from waypost.history.format import Change
 from waypost.history.paths import made_in, record_kind, record_label
@@ -108,7 +108,8 @@ class Calls:
     def _note_whole(self, change: Change, run: Run) -> None:
         for path, records in run.records.items():
             for name, record in records.items():
-                if (path, name) not in self._named and not record.is_redo and record_kind(name) != "pause":
+                stands = not (record.is_redo or record_kind(name) == "pause" or is_spent(records, name))
+                if stands and (path, name) not in self._named:
                     call = self._call(path, name, record.hash, run)
                     if record.open:
                         call.status = "suspended" if call.kind in WAIT_KINDS else "running"
@@ -134,6 +135,8 @@ class Calls:
                 self._end(call, "cancelled", change)
             elif status == "suspended" and span and span.kind == "work":  # It waits for something inside it.
                 call.status, span.status, span.end_ms = "suspended", "paused", change.at_ms
+            elif status == "suspended" and not span and call.status == "running":  # So does one that a fork re-enters.
+                call.status = "suspended"
 
     def _note_wait(self, path: str, wait: Wait, change: Change, run: Run) -> None:
         if record_kind(wait.name) != "pause":

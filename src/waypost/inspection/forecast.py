@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from waypost import clock
 from waypost.definition.plan import Plan
-from waypost.history.calls import for_next_attempt
+from waypost.history.calls import for_next_attempt, is_spent
 from waypost.history.checkpoint import FINISHED
 from waypost.history.paths import around, is_undo, static
 from waypost.history.records import PENDING
@@ -82,8 +82,8 @@ def _stays(new: Run, path: str) -> bool:
 
 def _repeat(source: Story, new: Run, path: str) -> Repeat:
     """A finished call that the new run has on record is replayed, and costs nothing."""
-    records, generation = new.records.get(path, {}), new.generations.get(path, 0)
-    kept = {name for name, record in for_next_attempt(records).items() if not record.open}
+    records, generation = for_next_attempt(new.records.get(path, {})), new.generations.get(path, 0)
+    kept = {name for name, record in records.items() if not (record.open or is_spent(records, name))}
     calls = [call for call in source.calls.by_step.get(path, ()) if call.generation >= generation]
     lost = [call for call in calls if call.generation > generation or call.record not in kept]
     usage = sum((call.usage for call in lost if call.usage), NO_USAGE)
