@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from waypost import ValidationError, WorkflowStepOutcome, WorkflowStepRequest
+from waypost import ValidationError, WorkflowStepRequest
 from waypost.engines import open_adapter
 from waypost.engines.calling import MAX_DELIVERIES, StepLost, Watchdog
 from waypost.engines.loops import run_on, run_on_a_new_loop
@@ -107,15 +107,6 @@ async def test_a_request_from_a_newer_caller_is_refused_and_not_redelivered():
     newer = REQUEST.to_json().replace('"schema_version":1', '"schema_version":2')
     with pytest.raises(ValidationError, match=r"refused step 'pay'.*schema_version 2"):
         WIRE.read_reply(await Responder(WIRE, [], None).reply_to(newer), REQUEST)
-
-
-@pytest.mark.parametrize(("effects", "kept"), [("few", {"effects": "few"}), ("many" * 1000, {})], ids=["fit", "do-not"])
-def test_an_oversized_result_keeps_its_effects_if_they_fit(effects, kept):
-    outcome = WorkflowStepOutcome.for_request(
-        REQUEST, status="completed", output="é" * 500, metadata={"effects": effects}
-    )
-    read = WIRE.read_reply(WIRE.write_reply(outcome, REQUEST), REQUEST)
-    assert (read.status, read.error["retryable"], read.metadata) == ("failed", False, kept)
 
 
 async def test_a_step_that_silences_every_worker_is_given_up():

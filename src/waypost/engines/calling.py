@@ -10,9 +10,10 @@ from typing import ClassVar
 from waypost.adapters import WorkflowAdapterCapabilities, WorkflowStepOutcome, WorkflowStepRequest
 from waypost.adapters.envelopes import WITH_FILES
 from waypost.engines.urls import EngineUrl
-from waypost.engines.wire import Wire, failure
+from waypost.engines.wire import Wire
 from waypost.errors import WorkflowEngineError
 from waypost.history.values import fingerprint
+from waypost.runtime.jobs import losses
 
 # A step that kills every worker that takes it must not go round the cluster for ever.
 MAX_DELIVERIES = 10
@@ -60,7 +61,7 @@ class EngineAdapter(abc.ABC):
                 reply = await self._wait(key)
             except StepLost as lost:
                 message = f"Step {request.node_id!r} ended on {self._url} without a result: {lost}."
-                return failure(request, WorkflowEngineError(message), retryable=lost.retryable)
+                return losses.lost(request, WorkflowEngineError(message), retryable=lost.retryable)
         return self._wire.read_reply(reply, request)
 
     async def cancel(self, request: WorkflowStepRequest) -> None:

@@ -4,17 +4,13 @@ A reply is an outcome, or a JSON string that says why the worker could not read 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
 from waypost.adapters import WorkflowStepOutcome, WorkflowStepRequest
 from waypost.errors import ValidationError
-
-
-def failure(request: WorkflowStepRequest, error: Exception, *, retryable: bool) -> WorkflowStepOutcome:
-    described = {"type": type(error).__name__, "message": str(error), "retryable": retryable}
-    return WorkflowStepOutcome.for_request(request, status="failed", error=described)
+from waypost.runtime.jobs.losses import ever_smaller
 
 
 @dataclass(frozen=True)
@@ -36,10 +32,11 @@ class Wire:
         text = outcome.to_json()
         if not (excess := self._excess(text)):
             return text
-        refusal = failure(request, ValidationError(f"The result of step {request.node_id!r} {excess}"), retryable=False)
-        # The metadata holds the step's recorded effects, which a retry of the run should not repeat.
-        text = replace(refusal, metadata=outcome.metadata).to_json()
-        return refusal.to_json() if self._excess(text) else text
+        error = ValidationError(f"The result of step {request.node_id!r} {excess}")
+        for failure in ever_smaller(outcome, request, error):
+            if not self._excess(text := failure.to_json()):
+                break
+        return text
 
     def write_refusal(self, error: ValidationError) -> str:
         return msgspec.json.encode(str(error)[:1000]).decode()

@@ -44,14 +44,17 @@ _NO_UNDO = contextlib.nullcontext()
 
 
 async def attempt(
-    step: WorkflowStep, execution: Execution, context: WorkflowFunctionContext, spent_ms: int, code: StepCode
+    step: WorkflowStep, execution: Execution, context: WorkflowFunctionContext, spent_ms: int | None, code: StepCode
 ) -> tuple[Outcome, Exception | None]:
-    """Return the outcome, and the original exception if it is a failure or a refusal."""
+    """Return the outcome, and the original exception if it is a failure or a refusal.
+
+    `spent_ms` is how much of the step's timeout is gone, or None if another process keeps that time.
+    """
     journal, timeout = execution.journal, None
     if has_threads(journal.key):
         await outlast_threads(journal.key)
     running_step.set(context)
-    if step.timeout_ms is not None:
+    if step.timeout_ms is not None and spent_ms is not None:
         timeout = Timeout(step.timeout_ms - spent_ms, timed_out(journal.path, step.timeout_ms).message)
     try:
         return await execution.run(code, timeout), None

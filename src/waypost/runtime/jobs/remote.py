@@ -1,5 +1,6 @@
 """Running a step through an adapter, as the caller sees it."""
 
+import contextlib
 import logging
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from waypost.calls.context import WorkflowFunctionContext
 from waypost.calls.frame import Frame
 from waypost.calls.journal import Journal
 from waypost.calls.returns import Replace
+from waypost.calls.undos import storing_result
 from waypost.definition.plan import Vertex
 from waypost.errors import (
     WorkflowRejectedError,
@@ -18,7 +20,7 @@ from waypost.history.records import Wait
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, to_json, to_json_object
 from waypost.runtime.jobs.wire import Exchange, Returned, failure_of, request_for, sent_for
-from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Waiting
+from waypost.scheduler.jobs import Completed, Execute, Failed, Outcome, Refused, Waiting
 
 logger = logging.getLogger("waypost")
 
@@ -35,6 +37,9 @@ class Dispatch:
         self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal
     ) -> None:
         sent = sent_for(run, job, context, journal, run.records.get(job.place.path, {}))
+        sent.spent_ms = job.node.spent_ms
+        # Cutting it off from here would lose its calls that have an undo.
+        self.is_timed_by_worker = job.place.vertex.may_hide_undoable_calls and not job.place.vertex.step.executor_ref
         self._exchange = Exchange(adapter, request_for(run, job, context.input, sent))
         self._journal, self._policy = journal, job.place.vertex.step.retry_policy
 
@@ -47,6 +52,9 @@ class Dispatch:
         if outcome.error is None:
             return _unpack(outcome, metadata, returned, journal)
         failure = failure_of(outcome.error)
+        if returned.retry is None:  # Nobody has asked the retry policy yet.
+            with storing_result() if returned.in_doubt else contextlib.nullcontext():
+                raise failure.to_exception()
         told = replace(
             failure,
             dead_end=returned.dead_end,
@@ -54,22 +62,25 @@ class Dispatch:
             rate_limited=returned.rate_limited,
             in_doubt=returned.in_doubt,
         )
-        if told == failure and (not (policy and policy.retry_if) or returned.retry is None):
+        if told == failure and not (policy and policy.retry_if):
             raise failure.to_exception()
         # Raising would ask `retry_if` again, about a stand-in for the exception.
         logger.warning("Step %r failed on attempt %d: %s", journal.path, journal.attempt, failure)
-        return Failed(told, bool(returned.retry))
+        return Failed(told, returned.retry)
 
 
 def _unpack(outcome: WorkflowStepOutcome, metadata: JsonObject, returned: Returned, journal: Journal) -> Outcome:
     what = f"The outcome of step {journal.path!r}"
+    if returned.refusal:
+        return Refused(returned.refusal)
     if outcome.status == "cancelled":
         raise WorkflowRejectedError(str(metadata.get("reason", f"Step {journal.path!r} was cancelled on its engine.")))
     if outcome.status == "suspended":
         suspension = to_json_object(outcome.suspension, what)
         reason = suspension.get("reason")
         wait = Wait("suspension", "suspension", str(journal.turn))
-        return Waiting(returned.asks or [Ask(wait, None, reason if isinstance(reason, str) else None, suspension)])
+        asks = returned.asks or [Ask(wait, None, reason if isinstance(reason, str) else None, suspension)]
+        return Waiting(asks, returned.spent_ms)
     patch = to_json_object(outcome.state_patch, what)
     return Completed(
         to_json(outcome.output, what),

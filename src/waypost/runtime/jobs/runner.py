@@ -90,8 +90,9 @@ class JobRunner:
                 execution.journal.model_limits = step.limits
             else:
                 code = functools.partial(attempts.within_limits, job, code)
+        spent_ms = None if dispatch and dispatch.is_timed_by_worker else job.node.spent_ms
         try:
-            outcome, error = await attempts.attempt(place.vertex.step, execution, context, job.node.spent_ms, code)
+            outcome, error = await attempts.attempt(step, execution, context, spent_ms, code)
         finally:
             if dispatch and (execution.state is State.CANCELLED or error):
                 await dispatch.cancel()

@@ -106,7 +106,7 @@ class StepHost:
         elif not (vertex.step.undo or vertex.may_hide_undoable_calls):
             execution.journal.shield.objection = _UNSEEN_UNDO
         code = functools.partial(run_here, vertex, context, request.state, types)
-        outcome, _ = await collector.run(attempt(vertex.step, execution, context, 0, code))
+        outcome, _ = await collector.run(attempt(vertex.step, execution, context, sent.spent_ms, code))
         return _pack(request, outcome, _with_records(Returned(), collector))
 
 
@@ -146,9 +146,10 @@ def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: Returned) ->
         }
         fields = {"status": "failed", "error": error}
     elif isinstance(outcome, Refused):
+        returned.refusal = outcome.failure
         fields, metadata = {"status": "cancelled"}, {"reason": outcome.failure.message}
     else:
         assert isinstance(outcome, Waiting)
-        returned.asks = outcome.asks
+        returned.asks, returned.spent_ms = outcome.asks, outcome.spent_ms
         fields = {"status": "suspended", "suspension": {"waits": [ask.wait.name for ask in outcome.asks]}}
     return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: to_builtins(returned)}, **fields)

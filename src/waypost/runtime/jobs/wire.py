@@ -55,6 +55,7 @@ class Sent(Struct, omit_defaults=True):
     nested_in: str | None = None  # The name of the step's own workflow, if that is not the run's.
     undoes: Undo | None = None  # If it is the undo of that step, or of a call in it.
     call: SentCall | None = None
+    spent_ms: int = 0  # Of the step's timeout, before its latest wait.
 
 
 class Returned(Struct, omit_defaults=True):
@@ -63,6 +64,8 @@ class Returned(Struct, omit_defaults=True):
     withdrawn: list[Mark] = []
     effects: list[Effect] = []  # Each record that it has made or altered, as it is in the end.
     asks: list[Ask] = []  # The waits that are still open.
+    spent_ms: int = 0  # Of the step's timeout, since it was sent.
+    refusal: WorkflowFailure | None = None
     replaced: list[str] = []
     replace_output: bool = False
     messages: list[JsonValue] | None = None
@@ -138,7 +141,7 @@ class Exchange:
                 f"The adapter returned a {type(outcome).__name__}. Use WorkflowStepOutcome.for_request."
             )
         outcome.check_answers(self._request)
-        metadata, returned = _read_metadata(outcome)
+        metadata, returned = read_metadata(outcome)
         for mark in returned.withdrawn:
             journal.save(mark)
         for effect in returned.effects:
@@ -156,7 +159,7 @@ class Exchange:
                 logger.exception("Step %r could not be cancelled on its engine.", self._request.node_id)
 
 
-def _read_metadata(outcome: WorkflowStepOutcome) -> tuple[JsonObject, Returned]:
+def read_metadata(outcome: WorkflowStepOutcome) -> tuple[JsonObject, Returned]:
     what = f"The outcome of step {outcome.node_id!r}"
     metadata = to_json_object(outcome.metadata, what)
     try:

@@ -1,0 +1,149 @@
+"""What a step's outcome must bring home from an engine, even if it is late, too large or lost."""
+
+import asyncio
+
+import pytest
+
+from waypost import (
+    InMemoryWorkflowCheckpointStore,
+    SequentialAgent,
+    WorkflowBuilder,
+    WorkflowRetryPolicy,
+    WorkflowStep,
+    resume_workflow,
+    retry_workflow,
+    task,
+)
+from waypost.engines.calling import EngineAdapter, StepLost
+from waypost.engines.serving import Responder
+from waypost.engines.wire import Wire
+from waypost.testing import SkippingClock
+
+LARGE = "x" * 50_000
+log = []
+
+
+class Engine(EngineAdapter):
+    """Its worker is in this process."""
+
+    backend, _wire, _faults = "temporal", Wire("temporal", 20_000), ()
+
+    def __init__(self, workflow, losses):
+        super().__init__("temporal://")
+        self.responder, self.steps, self.losses = Responder(self._wire, [workflow], None), {}, list(losses)
+
+    async def _start(self, key, request):
+        self.steps[key] = asyncio.create_task(self.responder.reply_to(request))
+
+    async def _wait(self, key):
+        reply = await asyncio.shield(self.steps[key])
+        if self.losses:
+            raise self.losses.pop()
+        return reply
+
+    async def _stop(self, key):
+        self.steps[key].cancel()
+        await asyncio.wait([self.steps[key]])
+
+
+def on_engine(workflow, losses=()):
+    log.clear()
+    return workflow.with_store(InMemoryWorkflowCheckpointStore()).with_adapter(Engine(workflow, losses))
+
+
+def one_step(function, losses=(), **options):
+    return on_engine(SequentialAgent(name="flow", steps=[WorkflowStep("step", function, **options)]), losses)
+
+
+async def approve(flow, waiting):
+    [question] = waiting.interrupts
+    assert question.kind == "undo"
+    return await resume_workflow(flow, waiting.run_id, interrupt_id=question.interrupt_id)
+
+
+@task
+async def hold_seat(size: int = 1) -> str:
+    log.append("hold")
+    return "x" * size
+
+
+@hold_seat.undo
+async def free_seat(seat, size=1):
+    log.append("free")
+
+
+@pytest.mark.parametrize(
+    ("output", "losses"), [(LARGE, []), (1, [StepLost.with_every_worker()])], ids=["large", "lost"]
+)
+async def test_a_step_with_an_undo_is_asked_about_if_its_result_does_not_arrive(output, losses):
+    flow = one_step(lambda ctx: output, losses, undo=lambda ctx, output: log.append("undo"))
+    assert ((await approve(flow, await flow.run())).status, log) == ("failed", ["undo"])
+
+
+async def test_a_retry_settles_a_lost_step():
+    policy = WorkflowRetryPolicy(2, backoff_ms=0)
+    flow = one_step(lambda ctx: 1, [StepLost("it was cancelled")], undo=lambda ctx, output: None, retry_policy=policy)
+    assert (await flow.run()).status == "completed"
+
+
+async def test_a_retry_repeats_no_effect_of_a_step_whose_result_was_too_large():
+    outputs = [1, LARGE]
+
+    async def send(ctx):
+        await ctx.once("mail", log.append, "mail")
+        return outputs.pop()
+
+    flow = one_step(send)
+    failed = await flow.run()
+    assert "over the limit of 20,000" in str(failed.error)
+    assert ((await retry_workflow(flow, failed.run_id)).status, log) == ("completed", ["mail"])
+
+
+async def test_a_call_is_undone_though_the_steps_records_are_too_large():
+    async def book(ctx):
+        await hold_seat()
+        await ctx.once("fetch", lambda: LARGE)
+
+    assert ((await one_step(book).run()).status, log) == ("failed", ["hold", "free"])
+
+
+async def test_a_call_whose_own_result_is_too_large_is_asked_about():
+    async def book(ctx):
+        await hold_seat(len(LARGE))
+
+    flow = one_step(book)
+    assert ((await approve(flow, await flow.run())).status, log) == ("failed", ["hold", "free"])
+
+
+async def test_the_calls_of_a_step_that_times_out_are_undone():
+    async def book(ctx):
+        await hold_seat()
+        await asyncio.Future()
+
+    result = await one_step(book, timeout_ms=300).run()
+    assert (result.status, result.error.type) == ("failed", "TimeoutError")
+    assert log.count("free") == log.count("hold")
+
+
+@pytest.mark.parametrize("approved", [False, None])
+async def test_a_handler_is_told_of_a_refusal_as_it_is_without_an_engine(approved):
+    async def ask(ctx):
+        async with ctx.timeout("patience", 10**8):
+            await ctx.interrupt("ok")
+
+    def handle(ctx):
+        error = ctx.errors["ask"]
+        return [error.type, error.reason, error.by]
+
+    flow = on_engine(
+        WorkflowBuilder("flow").add_step(ask).add_step(handle).add_edge("ask", "handle", on_reject=True).build()
+    )
+    result = await flow.run()
+    if approved is False:
+        result = await resume_workflow(flow, result.run_id, node_name="ask", approved=False, reason="long", by="Ada")
+    else:
+        with SkippingClock() as clock:
+            clock.advance(10**9)
+            result = await resume_workflow(flow, result.run_id)
+    told = ["WorkflowTimeoutError", None, None] if approved is None else ["WorkflowRejectedError", "long", "Ada"]
+    assert result.state["handle"] == told
