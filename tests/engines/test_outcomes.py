@@ -1,4 +1,4 @@
-"""What a step's outcome must bring home from an engine, even if it is late, too large or lost."""
+"""Undos, refusals and budgets hold across an engine, even if an outcome is late, too large or lost."""
 
 import asyncio
 
@@ -7,12 +7,18 @@ import pytest
 from waypost import (
     InMemoryWorkflowCheckpointStore,
     SequentialAgent,
+    Worker,
+    WorkflowBudget,
     WorkflowBuilder,
+    WorkflowClient,
     WorkflowRetryPolicy,
     WorkflowStep,
+    current_step,
     resume_workflow,
     retry_workflow,
+    start_workflow,
     task,
+    workflow,
 )
 from waypost.engines.calling import EngineAdapter, StepLost
 from waypost.engines.serving import Responder
@@ -28,27 +34,30 @@ class Engine(EngineAdapter):
 
     backend, _wire, _faults = "temporal", Wire("temporal", 20_000), ()
 
-    def __init__(self, workflow, losses):
+    def __init__(self, flow, losses):
         super().__init__("temporal://")
-        self.responder, self.steps, self.losses = Responder(self._wire, [workflow], None), {}, list(losses)
+        self.responder, self.steps, self.losses = Responder(self._wire, [flow], None), {}, list(losses)
 
     async def _start(self, key, request):
-        self.steps[key] = asyncio.create_task(self.responder.reply_to(request))
+        if key not in self.steps:
+            self.steps[key] = asyncio.create_task(self.responder.reply_to(request))
 
     async def _wait(self, key):
-        reply = await asyncio.shield(self.steps[key])
+        await asyncio.wait([step := self.steps[key]])
+        if step.cancelled():
+            raise StepLost("it was cancelled")
         if self.losses:
             raise self.losses.pop()
-        return reply
+        return step.result()
 
     async def _stop(self, key):
         self.steps[key].cancel()
         await asyncio.wait([self.steps[key]])
 
 
-def on_engine(workflow, losses=()):
+def on_engine(flow, losses=()):
     log.clear()
-    return workflow.with_store(InMemoryWorkflowCheckpointStore()).with_adapter(Engine(workflow, losses))
+    return flow.with_store(InMemoryWorkflowCheckpointStore()).with_adapter(Engine(flow, losses))
 
 
 def one_step(function, losses=(), **options):
@@ -147,3 +156,61 @@ async def test_a_handler_is_told_of_a_refusal_as_it_is_without_an_engine(approve
             result = await resume_workflow(flow, result.run_id)
     told = ["WorkflowTimeoutError", None, None] if approved is None else ["WorkflowRejectedError", "long", "Ada"]
     assert result.state["handle"] == told
+
+
+async def test_a_worker_that_stops_during_a_cancel_leaves_a_task_with_an_undo_running():
+    begun, halted, go = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @task
+    async def pay_slowly():
+        log.append("pay")
+        begun.set()
+        await go.wait()
+
+    @pay_slowly.undo
+    async def repay(_):
+        log.append("repay")
+
+    @workflow
+    async def order(ctx):
+        try:
+            await pay_slowly()
+        finally:
+            halted.set()
+
+    flow = on_engine(order)
+    run_id = await start_workflow(flow)
+    async with Worker([flow], grace_ms=0):
+        await begun.wait()
+        await WorkflowClient(flow.checkpoint_store).cancel(run_id)
+        await halted.wait()
+    go.set()
+    assert ((await resume_workflow(flow, run_id)).status, log) == ("cancelled", ["pay", "repay"])
+
+
+@task
+async def ask_model():
+    log.append("request")
+    current_step().add_usage(input_tokens=10)
+
+
+@task
+async def write_page():
+    await ask_model()
+
+
+@pytest.mark.parametrize("kind", ["graph", "function"])
+async def test_a_budget_stops_requests_that_each_step_makes_once(kind):
+    budget = WorkflowBudget(max_tokens=15)
+
+    @workflow(budget=budget)
+    async def book(ctx):
+        for _ in range(4):
+            await write_page()
+
+    steps = [WorkflowStep(name, lambda ctx: ask_model()) for name in "abcd"]
+    flow = on_engine(book if kind == "function" else SequentialAgent(name="book", steps=steps, budget=budget))
+    waiting = await flow.run()
+    assert ([question.kind for question in waiting.interrupts], len(log)) == (["budget"], 2)
+    done = await resume_workflow(flow, waiting.run_id, interrupt_id=waiting.interrupts[0].interrupt_id)
+    assert (done.status, len(log), done.usage.total_tokens) == ("completed", 4, 40)

@@ -9,11 +9,12 @@ from waypost.calls.execution import Execution
 from waypost.calls.frame import Origin
 from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
-from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records, spender_of
+from waypost.history.calls import WAIT_KINDS, Ask, Entry, spender_of
 from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
-from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
+from waypost.history.usage import NO_USAGE, WorkflowUsage
 from waypost.history.values import JsonValue
+from waypost.runtime.jobs.wire import Sent
 
 T = TypeVar("T")
 
@@ -22,11 +23,11 @@ class Collector:
     is_streamed = False
     children: Any = None
 
-    def __init__(self, usage: WorkflowUsage, budget: WorkflowBudget | None, records: Records) -> None:
-        self.usage, self.budget = usage, budget
-        self.spenders: set[str] = set()
+    def __init__(self, sent: Sent) -> None:
+        self.usage, self.budget = sent.usage, sent.budget
+        self.spenders = set(sent.spenders)
         self.withdrawn: list[Mark] = []
-        self._given = records
+        self._given = sent.records
         self._used: dict[str, WorkflowUsage] = {}
         self._asks: dict[str, Ask] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}

@@ -53,8 +53,7 @@ class TaskSender:
             try:
                 outcome, _, returned = await exchange.complete(journal)
             except asyncio.CancelledError:
-                # If the run is only changing hands, the task goes on, and the next owner attaches to it.
-                if frame.is_given_up or journal.shield.is_halted or self._execution.state is State.CANCELLED:
+                if self._is_unwanted(call, frame):
                     await exchange.cancel()
                 raise
             if outcome.status == "completed":
@@ -70,6 +69,12 @@ class TaskSender:
                 raise journal.refuse(f"The adapter's outcome for task {call.label!r} is {outcome.status}.")
             guard, waiting = call_guard.get(), frame.stand_by(returned.asks)
             await (guard.around(frame, call, waiting) if guard else waiting)
+
+    def _is_unwanted(self, call: TaskCall, frame: StepFrame) -> bool:
+        """Otherwise the run is only changing hands: the task goes on, and the next owner attaches to it."""
+        journal = frame.journal
+        is_halted = journal.shield.is_halted and not journal.records[call.name].has_undo
+        return frame.is_given_up or is_halted or self._execution.state is State.CANCELLED
 
     def _request(self, call: TaskCall, frame: StepFrame, resends: int) -> WorkflowStepRequest:
         run, journal, records = self._run, frame.journal, frame.journal.made_within(call.name)

@@ -74,7 +74,7 @@ class StepHost:
         except msgspec.ValidationError as error:
             message = f"This worker cannot read step {path!r}: {error}. Use the same Waypost on both sides."
             return _refuse(request, ValidationError(message))
-        collector = Collector(sent.usage, sent.budget, sent.records)
+        collector = Collector(sent)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         call = sent.call
         origin = Origin(call.name, call.key, call.depth, call.follows) if call else Origin()

@@ -56,6 +56,7 @@ class Sent(Struct, omit_defaults=True):
     undoes: Undo | None = None  # If it is the undo of that step, or of a call in it.
     call: SentCall | None = None
     spent_ms: int = 0  # Of the step's timeout, before its latest wait.
+    spenders: list[str] = []  # The names of the calls that the budget is checked before.
 
 
 class Returned(Struct, omit_defaults=True):
@@ -91,6 +92,7 @@ def sent_for(run: Run, job: Execute, context: WorkflowFunctionContext, journal: 
         dict(context.errors),
         None if context.workflow_name == run.header.workflow_name else context.workflow_name,
         job.place.vertex.undoes,
+        spenders=list(journal.host.spenders) if journal.host.budget else [],
     )
 
 
