@@ -214,3 +214,41 @@ async def test_a_budget_stops_requests_that_each_step_makes_once(kind):
     assert ([question.kind for question in waiting.interrupts], len(log)) == (["budget"], 2)
     done = await resume_workflow(flow, waiting.run_id, interrupt_id=waiting.interrupts[0].interrupt_id)
     assert (done.status, len(log), done.usage.total_tokens) == ("completed", 4, 40)
+
+
+async def wait_then_stall(ctx):
+    try:
+        async with ctx.timeout("patience", 10**8):
+            await ctx.interrupt("ok")
+            await ctx.once("stall", asyncio.Event().wait)
+    except TimeoutError:
+        return "late"
+
+
+@task
+async def stall():
+    return await wait_then_stall(current_step())
+
+
+@pytest.mark.parametrize("kind", ["graph", "function"])
+async def test_a_deadline_does_not_begin_anew_when_work_is_sent_again(kind):
+    @workflow
+    async def outer(ctx):
+        return await stall()
+
+    flow = on_engine(outer) if kind == "function" else one_step(wait_then_stall)
+    with SkippingClock(auto=False) as clock:
+        waiting = await flow.run()
+        await WorkflowClient(flow.checkpoint_store).answer(waiting.run_id, waiting.interrupts[0].interrupt_id)
+        clock.advance(waiting.due_at_ms - clock.now_ms() - 200)
+        assert (await resume_workflow(flow, waiting.run_id)).text == "late"
+
+
+async def test_a_deadline_counts_the_work_before_the_first_wait():
+    async def work_then_ask(ctx):
+        async with ctx.timeout("patience", 10**8):
+            await ctx.once("work", asyncio.sleep, 0.05)
+            await ctx.interrupt("ok")
+
+    waiting = await one_step(work_then_ask).run()
+    assert waiting.due_at_ms - waiting.interrupts[0].created_at_ms < 10**8

@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from waypost import clock
 from waypost.calls.execution import Execution
 from waypost.calls.frame import Origin
 from waypost.calls.journal import EmissionKind, Journal, Turnstile
 from waypost.calls.user_code import outlast_threads
-from waypost.history.calls import WAIT_KINDS, Ask, Entry, spender_of
+from waypost.history.calls import WAIT_KINDS, Ask, Entry, Records, spender_of
 from waypost.history.paths import record_kind
 from waypost.history.records import Effect, Mark, Record
-from waypost.history.usage import NO_USAGE, WorkflowUsage
+from waypost.history.usage import NO_USAGE, WorkflowBudget, WorkflowUsage
 from waypost.history.values import JsonValue
-from waypost.runtime.jobs.wire import Sent
 
 T = TypeVar("T")
 
@@ -23,11 +25,19 @@ class Collector:
     is_streamed = False
     children: Any = None
 
-    def __init__(self, sent: Sent) -> None:
-        self.usage, self.budget = sent.usage, sent.budget
-        self.spenders = set(sent.spenders)
+    def __init__(
+        self,
+        usage: WorkflowUsage,
+        budget: WorkflowBudget | None,
+        records: Records,
+        spenders: Iterable[str] = (),
+        timers: Iterable[Ask] = (),
+    ) -> None:
+        self.usage, self.budget = usage, budget
+        self.spenders = set(spenders)
         self.withdrawn: list[Mark] = []
-        self._given = sent.records
+        self._given = records
+        self._time_left_ms = {(ask.wait.name, ask.wait.hash): ask.timeout_ms or 0 for ask in timers}
         self._used: dict[str, WorkflowUsage] = {}
         self._asks: dict[str, Ask] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -56,7 +66,10 @@ class Collector:
         return [Effect(name, each, self._used.get(name)) for name, each in records if each != self._given.get(name)]
 
     def asks(self) -> list[Ask]:
-        return list(self._asks.values())
+        """A time that began here goes on at home with what is left of it."""
+        now = self._execution.journal.loop.time()
+        left_ms = {name: max(0, round((timer.when() - now) * 1000)) for name, timer in self._timers.items()}
+        return [replace(ask, timeout_ms=left_ms.get(name, ask.timeout_ms)) for name, ask in self._asks.items()]
 
     @property
     def turnstile(self) -> Turnstile:
@@ -89,10 +102,11 @@ class Collector:
         wait = ask.wait
         self._asks[wait.name] = ask
         if wait.kind in ("sleep", "deadline") and ask.timeout_ms is not None:
-            self._timers[wait.name] = journal.loop.call_later(ask.timeout_ms / 1000, self._ring, wait.name, wait.hash)
+            left_ms = self._time_left_ms.get((wait.name, wait.hash), ask.timeout_ms)
+            self._timers[wait.name] = journal.loop.call_later(left_ms / 1000, self._ring, wait.name, wait.hash)
 
     def _ring(self, name: str, digest: str) -> None:
-        self._execution.take_outcomes({name: Record(digest)})
+        self._execution.take_outcomes({name: Record(digest, at_ms=clock.now_ms())})
         if (record := self._execution.journal.records.get(name)) and not record.open:
             self._close(name)
 

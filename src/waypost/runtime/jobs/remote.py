@@ -36,7 +36,7 @@ class Dispatch:
     def __init__(
         self, adapter: WorkflowAdapter, run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal
     ) -> None:
-        sent = sent_for(run, job, context, journal, run.records.get(job.place.path, {}))
+        sent = sent_for(run, job, context, journal)
         sent.spent_ms = job.node.spent_ms
         # Cutting it off from here would lose its calls that have an undo.
         self.is_timed_by_worker = job.place.vertex.may_hide_undoable_calls and not job.place.vertex.step.executor_ref

@@ -77,12 +77,12 @@ class TaskSender:
         return frame.is_given_up or is_halted or self._execution.state is State.CANCELLED
 
     def _request(self, call: TaskCall, frame: StepFrame, resends: int) -> WorkflowStepRequest:
-        run, journal, records = self._run, frame.journal, frame.journal.made_within(call.name)
-        sent = sent_for(run, self._job, self._context, journal, records)
+        run, journal = self._run, frame.journal
+        sent = sent_for(run, self._job, self._context, journal, call.name)
         follows, defined_at = () if call.lasting else call.follows, registry.place_of(call.function)
         sent.call = SentCall(call.name, call.key, frame.depth, follows, defined_at, journal.attempt)
         step = request_for(run, self._job, call.arguments, sent)
-        turn = _turn(call, journal, records) + resends
+        turn = _turn(call, journal, sent.records) + resends
         return dataclasses.replace(
             step,
             node_id=f"{step.node_id}/{call.name}",

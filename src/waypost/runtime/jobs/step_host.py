@@ -74,7 +74,7 @@ class StepHost:
         except msgspec.ValidationError as error:
             message = f"This worker cannot read step {path!r}: {error}. Use the same Waypost on both sides."
             return _refuse(request, ValidationError(message))
-        collector = Collector(sent)
+        collector = Collector(sent.usage, sent.budget, sent.records, sent.spenders, sent.timers)
         key = request.metadata.get("workflow_idempotency_key", request.step_idempotency_key)
         call = sent.call
         origin = Origin(call.name, call.key, call.depth, call.follows) if call else Origin()
@@ -150,6 +150,7 @@ def _pack(request: WorkflowStepRequest, outcome: Outcome, returned: Returned) ->
         fields, metadata = {"status": "cancelled"}, {"reason": outcome.failure.message}
     else:
         assert isinstance(outcome, Waiting)
-        returned.asks, returned.spent_ms = outcome.asks, outcome.spent_ms
+        begun = {ask.wait.name: ask for ask in returned.asks}  # These have the time that is left.
+        returned.asks, returned.spent_ms = [begun.get(ask.wait.name, ask) for ask in outcome.asks], outcome.spent_ms
         fields = {"status": "suspended", "suspension": {"waits": [ask.wait.name for ask in outcome.asks]}}
     return WorkflowStepOutcome.for_request(request, metadata={**metadata, RESERVED: to_builtins(returned)}, **fields)

@@ -5,6 +5,7 @@ import logging
 import msgspec
 from msgspec import Struct
 
+from waypost import clock
 from waypost.adapters import WorkflowAdapter, WorkflowStepOutcome, WorkflowStepRequest
 from waypost.adapters.envelopes import CURRENT
 from waypost.calls.context import WorkflowFunctionContext
@@ -16,10 +17,10 @@ from waypost.errors import (
     WorkflowStepError,
 )
 from waypost.history.attachments import to_builtins
-from waypost.history.calls import Ask, Records
+from waypost.history.calls import Ask
 from waypost.history.checkpoint import RESERVED
 from waypost.history.failure import WorkflowFailure
-from waypost.history.paths import static
+from waypost.history.paths import made_within, static
 from waypost.history.records import Effect, Mark, Origin, Record, Reply
 from waypost.history.run import Run
 from waypost.history.snapshot import checkpoint_id
@@ -57,6 +58,7 @@ class Sent(Struct, omit_defaults=True):
     call: SentCall | None = None
     spent_ms: int = 0  # Of the step's timeout, before its latest wait.
     spenders: list[str] = []  # The names of the calls that the budget is checked before.
+    timers: list[Ask] = []  # Its waits that have begun, with the time that is left, since clocks need not agree.
 
 
 class Returned(Struct, omit_defaults=True):
@@ -82,7 +84,10 @@ class Returned(Struct, omit_defaults=True):
     is_misuse: bool = False
 
 
-def sent_for(run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal, records: Records) -> Sent:
+def sent_for(run: Run, job: Execute, context: WorkflowFunctionContext, journal: Journal, call: str = "") -> Sent:
+    """`call` is the name of the task's record, if it is a task that goes."""
+    records = journal.made_within(call) if call else run.records.get(job.place.path, {})
+    waits = [wait for wait in run.nodes[job.place.path].waits if not call or made_within(wait.name, call)]
     return Sent(
         records,
         journal.host.usage,
@@ -93,6 +98,7 @@ def sent_for(run: Run, job: Execute, context: WorkflowFunctionContext, journal: 
         None if context.workflow_name == run.header.workflow_name else context.workflow_name,
         job.place.vertex.undoes,
         spenders=list(journal.host.spenders) if journal.host.budget else [],
+        timers=[Ask(wait, wait.due_at_ms - clock.now_ms()) for wait in waits if wait.due_at_ms is not None],
     )
 
 
