@@ -38,7 +38,7 @@ def test_stored_text_acts_neither_as_escapes_nor_as_markup(waypost, monkeypatch,
         )
     ]
     for result in results:
-        printed = re.sub(r"\x1b\[[\d;]*m" if coloured else "^", "", result.out + result.err)
+        printed = re.sub(r"\x1b\[([\d;]*m|\?25[lh])" if coloured else "^", "", result.out + result.err)
         assert "[bold red]x[/] [/nope] :smile:" in printed
         assert printed.replace("\n", "").isprintable()
 
