@@ -27,8 +27,8 @@ from waypost import (
 )
 from waypost.calls.registry import TASKS
 from waypost.engines.calling import _key_of
-from waypost.engines.wire import failure
 from waypost.errors import WorkflowEngineError
+from waypost.runtime.jobs.losses import lost
 from waypost.runtime.jobs.step_host import StepHost
 
 
@@ -48,7 +48,7 @@ class Engine:
             self.steps[key] = asyncio.create_task(self.host.dispatch(WorkflowStepRequest.from_json(request.to_json())))
         await asyncio.wait([self.steps[key]])
         if self.steps[key].cancelled():
-            return failure(request, WorkflowEngineError("It was cancelled."), retryable=True)
+            return lost(request, WorkflowEngineError("It was cancelled."), retryable=True)
         return WorkflowStepOutcome.from_json(self.steps[key].result().to_json())
 
     async def cancel(self, request):
