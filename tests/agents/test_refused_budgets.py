@@ -12,6 +12,7 @@ from waypost import (
     WorkflowStep,
     current_step,
     resume_workflow,
+    retry_workflow,
     task,
     workflow,
 )
@@ -124,3 +125,20 @@ async def test_another_refusal_still_takes_its_edge_after_one_of_the_budget_was_
     flow = with_handler(draft, told := [])
     result, _ = await answer(flow, await flow.run(), False, False)
     assert (result.status, len(told)) == ("completed", 1)
+
+
+async def test_a_retry_takes_no_on_reject_edge_for_the_refusal_that_it_replays():
+    told, broken = [], [True]
+
+    async def other(ctx):
+        await ctx.interrupt("go?")
+        assert not broken
+
+    builder = WorkflowBuilder("flow").add_step(WorkflowStep("plan", spend)).add_step(WorkflowStep("tell", told.append))
+    builder = builder.add_step(WorkflowStep("draft", spend), after="plan").add_step(other, after="plan")
+    flow = builder.add_edge("draft", "tell", on_reject=True).build(budget=BUDGET)
+    run_id = (await flow.run()).run_id
+    await resume_workflow(flow, run_id, node_name="draft", approved=False)
+    assert (await resume_workflow(flow, run_id, node_name="other")).status == "failed"
+    broken.clear()
+    assert ((await retry_workflow(flow, run_id)).status, told) == ("cancelled", [])

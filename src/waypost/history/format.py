@@ -205,7 +205,7 @@ class StoredRun(Struct, omit_defaults=True, forbid_unknown_fields=True):
     usage: Annotated[WorkflowUsage, Rule(Kept.BY_RETRY)] = NO_USAGE
     step_usage: Annotated[dict[str, WorkflowUsage], Rule(Kept.BY_RETRY, "path")] = {}
     budget: Annotated[WorkflowBudget | None, Rule(Kept.BY_RETRY)] = None
-    budget_refusal: Annotated[Answer | None, Rule(Kept.NEVER)] = None  # It outlasts the step that was asked.
+    budget_refusal: Annotated[Answer | None, Rule(Kept.BY_RETRY)] = None  # It outlasts the step that was asked.
     spenders: Annotated[dict[str, None], Rule()] = {}  # The names of the calls that the budget is checked before.
 
     # How it got here. Only a working run has shed anything, and its trace then lacks its beginning: see `shedding.py`.
