@@ -3,7 +3,17 @@
 import asyncio
 
 from tests.functions.kit import World, answer, signal
-from waypost import SequentialAgent, WorkflowStep, resume_workflow, retry_workflow, upgrade_workflow, workflow
+from waypost import (
+    ParallelAgent,
+    SequentialAgent,
+    WorkflowClient,
+    WorkflowStep,
+    fork_workflow,
+    resume_workflow,
+    retry_workflow,
+    upgrade_workflow,
+    workflow,
+)
 
 
 async def test_an_item_goes_on_with_the_item_that_it_gave(memory):
@@ -77,3 +87,44 @@ async def test_nor_does_a_retry_that_is_upgraded_to_have_a_step_before_it(memory
     world.broken.clear()
     await upgrade_workflow(new, retry.run_id)
     assert ((await resume_workflow(new, retry.run_id)).status, world.done) == ("completed", ["page 1", "page 2"])
+
+
+async def test_an_edit_of_the_states_item_leaves_each_item_the_one_that_it_gave(memory):
+    @workflow
+    async def double(ctx, item: int, is_done: bool = False) -> int:
+        if not is_done:
+            await ctx.continue_as_new(2 * item, True)
+        await ctx.wait_for_signal("go")
+        return item
+
+    step = WorkflowStep("double", double, for_each="numbers", output_key="doubled")
+    flow = SequentialAgent(name="all", steps=[step], checkpoint_store=memory)
+    source = await flow.run(state={"numbers": [1, 2], "item": "lamp"})
+    fork = await fork_workflow(flow, source.run_id, state_updates={"item": 9})
+    for _ in range(2):
+        await WorkflowClient(memory).signal(fork.run_id, "go")
+    assert (await resume_workflow(flow, fork.run_id)).state["doubled"] == [2, 4]
+
+
+async def test_a_fork_keeps_the_list_of_items_that_have_continued_as_new(memory):
+    @workflow
+    async def double(ctx, item: int, is_done: bool = False) -> int:
+        if not is_done:
+            await ctx.continue_as_new(2 * item, True)
+        await ctx.wait_for_signal("go")
+        return item
+
+    async def refill(ctx):
+        await ctx.wait_for_signal("refill")
+        return [7, 8, 9]
+
+    each = WorkflowStep("double", double, for_each="numbers", output_key="doubled")
+    steps, client = [each, WorkflowStep("refill", refill, output_key="numbers")], WorkflowClient(memory)
+    flow = ParallelAgent(name="all", steps=steps, checkpoint_store=memory)
+    source = await flow.run(state={"numbers": [1, 2]})
+    await client.signal(source.run_id, "refill")
+    await resume_workflow(flow, source.run_id)
+    fork = await fork_workflow(flow, source.run_id)
+    for _ in range(3):
+        await client.signal(fork.run_id, "go")
+    assert (await resume_workflow(flow, fork.run_id)).state["doubled"] == [2, 4]

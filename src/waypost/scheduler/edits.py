@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from waypost.history.patch import Edit, Patch, Put
-from waypost.history.paths import indexed, split_edge, with_indexes
+from waypost.history.paths import indexed, is_indexed, parent, split_edge, with_indexes
 from waypost.history.records import PENDING
 from waypost.history.run import Run
 from waypost.history.values import JsonObject, JsonValue, fingerprint, same
@@ -20,7 +20,8 @@ def _changed_keys(state: JsonObject, updates: JsonObject) -> list[str]:
 
 def _reaching(run: Run, path: str, updates: JsonObject) -> JsonObject:
     """The updates that reach a step. Inside an item, `item` stays the one that it is."""
-    in_item = path in run.private or run.space_of(path)
+    has_own_item = path in run.generations and is_indexed(path) and parent(path) in run.items
+    in_item = path in run.private or run.space_of(path) or has_own_item
     return {key: value for key, value in updates.items() if not (in_item and key == "item")}
 
 

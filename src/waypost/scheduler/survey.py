@@ -308,6 +308,8 @@ class Survey:
                     self.regates[path] = behind
         elif vertex.plan:
             kept = self._workflow(vertex.plan, path, behind=behind, followed=followed)
+        else:  # A function's earlier rounds are finished work, which came of the item and the state that it had.
+            kept = path in self.run.generations and not behind
         if not kept:
             self.unbegun.append(path)
         return kept
