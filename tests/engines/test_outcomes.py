@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.workers.kit import until
 from waypost import (
     InMemoryWorkflowCheckpointStore,
     SequentialAgent,
@@ -252,3 +253,32 @@ async def test_a_deadline_counts_the_work_before_the_first_wait():
 
     waiting = await one_step(work_then_ask).run()
     assert waiting.due_at_ms - waiting.interrupts[0].created_at_ms < 10**8
+
+
+async def test_a_raised_budget_does_not_send_a_running_task_again():
+    begun, raised, go = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @task
+    async def print_slowly():
+        log.append("print")
+        begun.set()
+        await go.wait()
+
+    async def write():
+        await ask_model()
+        await ask_model()
+        raised.set()
+
+    @workflow(budget=WorkflowBudget(max_tokens=5))
+    async def book(ctx):
+        await asyncio.gather(print_slowly(), write())
+
+    flow = on_engine(book)
+    run_id, client = await start_workflow(flow), WorkflowClient(flow.checkpoint_store)
+    async with Worker([flow], grace_ms=0):
+        await begun.wait()
+        [item] = await until(client.inbox)
+        await client.answer(run_id, item.interrupt.interrupt_id)
+        await raised.wait()
+    go.set()
+    assert ((await resume_workflow(flow, run_id)).status, log.count("print")) == ("completed", 1)

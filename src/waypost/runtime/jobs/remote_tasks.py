@@ -105,7 +105,7 @@ def _turn(call: TaskCall, journal: Journal, records: Records) -> int:
     progress = sorted([name, each.hash, each.open] for name, each in records.items() if pauses.get(name) != "limit")
     has_changed = any(label == "changed" and records[name].open for name, label in pauses.items())
     deploy = journal.turn if has_changed else None  # The worker may have other code on each pass.
-    budget = journal.host.budget
+    budget = journal.host.budget if "budget" in pauses.values() else None
     return int(fingerprint([journal.attempt, call.attempt, progress, budget and budget.hash, deploy])[:12], 16)
 
 
