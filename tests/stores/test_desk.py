@@ -149,3 +149,16 @@ async def test_an_owner_that_was_replaced_cannot_take_away_the_next_ones_ticket(
     await counter(Release("mine", stale_lease))
     assert list(await counter(Release("first", other.lease), stale_take)) == ["mine"]
     assert counter.receipt.called == {"mine"}
+
+
+@pytest.mark.parametrize("also", [(), (B,)])
+async def test_work_under_way_takes_the_place_of_a_called_ticket_which_keeps_its_turn(store, counter, also):
+    async def hold(*errands):
+        return await store.database.write(lambda tx: desk.hold(tx, store.namespace, errands))
+
+    await hold(*(counter.take(name, A) for name in ("holder", "first", "second")))
+    assert (await hold(Release("holder", counter.lease))).called == {"first"}
+    (begun := counter.take("begun", A, *also)).ticket.priority = tickets.UNDER_WAY
+    assert list((await hold(begun)).held) == ["begun"]
+    assert (await hold(counter.takes["first"])).held == {}
+    assert list(await counter(Release("begun", counter.lease))) == ["first"]

@@ -17,9 +17,8 @@ from waypost.runtime.driving.tenure import Tenure
 from waypost.runtime.limiter import Limiter
 from waypost.stores.limits.desk import Release, Settle, Take
 from waypost.stores.limits.meter import Share
-from waypost.stores.limits.tickets import Ticket
+from waypost.stores.limits.tickets import UNDER_WAY, Ticket
 
-_UNDER_WAY = 2**54  # Above any priority. Such a call fills a slot, which those behind it may be waiting for.
 _FAREWELL_SECONDS = 5  # In an outage, places come free with the run's lease.
 
 
@@ -48,7 +47,7 @@ class RunTurnstile:
 
     async def wait(self, path: str, holder: str, limits: Sequence[Limit], estimate: int | None) -> Ticket:
         key = ticket_id(self._tenure.lease.run_id, path, holder)
-        while (ticket := await self._ask(key, limits, estimate, _UNDER_WAY)) is None:
+        while (ticket := await self._ask(key, limits, estimate, UNDER_WAY)) is None:
             self._limiter.watch(key, (called := asyncio.Event()).set)
             try:
                 await called.wait()

@@ -22,7 +22,7 @@ from waypost.stores import family
 from waypost.stores.database import Transaction
 from waypost.stores.limits import tickets
 from waypost.stores.limits.meter import Meter, Rate, Share
-from waypost.stores.limits.tickets import Ticket
+from waypost.stores.limits.tickets import UNDER_WAY, Ticket
 from waypost.stores.protocols import WorkflowExecutionLease
 
 logger = logging.getLogger("waypost")
@@ -243,7 +243,7 @@ class _Desk:
                 await self._remove(ticket.id)
             elif any(share.key in held_up for share in ticket.shares):
                 continue
-            elif lacking := self._lacking(ticket):
+            elif lacking := await self._lacking_after_all(ticket):
                 held_up |= await self._hold_up(ticket, lacking)
                 continue
             else:
@@ -256,6 +256,23 @@ class _Desk:
         if fronts:
             self._again_at_ms = self._now_ms
 
+    async def _lacking_after_all(self, ticket: Ticket) -> dict[Key, int]:
+        """Work under way takes the place of a ticket that is only called, whose run may be waiting for its very slot.
+
+        That one goes back to where it stood in its line.
+        """
+        for key in self._lacking(ticket) if ticket.priority == UNDER_WAY else ():
+            if self._is_full(key) and (rivals := [each for each in self._admitted.values() if _gives_way(each, key)]):
+                last = max(rivals, key=lambda each: each.rank)
+                await self._remove(last.id)
+                await tickets.save(self._tx, self._namespace, replace(last, state="waiting"))
+                self._again_at_ms = self._again_at_ms or self._now_ms + LOOK_AGAIN_MS
+        return self._lacking(ticket)
+
+    def _is_full(self, key: Key) -> bool:
+        concurrency = self._meters[key].limit.concurrency
+        return concurrency is not None and self._places[key] >= concurrency
+
     def _lacking(self, ticket: Ticket) -> dict[Key, int]:
         """The limits that have no room for it, each with when to look again."""
         lacking = {}
@@ -263,7 +280,7 @@ class _Desk:
             meter = self._meters[share.key]
             if (at_ms := meter.room_at_ms(share)) > self._now_ms:
                 lacking[share.key] = at_ms
-            elif meter.limit.concurrency and self._places[share.key] >= meter.limit.concurrency:
+            elif self._is_full(share.key):
                 lacking[share.key] = self._now_ms + LOOK_AGAIN_MS
         return lacking
 
@@ -330,6 +347,10 @@ async def _wake(tx: Transaction, namespace: str, run_ids: set[str]) -> None:
     for run_id, status in await tx.rows(sql, namespace, tx.array(run_ids)) if run_ids else ():
         if status == "suspended":
             await family.wake(tx, namespace, run_id, transitions.LIMIT_READY, first=True)
+
+
+def _gives_way(ticket: Ticket, key: Key) -> bool:
+    return ticket.state == "called" and ticket.priority < UNDER_WAY and any(share.key == key for share in ticket.shares)
 
 
 def _covers(called: Ticket, asked: Ticket) -> bool:

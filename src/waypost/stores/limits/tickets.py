@@ -17,6 +17,8 @@ from waypost.stores import leases, presence
 from waypost.stores.database import Transaction
 from waypost.stores.limits.meter import Share
 
+UNDER_WAY = 2**54  # Above any priority. Such a call fills a slot, which those behind it may be waiting for.
+
 
 class Ticket(Struct, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     id: str
