@@ -1,4 +1,4 @@
-"""The trials whose figures are published. Together they take under twelve minutes on two cores."""
+"""The trials whose figures are published."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -42,21 +42,29 @@ CHOICES = {
     "backlog": Choice([100_000], POSTGRES, repeats=1),
     "mixed": Choice(stores=POSTGRES),
     "requests": Choice(stores=POSTGRES),
-    "overtake": Choice(stores=POSTGRES),
-    "shares": Choice(stores=POSTGRES),
+    "tokens": Choice(stores=POSTGRES),
+    "overtake": Choice([1_000, 100_000], POSTGRES),
+    "overtake-limit": Choice(stores=POSTGRES),
+    "shares": Choice([1_000], POSTGRES),
     **{f"tool-calls-{library}": Choice(repeats=2) for library in ("pydantic-ai", "openai-agents", "langchain")},
     **{name: Choice(without=["waypost-encrypted"]) for name in ("prose", "prose-thread")},
-    "old-function": Choice([100, 2_000]),
+    "old-thread": Choice([100, 5_000], BOTH),
+    "old-loop": Choice([200, 20_000], BOTH),
+    "old-cycle": Choice([200, 20_000]),
+    "old-function": Choice([100, 2_000], BOTH),
+    "many-gates": Choice([200, 10_000], BOTH),
+    "checkpoints": Choice([400, 4_000]),
+    "prune": Choice(stores=BOTH, without=["waypost-idle"]),
     "framework-passed": Choice(shows=[DISK]),
-    "inspect-runs": Choice(repeats=1),
+    "inspect-runs": Choice([100_000], repeats=1),
+    "inspect-chain": Choice([10_000], repeats=1),
     "inspect-calls": Choice([10_000], repeats=1),
 }
 
-# There is no time for these. They are published only when they are named.
+# These add little to the page. They are published only when they are named.
 LEFT_OUT = {
-    *("whole-list", "out-of-phase", "for-each", "framework-state", "inspect-chain", "inspect-map"),
-    *("tokens", "overtake-limit", "partitioned", "prune", "chat-openai-agents", "chat-langchain"),
-    *("old-thread", "old-loop", "old-cycle", "many-gates", "checkpoints"),
+    *("whole-list", "out-of-phase", "for-each", "framework-state", "inspect-map"),
+    *("chat-openai-agents", "chat-langchain"),
 }
 
 
