@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,8 @@ from waypost import open_store
 
 def pytest_configure():
     os.environ.pop("WAYPOST_KEY", None)  # Before any module or wider fixture opens a store.
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -24,8 +23,6 @@ class Process(Tethered):
                 env=os.environ | environment,
                 stdout=output,
                 stderr=output,
-                # A shell's background job ignores SIGINT, and so would its children.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
